@@ -1,0 +1,68 @@
+# Every target builds the virtual environment that it needs. ARGS goes to the target's command:
+#   make test ARGS="-k chord"
+PYTHON ?= python3
+ARGS ?=
+
+VENV := .venv
+DEMO_VENV := .venv-demo
+OLD_VENV := .venv-celery56
+OLD_CELERY := "celery==5.6.3" "kombu==5.6.*" "billiard==4.2.*"
+
+# One file stays in one process, so that its module-scoped workers start only once.
+PYTEST := -m pytest -n 2 --dist loadfile
+
+.PHONY: help demo test test-celery-5.6 lint format upstream bench chaos servers
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z].*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
+
+demo: $(DEMO_VENV)/.installed ## Watch a real worker succeed, fail and stop; needs no server
+	@$(DEMO_VENV)/bin/failwell demo $(ARGS)
+
+test: $(VENV)/.installed servers ## Run the tests on throwaway servers
+	$(VENV)/bin/python $(PYTEST) $(ARGS)
+
+test-celery-5.6: $(OLD_VENV)/.installed servers ## Run the worker tests on Celery 5.6.3
+	$(OLD_VENV)/bin/python $(PYTEST) -m worker $(ARGS)
+
+lint: $(VENV)/.installed ## Check style, formatting and types
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+format: $(VENV)/.installed ## Fix what ruff can fix
+	$(VENV)/bin/ruff check --fix-only .
+	$(VENV)/bin/ruff format .
+
+upstream: $(VENV)/.installed servers ## Run Celery's own canvas tests with failwell installed
+	PYTHONPATH=tests $(VENV)/bin/python -m tools.upstream $(ARGS)
+
+bench: $(VENV)/.installed servers ## Run the benchmarks
+	PYTHONPATH=tests $(VENV)/bin/python -m benchmarks $(ARGS)
+
+chaos: $(VENV)/.installed servers ## Run workflows while workers and servers fail
+	PYTHONPATH=tests $(VENV)/bin/python -m chaos $(ARGS)
+
+servers: ## As root on Debian, install the servers that the tests need
+	@sh tools/install-servers.sh
+
+# $(call install,pip arguments) brings the target's environment up to date, making it if need be.
+define install
+@echo "Installing into $(@D)"
+@test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $(1)
+endef
+
+$(DEMO_VENV)/.installed: pyproject.toml
+	$(call install,--editable .)
+	@touch $@
+
+# celery-batches pins celery<5.7, which would hold Celery back if pip saw its requirements.
+$(VENV)/.installed: pyproject.toml
+	$(call install,--editable ".[dev]" --no-warn-conflicts)
+	@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps celery-batches
+	@touch $@
+
+$(OLD_VENV)/.installed: pyproject.toml
+	$(call install,--editable ".[test]" celery-batches $(OLD_CELERY))
+	@touch $@
