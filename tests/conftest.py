@@ -1,0 +1,73 @@
+"""Shared servers, and what happens to a test whose server is not installed."""
+
+import os
+from collections import Counter
+
+import pytest
+
+from support import MissingServer, Postgres, RabbitMQ, Redis, find_chromium
+
+_MISSING = "Missing server: "
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    """Shared by many tests: take a `fresh()` database, and start your own server to break it."""
+    with Redis() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def rabbitmq_server():
+    with RabbitMQ() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    return find_chromium()
+
+
+def pytest_configure():
+    # Celery lets these outrank an app's own settings, which would send tests to a real broker.
+    for name in list(os.environ):
+        if name.startswith("CELERY_"):
+            del os.environ[name]
+
+
+def _skip_for_missing_server():
+    try:
+        return (yield)
+    except MissingServer as missing:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"{_MISSING}{missing}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup():
+    return (yield from _skip_for_missing_server())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    return (yield from _skip_for_missing_server())
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_terminal_summary(terminalreporter):
+    result = yield
+    # Read from the reports, which are all that xdist brings back from its processes.
+    reasons = (report.longrepr[-1] for report in terminalreporter.stats.get("skipped", ()))
+    missing = Counter(reason.partition(_MISSING)[2] for reason in reasons if _MISSING in reason)
+    if missing:
+        terminalreporter.section("skipped for a missing server", yellow=True)
+        for reason, count in sorted(missing.items()):
+            terminalreporter.line(f"{count} skipped because {reason}")
+    return result

@@ -1,0 +1,23 @@
+"""Throwaway servers, real workers and a faulty network, for tests, benchmarks and chaos runs.
+
+Nothing in this package imports pytest.
+"""
+
+from support.browser import Chromium, find_chromium
+from support.programs import MissingServer
+from support.proxy import Proxy
+from support.servers import Postgres, RabbitMQ, Redis
+from support.waiting import wait_for
+from support.workers import Worker
+
+__all__ = [
+    "Chromium",
+    "MissingServer",
+    "Postgres",
+    "Proxy",
+    "RabbitMQ",
+    "Redis",
+    "Worker",
+    "find_chromium",
+    "wait_for",
+]
