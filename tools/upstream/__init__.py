@@ -1,0 +1,1 @@
+"""Runs Celery's own canvas tests with failwell installed. See docs/upstream.md."""
