@@ -53,6 +53,7 @@ class Suite:
     def collect(self) -> list[str]:
         """Name the tests that the pytest arguments select."""
         outcomes = self._folder / "collected.jsonl"
+        outcomes.unlink(missing_ok=True)
         with Redis() as redis, self._pytest(redis, outcomes, "--collect-only") as process:
             while process.alive():
                 time.sleep(0.1)
