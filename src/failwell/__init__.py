@@ -1,0 +1,68 @@
+"""failwell makes Celery fail well: every workflow ends, says why, and can go on from there."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from failwell.actions.loop import each
+    from failwell.api import cancel, report, resume
+    from failwell.errors import (
+        Cancelled,
+        CannotResume,
+        FailwellError,
+        JournalUnavailable,
+        Stop,
+        Stopped,
+        TaskExited,
+        TaskFailed,
+        TooManyFailures,
+        UnknownRun,
+    )
+    from failwell.hooks.install import install
+    from failwell.model.marks import allow_failure, on_end
+    from failwell.model.run import Run, Step
+
+__all__ = [
+    "Cancelled",
+    "CannotResume",
+    "FailwellError",
+    "JournalUnavailable",
+    "Run",
+    "Step",
+    "Stop",
+    "Stopped",
+    "TaskExited",
+    "TaskFailed",
+    "TooManyFailures",
+    "UnknownRun",
+    "allow_failure",
+    "cancel",
+    "each",
+    "install",
+    "on_end",
+    "report",
+    "resume",
+]
+
+# Names load on first use, because every `celery` command and every pytest run imports this
+# package through its entry points.
+_HOMES = {
+    "each": "actions.loop",
+    "install": "hooks.install",
+    **dict.fromkeys(("cancel", "report", "resume"), "api"),
+    **dict.fromkeys(("allow_failure", "on_end"), "model.marks"),
+    **dict.fromkeys(("Run", "Step"), "model.run"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("signals", "testing"):
+        return import_module(f"failwell.{name}")
+    if name not in __all__:
+        raise AttributeError(f"module 'failwell' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"failwell.{_HOMES.get(name, 'errors')}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""What failwell does about an event: settle, finish, reap, resume, cancel, loop."""

@@ -1,0 +1,377 @@
+"""One attempt at one step: its token in the journal, and the messages that it sends."""
+
+import enum
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from celery.app.task import Context
+from kombu import serialization
+
+from failwell.actions import finish, results, saving
+from failwell.actions.sending import Outgoing, Parent, current, first_row, now
+from failwell.actions.site import Site, logger
+from failwell.actions.tally import Tally
+from failwell.journal.guarded import send
+from failwell.journal.store import RETRIED, Claim, Close, Verdict, Write, key
+from failwell.model import canvas, marks, records
+from failwell.model import ticket as tickets
+from failwell.model.message import EMBEDDED, Message
+from failwell.model.records import Row, dump
+from failwell.model.redact import Redactor
+from failwell.model.ticket import Ticket, digest, fresh
+
+#: A step this quick cannot have been given up or cancelled unseen, so it skips one round trip.
+QUICK_STEP = 0.05
+
+#: A message's content type, encoding and body; ``None`` where the worker has only its contents.
+Content = tuple[str, str, Any] | None
+
+
+class Phase(enum.Enum):
+    """What a message that is published now means."""
+
+    BEFORE = "the task's body has not begun: a new run, as a rule"
+    BODY = "a new run, unless it carries this step's id, chain or callbacks"
+    RETRY = "this step's next turn"
+    HANDING_ON = "it takes over from this step"
+    ONWARD = "the body has returned: what follows this step"
+    AFTER = "hooks and errbacks: a new run"
+
+
+class Attempt(Parent):
+    def __init__(
+        self, site: Site, request: dict[str, Any], ticket: Ticket, holder: str, content: Content
+    ) -> None:
+        super().__init__(site, ticket, holder)
+        self.id, self.name = str(request["id"]), str(request["task"])
+        self.task = site.task(self.name)
+        #: As it arrived. The task may change the live one.
+        self.request = request
+        self.content = content
+        self.journal = site.journal
+        #: Celery's ``Request``, in the worker's main process.
+        self.main_request: Any = None
+        self.scopes = marks.scopes(request)
+        self.phase = Phase.BEFORE
+        self.row: Row = first_row(ticket, self.id, self.name, request, request)
+        self.verdict: Verdict | None = None
+        self.fields: dict[str, str] = {}
+        self.care = records.SWEEP if tickets.LOOSE in ticket.flags else records.CLEAN
+        self.tally = Tally()
+        self.started = time.monotonic()
+        #: It has won the right to end the step.
+        self.committed = False
+        #: It is being ended by somebody other than the process that ran it.
+        self.outside = False
+        #: It has been ended, here or elsewhere.
+        self.over = False
+        #: What the body raised, before Celery made it picklable.
+        self.raised: BaseException | None = None
+        #: What the body returned, as a list of one.
+        self.returned: list[Any] = []
+        #: The ``Retry`` or ``Ignore`` with which the body should have ended, having sent its heir.
+        self.heir: Exception | None = None
+        self.retried = False
+        self.handed_on = False
+        #: The last step of its replacement takes its id.
+        self.keeps_id = False
+        #: What follows it has been sent, and its result is being stored.
+        self.storing = False
+        #: The chord whose join is under way, and the scope that its successors skip.
+        self.joining = ""
+        self.skip = ""
+        self.replan = False
+        #: Why a chord whose members all succeeded could not send its body.
+        self.join_error: BaseException | None = None
+        self._claim: Claim | None = None
+        self._chords_planned: list[tuple[str, str]] = []
+
+    @staticmethod
+    def current() -> "Attempt | None":
+        sender = current.get()
+        return sender if isinstance(sender, Attempt) else None
+
+    @cached_property
+    def context(self) -> Any:
+        """The live request once the task runs; until then one like it."""
+        hidden = (tickets.HEADER, marks.ALLOW, marks.ON_END)
+        request = {name: value for name, value in self.request.items() if name not in hidden}
+        return Context(request, called_directly=False)
+
+    @cached_property
+    def message(self) -> Message:
+        request, content = self.request, self.content
+        if content is None:
+            embed = {name: request.get(name) for name in EMBEDDED}
+            body = (request["args"], request["kwargs"], embed)
+            content = serialization.dumps(body, self.site.app.conf.task_serializer)
+        properties = request.get("properties") or request
+        return Message.of(request, properties, request.get("delivery_info") or {}, content)
+
+    @cached_property
+    def redactor(self) -> Redactor:
+        return saving.redactor_for(self.site, self.task, self.request, self.ticket)
+
+    @property
+    def backend(self) -> Any:
+        return results.backend_for(self.site, self.name)
+
+    @property
+    def home(self) -> str:
+        """The module of the task's code."""
+        return type(self.task).__module__ if self.task is not None else ""
+
+    @property
+    def acks_late(self) -> bool:
+        return bool(self.task is not None and self.task.acks_late)
+
+    @property
+    def is_repeat(self) -> bool:
+        """Whether an earlier attempt at this step may have done some of its work."""
+        redelivered = (self.request.get("delivery_info") or {}).get("redelivered")
+        died = self.verdict is None or self.verdict.deaths
+        return bool(self.ticket.turn or self.request.get("retries") or redelivered or died)
+
+    @property
+    def cancelled(self) -> bool:
+        return bool(self.verdict and self.verdict.cancelled)
+
+    @property
+    def seat(self) -> canvas.Seat | None:
+        context = self.context
+        return canvas.seat_of(context.group, context.group_index, context.chord)
+
+    def following(self) -> canvas.Walk:
+        return canvas.following(self.id, vars(self.context))
+
+    # The journal
+
+    def claim(self, waiting: bool = False, keep: bool = True) -> bool:
+        """False if the step must not run. With no journal at hand, it may."""
+        journal = self.journal
+        if journal is None:
+            return True
+        claim = self._claim = self._claim or self.build_claim(waiting)
+        self.verdict = journal.ask(lambda store: store.claim(claim))
+        if self.verdict is None:
+            if keep:
+                journal.keep([claim])
+            return True
+        if self.verdict.granted and self._chords_planned:
+            if len(self.site.planned) > 1000:
+                self.site.planned.clear()
+            self.site.planned.update(self._chords_planned)
+        return self.verdict.granted
+
+    def build_claim(self, waiting: bool = False) -> Claim:
+        site, ticket, request, row = self.site, self.ticket, self.request, self.row
+        saved, remarks = saving.message_to_keep(site, self.message, request)
+        row.update(remarks)
+        row.setdefault("args", saving.arguments(site, self.task, request, ticket))
+        if not waiting:
+            row.setdefault("worker", request.get("hostname"))
+            row.setdefault("start", now())
+        if self.acks_late:
+            row["late"] = True
+        if self.acks_late or getattr(self.task, "retry_on_worker_lost", False):
+            row["repeatable"] = True
+        if request.get("expires"):
+            row["expires"] = request["expires"]
+        claim = Claim(
+            ticket.run,
+            ticket.token,
+            ticket.turn,
+            self.holder,
+            dump(row | {"state": "waiting" if waiting else "running"}),
+            blobs={records.MESSAGE + ticket.token: saved},
+            care=self.care,
+            lease=site.lease,
+            task="" if self.name == canvas.UNLOCK else key(self.name),
+            nonce=ticket.nonce,
+            sender=ticket.sender,
+            waiting=waiting,
+            redeliverable=self.acks_late,
+        )
+        if ticket.parent:
+            claim.fields["parent"] = ticket.parent
+        if tickets.PLAN in ticket.flags:
+            self._chords_planned = saving.add_plan(site, claim, request, self.message.serializer)
+        return claim
+
+    def commit(self) -> bool:
+        """Whether the step is still this attempt's to end."""
+        if self.over or self.committed or self.journal is None:
+            return not self.over
+        if self.verdict is None and not self.claim(keep=False):
+            return False
+        contested = self.verdict is not None and self.verdict.deaths
+        if contested or time.monotonic() - self.started > QUICK_STEP:
+            self.committed = self.seize()
+            return self.committed
+        return True
+
+    def seize(self, take_from: str | None = None) -> bool:
+        journal, (run, token, turn, *_) = self.journal, self.ticket
+        verdict = journal and journal.ask(
+            lambda store: store.seize(run, token, turn, self.holder, self.site.lease, take_from)
+        )
+        if verdict and self.verdict is not None:
+            self.verdict = verdict
+        return verdict is None or verdict.granted
+
+    def take_over(self, holder: str, take_from: str) -> bool:
+        """Makes this process the one to end the step, and fences off the one that ran it."""
+        self.holder = holder
+        self.outside = self.committed = True
+        if self._claim:
+            self._claim = replace(self._claim, holder=holder)
+        self.over = self.over or not self.seize(take_from)
+        return not self.over
+
+    def close(self, state: str, status: str = records.CLOSED, keep_message: bool = False) -> None:
+        """Records how the attempt ended, and finishes the run if nothing else is left of it."""
+        self.over, self.phase = True, Phase.AFTER
+        self.tally.wind_up()
+        journal, ticket, row = self.journal, self.ticket, self.row
+        if journal is None:
+            return
+        row.update(state=state, end=now())
+        if loops := self.tally.as_row():
+            row["loops"] = loops
+        if self.retried:
+            status = RETRIED
+        troubled = state not in ("succeeded", "retried", "replaced", "handed", "requeued")
+        if troubled or self.tally.failed or "cut" in row or "redo" in row:
+            self.care = max(self.care, records.FINISH)
+        final = status in (records.CLOSED, records.RETURNABLE) and self.name != canvas.UNLOCK
+        close = Close(
+            ticket.run,
+            ticket.token,
+            ticket.turn,
+            self.holder,
+            dump(row),
+            fields=self.fields,
+            blobs=self.blobs,
+            ids=self.child_ids,
+            care=self.care,
+            lease=self.site.lease,
+            status=status,
+            children=self.children,
+            keep_message=keep_message or self.retried or self.tally.resumable or "redo" in row,
+            count=key(f"{state} {self.name}")
+            if final and state not in ("replaced", "handed")
+            else "",
+        )
+        self._send(close)
+
+    def _send(self, close: Close) -> None:
+        journal = self.journal
+        assert journal is not None
+        writes: list[Write] = [close]
+        if self.verdict is None and self._claim:
+            if not close.keep_message:
+                self._claim.blobs = {}
+            writes.insert(0, self._claim)
+        try:
+            must_finish = journal.ask(lambda store: send(store, writes))
+            if must_finish is None:
+                journal.keep(writes)
+            elif must_finish:
+                journal.ask(lambda store: finish.finish(self.site, store, close.run))
+        except Exception:
+            # The sweep has another go. The task's own outcome must not suffer.
+            logger.exception("Could not record the end of %s[%s]", self.name, self.id)
+            journal.keep(writes)
+
+    # Publishing
+
+    @contextmanager
+    def during(self, phase: Phase) -> Iterator[None]:
+        before, self.phase = self.phase, phase
+        try:
+            yield
+        finally:
+            if self.phase is phase:
+                self.phase = before
+
+    @contextmanager
+    def handing_on(self) -> Iterator[None]:
+        in_body = self.phase in (Phase.BEFORE, Phase.BODY)
+        with self.during(Phase.HANDING_ON if in_body else self.phase):
+            yield
+
+    @cached_property
+    def _own_ids(self) -> set[str]:
+        return {self.id, *canvas.following(self.id, self.request).ids}
+
+    def _takes_over(self, step_id: object, task: object, rest: dict[str, Any]) -> bool:
+        """Whether something that the body publishes goes on with this step's workflow."""
+        request = self.request
+        if step_id == self.id:
+            return True
+        if not (request.get("chain") or request.get("callbacks")):
+            return False
+        carried = canvas.following("", rest).ids
+        callbacks = [one.get("task") for one in canvas.listed(request.get("callbacks"))]
+        linked = [task, *(one.get("task") for one in canvas.listed(rest.get("callbacks")))]
+        shares_id = not self._own_ids.isdisjoint({step_id, *carried})
+        return shares_id or any(name in callbacks for name in linked)
+
+    def covers(self, canvas: Any, options: dict[str, Any]) -> bool:
+        if self.phase not in (Phase.BEFORE, Phase.BODY):
+            return self.phase is not Phase.AFTER
+        merged = {**canvas.options, **options}
+        if merged.get("chord") and merged.get("group_id") == self.request.get("group"):
+            return True
+        rest = {"chain": merged.get("chain"), "callbacks": merged.get("link")}
+        return self._takes_over(merged.get("task_id"), None, rest)
+
+    def ticket_for(self, message: Outgoing) -> Ticket:
+        own, phase = self.ticket, self.phase
+        sender = own.key + (":x" if self.outside else "")
+        if phase is Phase.AFTER:
+            return self.new_run()
+        if message.id == self.id and self.scopes and marks.ALLOW not in message.embed:
+            message.embed[marks.ALLOW] = self.request[marks.ALLOW]
+        if phase is Phase.RETRY and message.id == self.id:
+            if tickets.OWN_REPR in own.flags:
+                message.headers.update({k: self.request[k] for k in ("argsrepr", "kwargsrepr")})
+            flags = own.flags.replace(tickets.PLAN, "")
+            return own._replace(turn=own.turn + 1, nonce=fresh(4), sender=sender, flags=flags)
+        if self.joining:
+            join = digest(self.joining)
+            return self.child(message, join, "", sender=sender, skip=self.skip, join=join)
+        flags = tickets.PLAN
+        if phase is Phase.ONWARD:
+            flags = self._onward_flags(message)
+        elif phase is not Phase.HANDING_ON and not self._joins_my_chord(message):
+            if not self._takes_over(message.id, message.task, message.embed):
+                return self.new_run()
+        seed = (own.token, self.request.get("retries") or 0)
+        return self.child(message, seed, flags, sender=sender, skip=self.skip)
+
+    def _joins_my_chord(self, message: Outgoing) -> bool:
+        group = message.headers.get("group")
+        return bool(message.embed.get("chord") and group and group == self.request.get("group"))
+
+    def _onward_flags(self, message: Outgoing) -> str:
+        context = self.context
+        if not context.callbacks:
+            return tickets.PLAN if self.replan else ""
+        chained = canvas.following(self.id, {"chain": context.chain}).ids
+        return tickets.PLAN + ("" if message.id in chained else tickets.LINKED)
+
+    def sent(self, ticket: Ticket, message: Outgoing) -> None:
+        if ticket.run != self.ticket.run:
+            return
+        if ticket.token == self.ticket.token:
+            self.retried = True
+            self.row["next_eta"] = message.headers.get("eta")
+        elif self.phase is not Phase.ONWARD and not self.joining:
+            sibling = self.phase is not Phase.HANDING_ON and self._joins_my_chord(message)
+            self.handed_on = self.handed_on or message.id == self.id or not sibling
+        super().sent(ticket, message)

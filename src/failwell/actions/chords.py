@@ -1,0 +1,245 @@
+"""A step that did not succeed, passed on to everything that waits for it.
+
+Celery's own counter or polling task still decides when a chord's header is complete: each bad
+member is reported to it. What it had collected by then is saved, for a resume to put back.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from celery import states
+from celery.app.task import Context
+from celery.exceptions import ChordError
+from celery.result import GroupResult, result_from_tuple
+from kombu.exceptions import EncodeError
+
+from failwell import compat
+from failwell.actions import errbacks, results
+from failwell.actions.attempt import Attempt, Phase
+from failwell.actions.site import Site
+from failwell.errors import Cancelled, Stopped
+from failwell.model import canvas, records
+from failwell.model.canvas import Leaf, Seat, Sig
+from failwell.model.exceptions import root_cause
+from failwell.model.message import pack_value
+from failwell.model.ticket import digest
+
+
+class Join(NamedTuple):
+    group: str
+    #: The header's results, where the caller has them.
+    header: Any = None
+
+
+class Part(NamedTuple):
+    id: str
+    position: int | None
+    state: str
+    result: Any
+
+
+joining: ContextVar[Join | None] = ContextVar("failwell_joining", default=None)
+
+
+@contextmanager
+def join_of(site: Site, group: str, body: Sig, header: Any = None) -> Iterator[None]:
+    """Around the Celery code that may start a chord's body, or find that it cannot."""
+    errbacks.leave_to_outer_chord(site, body)
+    attempt = Attempt.current()
+    reset = joining.set(Join(group, header))
+    before = attempt.joining if attempt else ""
+    if attempt:
+        attempt.joining = group
+    try:
+        yield
+    finally:
+        joining.reset(reset)
+        if attempt:
+            attempt.joining = before
+
+
+def is_quiet(error: BaseException | None) -> bool:
+    """Whether it is no fault: a stop or a cancel."""
+    return error is not None and isinstance(root_cause(error, ChordError), Stopped | Cancelled)
+
+
+def _for_body(member: str, error: BaseException, body: Sig) -> tuple[str, BaseException]:
+    """What a chord's body ends with because of one member."""
+    original = root_cause(error, ChordError)
+    if is_quiet(original):
+        return states.REVOKED, original
+    if body.get("subtask_type") == "group":
+        return states.FAILURE, original  # as in Celery
+    wrapped = ChordError(f"Dependency {member} raised {original!r}")
+    wrapped.__cause__ = original
+    return states.FAILURE, wrapped
+
+
+def pass_on(
+    site: Site,
+    leaves: Sequence[Leaf],
+    state: str,
+    error: BaseException,
+    trace: str | None = None,
+    own: tuple[Any, bool] | None = None,
+) -> None:
+    """Ends steps that can no longer run, and reports those in a chord's header to that chord.
+
+    ``own`` is the request of the step that went wrong, and whether its result shows that.
+    """
+    results.store_all(site, leaves, state, error, trace)
+    members = [
+        (results.context_for(leaf), results.stores_errors(site, leaf.task, leaf.options))
+        for leaf in leaves
+        if leaf.seat
+    ]
+    if own and own[0].chord and own[0].group:
+        members.insert(0, own)
+    for group, request in {request.group: request for request, _ in reversed(members)}.items():
+        _foretell(site, Seat(group, None, request.chord), request.id, error, trace)
+    for request, stored in members:
+        _report(site, request, stored, state, error)
+
+
+def _foretell(site: Site, seat: Seat, member: str, error: BaseException, trace: str | None) -> None:
+    """Ends a doomed chord's body at once, so that ``get()`` need not wait for the other members."""
+    leaves = canvas.body_of(seat.group, seat.body).leaves
+    if not leaves:
+        return
+    state, wrapped = _for_body(member, error, seat.body)
+    known = results.meta_of(results.backend_for(site, leaves[0].task), leaves[0].id)["status"]
+    if known in (states.FAILURE, states.SUCCESS, state):
+        return
+    results.store_all(site, leaves, state, wrapped, trace)
+    for outer in canvas.joins([leaf.seat for leaf in leaves]):
+        _foretell(site, outer, member, error, trace)
+
+
+def _report(site: Site, request: Any, stored: bool, state: str, error: BaseException) -> None:
+    backend = results.backend_for(site, request.task)
+    if not stored and compat.is_readable(backend) and not compat.is_redis(backend):
+        stand_in = results.stand_in_id(request.id)
+        backend.store_result(stand_in, error, state, request=Context(id=stand_in))
+    if compat.is_django(backend):
+        # It deletes its list of members before it says that the chord has failed.
+        counter = compat.django_counter(request.group).first()
+        if counter and not backend.restore_group(request.group, cache=False):
+            backend.save_group(request.group, counter.group_result(app=site.app))
+    backend.on_chord_part_return(request, state, error)
+
+
+def member_meta(backend: Any, step_id: str, meta: dict[str, Any]) -> dict[str, Any]:
+    """A member's result as a join must see it."""
+    if meta["status"] in states.READY_STATES or compat.is_redis(backend):
+        return meta
+    stand_in = results.meta_of(backend, results.stand_in_id(step_id))
+    return stand_in if stand_in["status"] in states.READY_STATES else meta
+
+
+def _leaf_ids(result: Any) -> Iterator[str]:
+    if isinstance(result, GroupResult):
+        for member in result.results:
+            yield from _leaf_ids(member)
+    else:
+        yield result.id
+
+
+def _collected(site: Site, backend: Any, join: Join) -> tuple[Any, list[Part]]:
+    """The header's shape, if the backend needs one, and what each member came to."""
+    header = join.header and GroupResult(
+        join.group, [result_from_tuple(member, site.app) for member in join.header], app=site.app
+    )
+    header = header or backend.restore_group(join.group, cache=False)
+    if compat.is_redis(backend):
+        return header, [Part(*part) for part in compat.redis_parts(backend, join.group)]
+    ids = _leaf_ids(header) if header else ()
+    metas = {name: member_meta(backend, name, results.meta_of(backend, name)) for name in ids}
+    return header, [
+        Part(name, None, meta["status"], meta["result"]) for name, meta in metas.items()
+    ]
+
+
+def fail(site: Site, backend: Any, body: Sig, error: BaseException) -> None:
+    """Celery has found that a chord cannot start its body."""
+    join, attempt = joining.get(), Attempt.current()
+    header, parts = _collected(site, backend, join) if join else (None, [])
+    bad = [part for part in parts if part.state in states.PROPAGATE_STATES]
+    cancelled = any(isinstance(root_cause(part.result, ChordError), Cancelled) for part in bad)
+    state = states.FAILURE
+    if bad:
+        worst = next((part for part in bad if not is_quiet(part.result)), bad[0])
+        state, error = _for_body(worst.id, worst.result, body)
+    if join and attempt:
+        _save(attempt, backend, join.group, header, parts, None if bad else error)
+    leaves = canvas.body_of(join.group if join else "", body).leaves
+    trace = None
+    if bad and state == states.FAILURE:
+        trace = results.meta_of(backend, worst.id).get("traceback")
+    with _aside(attempt):
+        results.store_all(site, leaves, state, error, trace)
+        if state == states.FAILURE and not cancelled and not (attempt and attempt.cancelled):
+            first = leaves[0].id if leaves else None
+            request = Context({**body, "id": first, "delivery_info": {}, "headers": {}})
+            request.errbacks = canvas.errbacks_of(body)
+            errbacks.call(site, backend, request, error, None)
+        pass_on(site, [leaf for leaf in leaves if leaf.seat], state, error, trace)
+
+
+@contextmanager
+def _aside(attempt: Attempt | None) -> Iterator[None]:
+    """What an errback publishes or waits for is no part of the join."""
+    reset = joining.set(None)
+    try:
+        if attempt is None:
+            yield
+        else:
+            with attempt.during(Phase.AFTER):
+                yield
+    finally:
+        joining.reset(reset)
+
+
+def _save(
+    attempt: Attempt,
+    backend: Any,
+    group: str,
+    header: Any,
+    parts: list[Part],
+    own_fault: BaseException | None,
+) -> None:
+    attempt.care = max(attempt.care, records.FINISH)
+    attempt.join_error = own_fault
+    if attempt.name == canvas.UNLOCK:
+        attempt.row["broken"] = True
+    # If every member succeeded and the body could not be sent, a resume reports this one again.
+    again = attempt.id if own_fault else None
+    good = [part for part in parts if part.state == states.SUCCESS and part.id != again]
+    saved = {
+        "group": group,
+        "size": len(parts),
+        "header": header and header.as_tuple(),
+        "parts": [(part.id, part.position, part.result) for part in good],
+    }
+    with suppress(EncodeError):
+        attempt.blobs[records.JOIN + digest(group)] = pack_value(saved, backend.serializer)
+
+
+def restore(site: Site, saved: dict[str, Any], tick: Callable[[], None]) -> None:
+    """Puts a failed chord back as it was before its bad members ended."""
+    backend, group = site.app.backend, saved["group"]
+    if saved["header"]:
+        results.restore(backend, {name: value for name, _, value in saved["parts"]}, tick)
+    if not compat.counts_chords(backend):
+        return
+    compat.forget_chord(backend, group)
+    # The join cannot complete here, since the bad members are missing, so any body will do.
+    body = {"task": "", "args": (), "kwargs": {}, "options": {}, "chord_size": saved["size"]}
+    if saved["header"]:
+        backend.apply_chord((group, result_from_tuple(saved["header"], site.app).results), body)
+    backend.set_chord_size(group, saved["size"])
+    for name, position, value in saved["parts"]:
+        tick()
+        request = Context(id=name, group=group, group_index=position, chord=body, headers={})
+        backend.on_chord_part_return(request, states.SUCCESS, value)

@@ -1,0 +1,134 @@
+"""Ends a run whose last token has closed: its state, its causes and its ``on_end`` handlers."""
+
+import base64
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from kombu.exceptions import EncodeError
+
+from failwell import signals
+from failwell.actions import endings, results
+from failwell.actions.sending import Sender, sending_as
+from failwell.actions.site import Site, logger
+from failwell.journal.store import Change, Store
+from failwell.model import records
+from failwell.model.assemble import Assembly, assemble, flat
+from failwell.model.causes import Error, cause_id
+from failwell.model.message import pack_value, unpack_value
+from failwell.model.records import Record, dump
+from failwell.model.redact import shorten
+from failwell.model.run import Run, Step
+from failwell.model.states import RunState
+
+#: The kinds of cause that are expected endings, and raise no alert.
+EXPECTED = ("stopped", "cancelled")
+
+
+def finish(site: Site, store: Store, run_id: str, record: Record | None = None) -> bool:
+    """False if the run is not over after all."""
+    record = record or store.load(run_id)
+    if record is None or record.open or record.head.state != "running":
+        return False
+    assembly = assemble(record)
+    run, state = assembly.run, assembly.verdict
+    if record.care == records.SWEEP and any(step.state == "pending" for step in run.steps):
+        return False
+    for step in run.steps:
+        step.state = "skipped" if step.state == "pending" else step.state
+    causes = {cause["id"]: cause for step in run.steps for cause in _causes(step)}
+    summary = summarise(run, state)
+    change = Change(state=state, due=-1, causes={name: dump(one) for name, one in causes.items()})
+    change.summary = dump(summary)
+    if "dismissed" in record.fields:
+        change.fields["dismissed"] = None
+    if state in ("failed", "stopped", "cancelled"):
+        _keep_final_results(site, assembly, change)
+    ending = f"{run.resumes}:{state}"
+    if _handlers(record, state) and record.fields.get("announced") != ending:
+        change.fields |= {"announced": ending, records.OUTBOX + ending: dump(summary)}
+    record.fields.update({name: value for name, value in change.fields.items() if value})
+    if record.each(records.OUTBOX):
+        # If this process dies before it has sent them, the sweep does.
+        change.due = site.lease // 3
+    updated = store.update(run_id, change, record.version)
+    if updated is None:
+        return False
+    for name in updated.opened:
+        if causes[name]["kind"] not in EXPECTED:
+            signals.cause_opened.send(sender=site.app, cause=causes[name], run_id=run_id)
+    record.version, record.head.state = updated.version, state
+    send_handlers(site, store, record)
+    return True
+
+
+def summarise(run: Run, state: RunState) -> dict[str, Any]:
+    """Small enough to list, and to send to an ``on_end`` handler."""
+    cause = None
+    if step := run.cause:
+        error = step.error or (step.failed_items[0].error if step.failed_items else None)
+        cause = {"id": step.id, "task": step.task, "state": step.state}
+        cause |= {"type": error.type, "message": shorten(error.message, 300)} if error else {}
+    return {"id": run.id, "state": state, "cause": cause, "counts": run.counts}
+
+
+def _causes(step: Step) -> Iterator[dict[str, str]]:
+    def cause(kind: str, error: Error) -> dict[str, str]:
+        about = {"kind": kind, "task": step.task, "type": error.type, "place": error.place}
+        return {"id": cause_id(kind, step.task, error), **about, "message": error.message[:300]}
+
+    if step.outcome == "succeeded":
+        return
+    if step.error and (step.halts or step.allowed):
+        kind = "allowed" if step.allowed else "stopped" if step.cut else step.state
+        yield cause(kind, step.error)
+    if not step.halts:
+        for error in {id(item.error): item.error for item in step.failed_items}.values():
+            yield cause("item", error)
+
+
+def _keep_final_results(site: Site, assembly: Assembly, change: Change) -> None:
+    """A group's good results may have expired by the time that its bad members are resumed."""
+    done = [
+        step.id for step in flat(assembly.finals()) if not step.halts and step.state != "skipped"
+    ]
+    backend = site.app.backend
+    try:
+        if values := results.successes(backend, done):
+            with suppress(EncodeError):
+                change.blobs[records.RESULTS] = pack_value(values, backend.serializer)
+    except Exception as error:
+        if not endings.is_outage(error):
+            raise
+
+
+def _handlers(record: Record, state: str) -> dict[str, dict[str, Any]]:
+    found = record.each(records.HANDLER)
+    return {name: one for name, one in found.items() if state in (one.get("when") or [state])}
+
+
+def send_handlers(site: Site, store: Store, record: Record) -> None:
+    """Sending one twice is harmless: both messages start the same run, which runs once."""
+    run_id, outbox = record.head.id, record.each(records.OUTBOX)
+    if not outbox:
+        return
+    for ending, summary in outbox.items():
+        for name, handler in _handlers(record, summary.get("state", "")).items():
+            try:
+                signature = unpack_value(base64.b64decode(handler["signature"]), site.accept)
+                with sending_as(Sender(site, parent=run_id, seed=(run_id, ending, name))):
+                    site.app.signature(signature).apply_async((summary,))
+            except Exception as error:
+                if endings.is_outage(error):
+                    return
+                logger.exception("Could not send an on_end handler of run %s", run_id)
+    sent = Change(fields=dict.fromkeys(records.OUTBOX + ending for ending in outbox))
+    store.update(run_id, sent)
+
+
+def end_skipped(site: Site, store: Store, run_id: str, ending: endings.Ending) -> None:
+    """Ends a run's skipped steps by its plan, for want of a message that names them."""
+    record = store.load(run_id)
+    for step in assemble(record).run.steps if record else ():
+        if step.state == "skipped":
+            results.store_by_id(site, step.id, step.task, ending.state, ending.error)

@@ -1,0 +1,197 @@
+"""Ends the steps whose process is gone."""
+
+import json
+from typing import Any
+
+from billiard.einfo import ExceptionInfo
+from celery import signals, states
+from celery.exceptions import WorkerLostError
+
+from failwell import compat
+from failwell.actions import endings, results, running, settle
+from failwell.actions.attempt import Attempt, Phase
+from failwell.actions.endings import Ending
+from failwell.actions.sending import sending_as
+from failwell.actions.site import Site, logger
+from failwell.journal.store import CRASHED, Close, Store, Stranded, Verdict
+from failwell.model import records
+from failwell.model import ticket as tickets
+from failwell.model.message import Message, unpack_value
+from failwell.model.records import Record, dump
+from failwell.model.redact import one_line
+from failwell.model.ticket import Ticket
+
+
+def revive(site: Site, record: Record, token: str, saved: bytes | None) -> Attempt:
+    """A step's attempt from the journal alone. With no readable message it is ``blind``."""
+    row, held = record.row(token), record.tokens[token]
+    request: dict[str, Any] = {"id": row.get("id", token), "task": row.get("task", "?")}
+    request |= {"args": (), "kwargs": {}, "delivery_info": {}}
+    content = None
+    try:
+        message = Message.unpack(saved or b"")
+        request = message.bare_request() | {"properties": message.properties}
+        request |= message.request(site.accept)
+        content = (message.content_type, message.content_encoding, message.body)
+    except Exception:
+        row["blind"] = True
+    flags = tickets.REDO if row.get("redo") else ""
+    flags += tickets.OWN_REPR if row.get("own_repr") else ""
+    resumed = record.get("resumed")
+    flags += tickets.PARDONED if resumed.get("pardoned") else ""
+    ticket = Ticket(record.head.id, token, held.turn, held.nonce, row.get("sender", ""), flags)
+    ticket = ticket._replace(resumed=resumed.get("at", 0))
+    attempt = Attempt(site, request, ticket, held.holder, content)
+    attempt.row |= row
+    attempt.verdict = Verdict(True, record.cancelled, held.deaths)
+    return attempt
+
+
+def had_succeeded(attempt: Attempt, record: Record | None) -> bool:
+    """Closes the step as succeeded if its process died only after the work was passed on."""
+    if "redo" in attempt.row or record is None:
+        return False
+    backend, own = attempt.backend, attempt.ticket
+    meta = results.meta_of(backend, attempt.id)
+    start = record.row(own.token).get("start", 0) if own.token in record.tokens else 0
+    stored = meta["status"] == states.SUCCESS and results.stored_since(meta, start)
+    if not stored and not _successor_started(attempt, record):
+        return False
+    # Its successors' tokens died with it, so the plan must say when the run is over.
+    if attempt.seat or attempt.context.chain or attempt.context.callbacks:
+        attempt.care = records.SWEEP
+    if stored and attempt.seat and compat.is_redis(backend):
+        # Redis counts a member once, however often it is reported.
+        with sending_as(attempt), attempt.during(Phase.ONWARD):
+            backend.on_chord_part_return(attempt.context, states.SUCCESS, meta["result"])
+    attempt.row["notes"] = ["Its process died after it had succeeded."]
+    attempt.returned = [meta["result"]]
+    settle.succeed(attempt)
+    return True
+
+
+def _successor_started(attempt: Attempt, record: Record) -> bool:
+    chain = attempt.context.chain
+    if not chain or chain[-1].get("subtask_type") or attempt.context.callbacks:
+        return False
+    successor = (chain[-1].get("options") or {}).get("task_id")
+    return any(
+        row.get("id") == successor and row.get("sender") == attempt.ticket.key
+        for row in record.each(records.ROW).values()
+    )
+
+
+def interrupt(attempt: Attempt, ending: Ending) -> bool:
+    """Ends a running step from the worker's main process. False if it had ended already."""
+    journal, holder = attempt.site.journal, attempt.holder
+    if attempt.over or not attempt.claim(keep=False):
+        attempt.over = True
+        return False
+    record = journal and journal.ask(lambda store: store.load(attempt.ticket.run))
+    try:
+        if had_succeeded(attempt, record):
+            return False
+    except Exception as error:
+        if not endings.is_outage(error):
+            raise
+    return attempt.take_over(holder + "m", holder) and settle.settle(attempt, ending)
+
+
+def reap(site: Site, store: Store, record: Record, stranded: Stranded) -> None:
+    """Ends one step whose holder's lease has run out."""
+    name, holder = stranded.token, stranded.holder
+    token = record.tokens.get(name)
+    if token is None or token.holder != holder or token.status not in records.BUSY:
+        return
+    row = record.row(name)
+    if row.get("publisher"):
+        row |= {"state": "succeeded", "gap": "Its publisher died, so members may be missing."}
+        store.close(Close(stranded.run, name, token.turn, holder, dump(row), care=records.SWEEP))
+        return
+    kinds = (records.MESSAGE, records.VALUE, records.UNSETTLED)
+    blobs = store.blobs(stranded.run, [kind + name for kind in kinds])
+    attempt = revive(site, record, name, blobs.get(records.MESSAGE + name))
+    if unsettled := attempt.row.pop("unsettled", None):
+        kind = records.VALUE if unsettled == "value" else records.UNSETTLED
+        if kind + name in blobs:
+            _complete(attempt, unsettled, blobs[kind + name])
+            return
+    if had_succeeded(attempt, record):
+        return
+    crashes = len(token.deaths.split()) + 1
+    if row.get("late") and crashes < site.settings.max_crashes:
+        attempt.close("requeued", CRASHED, keep_message=True)
+    elif attempt.take_over(site.new_holder(), holder):
+        _declare_lost(attempt, crashes if row.get("late") else 0)
+
+
+def _complete(attempt: Attempt, kind: str, saved: bytes) -> None:
+    """Passes on an ending that its own process could not."""
+    if not attempt.take_over(attempt.site.new_holder(), attempt.holder):
+        return
+    if kind == "value":
+        value = unpack_value(saved, attempt.site.accept)
+        go_on(attempt, value, attempt.row.pop("dispatched", False))
+        return
+    fields = json.loads(saved)
+    fields["error"] = attempt.backend.exception_to_python(fields["error"])
+    attempt.row["described"] = True
+    settle.settle(attempt, Ending(**fields))
+
+
+def go_on(attempt: Attempt, value: Any, dispatched: bool = False) -> None:
+    """Continues a workflow from a step's value, without running the step."""
+    attempt.returned = [value]
+    try:
+        settle.carry_on(attempt, value, dispatch=not dispatched)
+    except Exception as error:
+        if not (endings.is_outage(error) and settle.put_off(attempt, None, dispatched)):
+            attempt.scopes = []
+            settle.settle(attempt, endings.failed(error))
+        return
+    settle.succeed(attempt)
+
+
+def _declare_lost(attempt: Attempt, crashes: int) -> None:
+    task, context = attempt.task, attempt.context
+    worker = attempt.row.get("worker", "Its worker")
+    try:
+        raise WorkerLostError(f"{worker} died or was shut down while it ran this task.")
+    except WorkerLostError as caught:
+        error, einfo = caught, ExceptionInfo()
+    if _retry(attempt, error):
+        return
+    ending = running.crashed_out(attempt, crashes) if crashes else endings.lost(error)
+    attempt.row.pop("crashed_out", None)
+    if not crashes:
+        names = map(one_line, (attempt.name, attempt.id, error))
+        logger.error("Task %s[%s] is lost: %s", *names, exc_info=(type(error), error, None))
+    if not settle.settle(attempt, ending):
+        return
+    running.run_hooks(attempt, ending, einfo)
+    if task is not None:
+        call = {"task_id": attempt.id, "args": context.args, "kwargs": context.kwargs}
+        signals.task_failure.send(task, exception=error, traceback=None, einfo=einfo, **call)
+    announce(attempt, "task-failed", exception=repr(ending.error), traceback="")
+
+
+def _retry(attempt: Attempt, error: BaseException) -> bool:
+    """Celery's ``retry_on_worker_lost``, for when there is no worker left to see to it."""
+    task, context = attempt.task, attempt.context
+    if not getattr(task, "retry_on_worker_lost", False) or {"unsaved", "blind"} & set(attempt.row):
+        return False
+    if task.max_retries is not None and context.retries >= task.max_retries:
+        return False
+    options = {"countdown": task.default_retry_delay, "retries": context.retries + 1}
+    with sending_as(attempt), attempt.during(Phase.RETRY):
+        task.signature_from_request(context, **options).apply_async()
+    attempt.row["error"] = vars(settle.describe(attempt, endings.lost(error)))
+    attempt.close("retried")
+    return True
+
+
+def announce(attempt: Attempt, event: str, **fields: Any) -> None:
+    """Tells monitors such as Flower, which would otherwise show the step as started for ever."""
+    app = attempt.site.app
+    with app.events.default_dispatcher(hostname=attempt.row.get("worker")) as dispatcher:
+        dispatcher.send(event, uuid=attempt.id, **fields)

@@ -1,0 +1,98 @@
+"""Finds a run by any of its ids, and reports on it."""
+
+import time
+from typing import Any
+
+from celery import states
+
+from failwell.actions import results
+from failwell.actions.site import Site
+from failwell.errors import UnknownRun
+from failwell.journal.store import Store, key
+from failwell.model import records
+from failwell.model.assemble import assemble
+from failwell.model.records import Record
+from failwell.model.redact import one_line, shorten
+from failwell.model.run import Run
+
+#: In seconds. A worker stores a result a moment before it tells the journal.
+CATCH_UP = 2.0
+
+
+def ids_of(reference: Any) -> list[str]:
+    """The ids that a result object, a run, a step or typed text could stand for."""
+    if isinstance(reference, bytes):
+        reference = reference.decode(errors="replace")
+    found = []
+    node = reference if hasattr(reference, "id") else None
+    while node is not None and hasattr(node, "id"):
+        found += [node.id, *(member.id for member in getattr(node, "results", None) or ())]
+        node = node.parent if hasattr(node, "backend") else None
+    text = "" if found or reference is None else str(reference)
+    tidy = text.strip().strip("\"'")
+    ids = [key(str(one)) for one in (*found, text, tidy, tidy.lower()) if one]
+    if not ids:
+        raise UnknownRun(f"{reference!r} is not an id. Pass a task's id or a result object.")
+    return list(dict.fromkeys(ids))
+
+
+def find(store: Store, reference: Any) -> Record | None:
+    for one in ids_of(reference)[:5]:
+        found = [record for run in store.find(one) if (record := store.load(run))]
+        if found:
+            # An id that was used again means its latest run.
+            return max(found, key=lambda record: record.head.created)
+    return None
+
+
+def unknown(site: Site, reference: Any) -> UnknownRun:
+    shown = shorten(one_line(ids_of(reference)[0]), 80)
+    return UnknownRun(
+        f"The journal of {site.namespace!r} has no run with the id {shown}. No worker may have "
+        "seen it yet, or it has been pruned; or check the id, and that this is the right app."
+    )
+
+
+def require(site: Site, reference: Any) -> Record:
+    """The run, with any step recorded whose result the caller may already have seen."""
+    store = site.store
+    record = find(store, reference)
+    if record is None:
+        raise unknown(site, reference)
+    deadline, pause = time.monotonic() + CATCH_UP, 0.002
+    while _about_to_end(site, record) and time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(2 * pause, 0.2)
+        record = store.load(record.head.id) or record
+    return record
+
+
+def _about_to_end(site: Site, record: Record) -> bool:
+    """Whether all that is left of a run is bookkeeping."""
+    if record.head.state != "running" or record.now - record.head.updated > CATCH_UP * 1000:
+        return False
+    for name, token in record.tokens.items():
+        if not token.open:
+            continue
+        row = record.row(name)
+        if row.get("task") == "celery.chord_unlock" or row.get("publisher") or row.get("resumer"):
+            continue
+        if token.status not in records.BUSY or "id" not in row or "redo" in row:
+            return False
+        meta = results.meta_of(results.backend_for(site, row.get("task", "")), row["id"])
+        if meta["status"] not in states.READY_STATES:
+            return False
+    return True
+
+
+def view(site: Site, record: Record) -> Run:
+    waiting = any(token.status == records.WAITING for token in record.tokens.values())
+    return assemble(record, site.store.workers() if waiting else None).run
+
+
+def report(site: Site, reference: Any) -> Run:
+    record = require(site, reference)
+    rows = record.each(records.ROW).values()
+    if rows and all(row.get("publisher") or row.get("state") == "queued" for row in rows):
+        raise unknown(site, reference)
+    return view(site, record)

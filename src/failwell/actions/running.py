@@ -1,0 +1,315 @@
+"""A step in the process that runs it: whether it starts, and what its way of ending means."""
+
+import time
+from dataclasses import replace
+from typing import Any, Literal
+
+from celery import states
+from celery.exceptions import (
+    Ignore,
+    Reject,
+    SoftTimeLimitExceeded,
+    TaskPredicate,
+    TimeLimitExceeded,
+    WorkerLostError,
+    WorkerShutdown,
+    WorkerTerminate,
+)
+from kombu.exceptions import EncodeError
+
+from failwell import compat
+from failwell.actions import endings, results, settle
+from failwell.actions.attempt import Attempt, Phase
+from failwell.actions.endings import Ending
+from failwell.actions.site import Site, logger
+from failwell.errors import Stop, TaskExited
+from failwell.journal.store import RELEASED
+from failwell.model import canvas, causes, records
+from failwell.model.marks import Scope
+from failwell.model.redact import Redactor, one_line, shorten
+from failwell.settings import BEATS_PER_LEASE
+
+
+class Halt(Ignore):
+    """Tells Celery that failwell has ended the step. The argument is the event for monitors."""
+
+    def __init__(self, event: Literal["revoked", "failed", "succeeded", ""] = "") -> None:
+        super().__init__(event)
+
+
+class _Declared(Stop):
+    """Stands for an exception that ``stop_on`` names."""
+
+
+# Before the body
+
+
+def start(attempt: Attempt, granted: bool) -> Halt | None:
+    """Given the answer to the step's claim, returns a ``Halt`` if it must not run."""
+    if not granted:
+        attempt.over = True
+        logger.info(
+            "Task %s[%s] is dropped: it has already run, or its workflow has ended.",
+            one_line(attempt.name),
+            one_line(attempt.id),
+        )
+        return Halt()
+    if attempt.cancelled and attempt.name != canvas.UNLOCK:
+        attempt.row.pop("start", None)
+        settle.settle(attempt, endings.cancelled())
+        return Halt("revoked")
+    if attempt.verdict and attempt.verdict.deaths and (crashes := _too_many_crashes(attempt)):
+        settle.settle(attempt, crashed_out(attempt, crashes))
+        return Halt("failed")
+    if attempt.scopes and (scope := _scope_to_skip(attempt)):
+        attempt.row.pop("start", None)
+        attempt.row["notes"] = ["An allowed failure before it gave the default in its place."]
+        settle.stand_in(attempt, scope)
+        attempt.close("skipped")
+        return Halt("succeeded")
+    if attempt.name == canvas.UNLOCK and _header_never_sent(attempt):
+        error = RuntimeError("The chord's header was not sent in full; the run's report says why.")
+        settle.settle(attempt, endings.failed(error))
+        return Halt("failed")
+    return None
+
+
+def crashed_out(attempt: Attempt, crashes: int) -> Ending:
+    attempt.row["crashed_out"] = True
+    text = f"Its process died {crashes} times, so it is not run again (failwell_max_crashes)."
+    error = WorkerLostError(text)
+    logger.error("Task %s[%s] is lost. %s", one_line(attempt.name), one_line(attempt.id), text)
+    return endings.lost(error)
+
+
+def _too_many_crashes(attempt: Attempt) -> int:
+    """A delivery that never ended is no crash while its worker lives: it may only be slow."""
+    site, journal = attempt.site, attempt.site.journal
+    deaths = attempt.verdict.deaths.split() if attempt.verdict else []
+    if journal is None or len(deaths) < site.settings.max_crashes:
+        return 0
+    before = journal.ask(lambda store: store.workers()) or {}
+    alive = {boot for boot in deaths if boot == site.boot}
+    unsure = {boot for boot in deaths if boot in before} - alive
+    # A worker that died a moment ago still has its lease, but its beat has stopped.
+    deadline = time.monotonic() + 2.5 * site.settings.lease / BEATS_PER_LEASE
+    while unsure and time.monotonic() < deadline:
+        time.sleep(0.1)
+        after = journal.ask(lambda store: store.workers())
+        beating = {
+            boot
+            for boot in unsure
+            if after is None or after.get(boot, before[boot]) != before[boot]
+        }
+        alive, unsure = alive | beating, unsure - beating
+    crashes = sum(boot not in alive for boot in deaths)
+    return crashes if crashes >= site.settings.max_crashes else 0
+
+
+def _scope_to_skip(attempt: Attempt) -> Scope | None:
+    ticket, journal = attempt.ticket, attempt.site.journal
+    entered = [scope for scope in attempt.scopes if not scope.first]
+    record = (
+        entered and ticket.join and journal and journal.ask(lambda store: store.load(ticket.run))
+    )
+    for scope in reversed(entered):
+        tripped = record and f"{records.TRIPPED}{ticket.join}:{scope.id}" in record.fields
+        if tripped or scope.id == ticket.skip:
+            return scope
+    return None
+
+
+def _header_never_sent(attempt: Attempt) -> bool:
+    """Asked at ever longer intervals, since a healthy chord may poll for hours."""
+    polls, journal = attempt.request.get("retries") or 0, attempt.site.journal
+    if journal is None or polls < 2 or polls & (polls - 1):
+        return False
+    record = journal.ask(lambda store: store.load(attempt.ticket.run))
+    return bool(record and "broken" in record.fields)
+
+
+# The body's ending
+
+
+def is_own_exit(error: BaseException) -> bool:
+    """Whether the task's code chose to exit, and not the pool or the worker."""
+    return (
+        isinstance(error, SystemExit)
+        and not isinstance(error, WorkerShutdown | WorkerTerminate)
+        and not compat.pool_told_us_to_exit()
+    )
+
+
+def is_celerys(error: BaseException) -> bool:
+    """Whether it is how Celery steers or ends a task, which nothing may take for its own."""
+    if isinstance(error, Exception):
+        return isinstance(error, TaskPredicate | SoftTimeLimitExceeded | TimeLimitExceeded)
+    if isinstance(error, SystemExit):
+        return not is_own_exit(error)
+    pools = ("gevent", "greenlet", "eventlet")
+    return isinstance(error, KeyboardInterrupt) or type(error).__module__.startswith(pools)
+
+
+def as_stop(site: Site, task: Any, error: BaseException) -> Stop | None:
+    """The stop that an exception stands for, if any."""
+    if isinstance(error, Stop):
+        return error
+    if is_celerys(error) or not isinstance(error, site.stop_on(task)):
+        return None
+    name, text = type(error).__name__, causes.message_of(error)
+    if isinstance(error, SystemExit):
+        stop = _Declared(text if isinstance(error.code, str) else f"{name}({text})")
+    else:
+        stop = _Declared(f"{name}: {text}" if text else name)
+    stop.__cause__ = error
+    return stop
+
+
+def origin(stop: Stop) -> BaseException:
+    """What the user's code raised."""
+    return stop.__cause__ if isinstance(stop, _Declared) and stop.__cause__ else stop
+
+
+def as_failure(error: BaseException) -> TaskExited | None:
+    """An ordinary failure for what would otherwise take the pool process down."""
+    if isinstance(error, Exception) or is_celerys(error):
+        return None
+    exited = TaskExited(error.code if isinstance(error, SystemExit) else repr(error))
+    exited.__cause__ = error
+    return exited
+
+
+def log_stop(
+    stop: Stop, task: Any, step_id: object, redactor: Redactor, what: str = "stopped"
+) -> None:
+    if not logger.isEnabledFor(stop.level):
+        return
+    where = causes.raised_at(origin(stop), type(task).__module__)
+    place = (
+        f"{where[0].f_code.co_filename}:{where[1]} in {where[0].f_code.co_name}" if where else "?"
+    )
+    reason = shorten(redactor.scrub(stop.reason), causes.MESSAGE_LENGTH)
+    who = "Loop" if task is None else f"Task {task.name}[{step_id}]"
+    logger.log(stop.level, "%s %s: %s (at %s)", *map(one_line, (who, what, reason, place)))
+
+
+def stopped(attempt: Attempt, stop: Stop) -> Halt:
+    log_stop(stop, attempt.task, attempt.id, attempt.redactor)
+    ending = endings.stopped(stop.reason, origin(stop))
+    settle.settle(attempt, ending)
+    run_hooks(attempt, ending, None)
+    return Halt("succeeded" if "allowed" in attempt.row else "revoked")
+
+
+def run_hooks(attempt: Attempt, ending: Ending, einfo: Any) -> None:
+    """The task's own hooks, for the endings where Celery leaves them out."""
+    task, context = attempt.task, attempt.context
+    if task is None:
+        return
+    call = (attempt.id, context.args, context.kwargs, einfo)
+    hooks = [(task.on_failure, (ending.error, *call))] if ending.calls_errbacks else []
+    task.request_stack.push(context)
+    try:
+        for hook, args in [*hooks, (task.after_return, (ending.state, ending.error, *call))]:
+            try:
+                hook(*args)
+            except (Exception, Stop):
+                logger.exception("%s of %s[%s] raised", hook.__name__, attempt.name, attempt.id)
+    finally:
+        task.request_stack.pop()
+
+
+def returned(attempt: Attempt, value: Any) -> None:
+    """Decides whether the workflow goes on with the body's value. Raises if it does not."""
+    if not attempt.commit():
+        if not attempt.over:
+            settle.came_late(attempt)
+        raise Halt
+    attempt.returned = [value]
+    context, request = attempt.context, attempt.request
+    if context.chain or context.callbacks:
+        _check_storable(attempt, value)
+    if context.chain != request.get("chain") or context.callbacks != request.get("callbacks"):
+        attempt.replan = True
+        planned, left = canvas.following(attempt.id, request).leaves, attempt.following().ids
+        if planned and planned[-1].id not in left and not attempt.handed_on:
+            settle.cut(attempt, [leaf for leaf in planned if leaf.id not in left])
+    attempt.phase = Phase.ONWARD
+
+
+def _check_storable(attempt: Attempt, value: Any) -> None:
+    """Celery sends the next step first, so a result that it cannot store would fail too late."""
+    backend, context = attempt.backend, attempt.context
+    if value is None or type(value) in (str, int, float, bool) or compat.is_disabled(backend):
+        return
+    if context.ignore_result or (context.ignore_result is None and attempt.task.ignore_result):
+        return
+    try:
+        backend.encode(backend.prepare_value(value))
+    except EncodeError:
+        attempt.returned = []
+        # Some backends store with another serializer than they name. This raises if it cannot.
+        backend.store_result(attempt.id, value, states.SUCCESS, request=context)
+
+
+def failed(attempt: Attempt, error: BaseException, trace: str | None) -> None:
+    """Celery is marking the step as failed, in the process that ran it."""
+    if attempt.phase is Phase.ONWARD and not isinstance(error, EncodeError):
+        # The body succeeded; what failed is the passing on.
+        if attempt.storing and endings.is_outage(error) and settle.put_off(attempt, None, True):
+            return
+        settle.keep_value(attempt)
+        attempt.scopes = []
+    elif attempt.raised is not None:
+        error = attempt.raised
+    ending = endings.failed(error, trace)
+    task = attempt.task
+    acks = getattr(task, "acks_on_failure", getattr(task, "acks_on_failure_or_timeout", True))
+    ending.returnable = attempt.acks_late and not acks
+    settle.settle(attempt, ending)
+
+
+def rejected(attempt: Attempt, reject: Reject) -> None:
+    if reject.requeue and attempt.acks_late:
+        attempt.close("requeued", RELEASED, keep_message=True)
+        return
+    if isinstance(reject.reason, BaseException):
+        reject.__cause__ = reject.__cause__ or reject.reason
+    ending = replace(endings.failed(reject, causes.format_traceback(reject)), returnable=True)
+    if settle.settle(attempt, ending):
+        run_hooks(attempt, ending, None)
+
+
+def ignored(attempt: Attempt, error: BaseException) -> None:
+    """The body raised ``Ignore``, or a ``Retry`` of its own making."""
+    if attempt.retried or attempt.handed_on:
+        if not isinstance(error, Ignore):
+            if cause := getattr(error, "exc", None):
+                ending = endings.failed(cause)
+                attempt.row["error"] = vars(settle.describe(attempt, ending))
+            attempt.close("retried")
+        else:
+            attempt.close("replaced" if attempt.keeps_id else "handed")
+        return
+    meta = results.meta_of(attempt.backend, attempt.id)
+    state, result = meta["status"], meta["result"]
+    if state == states.SUCCESS:
+        _stored_success(attempt, result)
+    elif state == states.FAILURE:
+        ending = endings.failed(result, meta.get("traceback"))
+        settle.settle(attempt, replace(ending, store_own=False))
+    elif state == states.REVOKED:
+        settle.settle(attempt, replace(endings.revoked(str(result)), store_own=False))
+    else:
+        reason = causes.message_of(error) or f"{attempt.name} raised {type(error).__name__}"
+        settle.settle(attempt, replace(endings.stopped(reason, error), store_own=False))
+
+
+def _stored_success(attempt: Attempt, value: Any) -> None:
+    attempt.returned = [value]
+    if leaves := attempt.following().leaves:
+        settle.cut(attempt, leaves)
+    if attempt.seat and not attempt.storing:
+        with attempt.during(Phase.ONWARD):
+            attempt.backend.on_chord_part_return(attempt.context, states.SUCCESS, value)
+    settle.succeed(attempt)

@@ -1,0 +1,141 @@
+"""Gives each published message its ticket: a place in its sender's run, or a run of its own."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from failwell.actions.site import Site
+from failwell.journal.store import key
+from failwell.model import records
+from failwell.model import ticket as tickets
+from failwell.model.message import Message
+from failwell.model.records import Row, dump
+from failwell.model.ticket import Ticket, digest, fresh
+
+
+@dataclass
+class Outgoing:
+    id: str
+    task: str
+    headers: dict[str, Any]
+    #: The chain, callbacks, errbacks and chord that it carries.
+    embed: dict[str, Any]
+    #: Builds the message; given only if the broker may drop it when it expires.
+    perishable: Callable[[], Message] | None = None
+
+
+def now() -> int:
+    return int(time.time() * 1000)
+
+
+class Sender:
+    """Whatever is publishing just now. This one starts a new run with each message."""
+
+    def __init__(self, site: Site, parent: str = "", seed: tuple[object, ...] = ()) -> None:
+        self.site = site
+        #: The run that any new run remembers as its parent.
+        self.parent = parent
+        #: With a seed, sending twice starts the same run twice, and one copy is dropped.
+        self.seed = seed
+
+    def new_run(self) -> Ticket:
+        token = digest(*self.seed) if self.seed else fresh()
+        return Ticket(tickets.run_id(*self.seed), token, 0, fresh(4), "", tickets.PLAN, self.parent)
+
+    def ticket_for(self, message: Outgoing) -> Ticket:
+        return self.new_run()
+
+    def sent(self, ticket: Ticket, message: Outgoing) -> None:
+        """Called once the broker has the message."""
+
+    def covers(self, canvas: Any, options: dict[str, Any]) -> bool:
+        """Whether a group or chord that is about to be sent belongs to this sender's run."""
+        return False
+
+    @contextmanager
+    def handing_on(self) -> Iterator[None]:
+        """While a canvas that this sender covers is sent."""
+        yield
+
+
+class Parent(Sender):
+    """A sender that holds a token, and opens its children's tokens when it closes its own."""
+
+    def __init__(self, site: Site, ticket: Ticket, holder: str) -> None:
+        super().__init__(site, ticket.run)
+        self.ticket, self.holder = ticket, holder
+        self.children: dict[str, str] = {}
+        self.child_ids: list[str] = []
+        self.blobs: dict[str, bytes] = {}
+        self._sends: Counter[str] = Counter()
+
+    def child(self, message: Outgoing, seed: object, flags: str, **more: Any) -> Ticket:
+        own = self.ticket
+        self._sends[message.id] += 1
+        token = digest(seed, message.id, self._sends[message.id])
+        flags += tickets.PARDONED if tickets.PARDONED in own.flags else ""
+        more.setdefault("sender", own.key)
+        more.update(flags=flags, resumed=own.resumed, position=len(self.children))
+        return Ticket(own.run, token, 0, fresh(4), **more)
+
+    def sent(self, ticket: Ticket, message: Outgoing) -> None:
+        if ticket.run != self.ticket.run or ticket.token == self.ticket.token:
+            return
+        task = self.site.task(message.task)
+        if task is not None and not hasattr(task, "failwell_base"):
+            return  # It has its own Strategy, so no worker would close its token.
+        row = first_row(ticket, message.id, message.task, message.headers, message.embed)
+        if message.perishable:
+            row["expires"] = message.headers.get("expires")
+            saved = message.perishable().pack()
+            if not self.site.unsaved_tasks and len(saved) <= self.site.settings.max_message_bytes:
+                self.blobs[records.MESSAGE + ticket.token] = saved
+        self.children[ticket.token] = dump(row | {"state": "queued"})
+        if tickets.PLAN in ticket.flags or len(self.children) > 1:
+            self.child_ids.append(key(message.id))
+
+
+def first_row(ticket: Ticket, step_id: str, task: str, headers: Any, embed: Any) -> Row:
+    """What a message says about its step."""
+    row: Row = {"id": step_id, "task": task}
+    if ticket.sender:
+        row["sender"] = ticket.sender
+    if ticket.turn:
+        row["turn"] = ticket.turn
+    if ticket.position:
+        row["n"] = ticket.position
+    if group := headers.get("group"):
+        row["seat" if embed.get("chord") else "group"] = str(group)
+    if depth := headers.get("replaced_task_nesting"):
+        row["depth"] = int(depth)
+    if eta := headers.get("eta"):
+        row["eta"] = eta
+    if tickets.LINKED in ticket.flags:
+        row["linked"] = True
+    if tickets.OWN_REPR in ticket.flags:
+        row["own_repr"] = True
+    if tickets.REDO in ticket.flags:
+        row["redo"] = True
+    return row
+
+
+current: ContextVar[Sender | None] = ContextVar("failwell_sender", default=None)
+
+
+def sender_for(site: Site) -> Sender:
+    """A task of one app that publishes through another starts a run of that other app."""
+    sender = current.get()
+    return sender if sender and sender.site is site else Sender(site)
+
+
+@contextmanager
+def sending_as(sender: Sender | None) -> Iterator[None]:
+    reset = current.set(sender)
+    try:
+        yield
+    finally:
+        current.reset(reset)

@@ -1,0 +1,214 @@
+"""Ends a step, whoever saw it end: stores the results, calls the errbacks, tells the journal.
+
+The journal hears last. A process that dies half-way is found by the reaper, which starts over.
+"""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from celery import states
+from celery.canvas import maybe_signature
+from kombu.exceptions import EncodeError
+
+from failwell import compat
+from failwell.actions import chords, endings, errbacks, finish, results
+from failwell.actions.attempt import Attempt, Phase
+from failwell.actions.endings import Ending
+from failwell.actions.sending import sending_as
+from failwell.actions.site import logger
+from failwell.journal.store import Change
+from failwell.model import canvas, causes, marks, records
+from failwell.model.exceptions import flatten
+from failwell.model.marks import Scope
+from failwell.model.message import pack_value
+from failwell.model.records import dump
+from failwell.model.redact import one_line
+from failwell.model.ticket import digest, fresh
+
+#: In milliseconds: when to try again after the result backend or the broker was away.
+LATER = 2000
+
+
+def settle(attempt: Attempt, ending: Ending) -> bool:
+    """Ends a step that did not succeed. False if somebody else has ended it."""
+    if attempt.over:
+        return False
+    if attempt.retried:
+        attempt.close("retried")
+        return False
+    if not attempt.commit():
+        came_late(attempt)
+        return False
+    if attempt.cancelled and ending.step == "cancelled":
+        ending = endings.cancelled()
+    attempt.phase = Phase.AFTER
+    if not attempt.row.pop("described", False):
+        attempt.row["error"] = vars(describe(attempt, ending))
+    allowed = bool(attempt.scopes) and ending.step != "cancelled" and "redo" not in attempt.row
+    try:
+        with sending_as(attempt):
+            if allowed:
+                attempt.row["allowed"] = True
+                stand_in(attempt, attempt.scopes[0])
+            elif "redo" not in attempt.row:
+                _end_workflow(attempt, ending)
+    except Exception as error:
+        if endings.is_outage(error) and put_off(attempt, ending):
+            return True
+        logger.exception("Could not pass on the end of %s[%s]", attempt.name, attempt.id)
+    status = records.RETURNABLE if ending.returnable and not allowed else records.CLOSED
+    attempt.close(ending.step, status, keep_message=not allowed)
+    if attempt.row.get("blind") and attempt.site.journal:
+        site, run = attempt.site, attempt.ticket.run
+        attempt.site.journal.ask(lambda store: finish.end_skipped(site, store, run, ending))
+    return True
+
+
+def describe(attempt: Attempt, ending: Ending) -> causes.Error:
+    error, overrides = ending.raised or ending.error, {}
+    if ending.step == "stopped":
+        overrides["message"] = str(ending.error)
+    elif ending.state == states.REVOKED and ending.step == "failed":
+        overrides["message"] = "expired before a worker could start it"
+    return causes.describe(
+        error, attempt.home, attempt.redactor, trace=ending.traceback, **overrides
+    )
+
+
+def _end_workflow(attempt: Attempt, ending: Ending) -> None:
+    site, context, backend = attempt.site, attempt.context, attempt.backend
+    error, trace = ending.error, ending.traceback
+    walk = attempt.following()
+    stored = ending.store_own and results.stores_errors(site, attempt.name, attempt.request)
+    if stored:
+        backend.store_result(attempt.id, error, ending.state, traceback=trace, request=context)
+    if attempt.name == canvas.UNLOCK and "broken" not in attempt.row and context.args:
+        # Nothing else would ever end its chord.
+        with chords.join_of(site, context.args[0], context.args[1], context.kwargs.get("result")):
+            chords.fail(site, backend, context.args[1], error)
+    if not attempt.join_error:
+        chords.pass_on(site, walk.leaves, ending.state, error, trace, own=(context, stored))
+    if not ending.calls_errbacks or attempt.cancelled or attempt.join_error:
+        return
+    if context.errbacks:
+        errbacks.call(site, backend, context, error, trace)
+    else:
+        errbacks.hint_if_misplaced(attempt.name, attempt.id, walk, attempt.seat)
+
+
+def succeed(attempt: Attempt) -> None:
+    """The step's result is stored, and what follows it has been sent."""
+    if attempt.over:
+        return
+    if error := attempt.join_error:
+        keep_value(attempt)
+        ending = endings.failed(error, causes.format_traceback(error))
+        attempt.scopes = []
+        settle(attempt, replace(ending, store_own=False))
+    elif attempt.row.get("broken"):
+        attempt.close("broken", keep_message=True)
+    else:
+        attempt.close("succeeded", keep_message="cut" in attempt.row)
+
+
+def carry_on(attempt: Attempt, value: Any, dispatch: bool = True) -> None:
+    """Does for a step that did not return what a worker does for one that did."""
+    app, context = attempt.site.app, attempt.context
+    options = {"parent_id": attempt.id, "root_id": context.root_id or attempt.id}
+    if app.conf.task_inherit_parent_priority:
+        options["priority"] = context.delivery_info.get("priority")
+    with sending_as(attempt), attempt.during(Phase.ONWARD):
+        for callback in canvas.listed(context.callbacks) if dispatch else ():
+            compat.publish_onward(
+                app, maybe_signature(callback, app).apply_async, (value,), **options
+            )
+        if dispatch and context.chain:
+            successor = maybe_signature(context.chain[-1], app)
+            rest = context.chain[:-1]
+            compat.publish_onward(app, successor.apply_async, (value,), chain=rest, **options)
+        ignore = attempt.request.get("ignore_result")
+        if ignore is None:
+            ignore = getattr(attempt.task, "ignore_result", False)
+        backend = attempt.backend
+        compat.plain_type(backend).mark_as_done(backend, attempt.id, value, context, not ignore)
+
+
+def stand_in(attempt: Attempt, scope: Scope) -> None:
+    """Goes on with an ``allow_failure`` default. The rest of its scope does the same, unrun."""
+    attempt.skip = scope.id
+    seat, journal = attempt.seat, attempt.site.journal
+    if seat and journal:
+        body = canvas.body_of(seat.group, seat.body).leaves
+        if body and any(one.id == scope.id for one in marks.scopes(body[0].options)):
+            change = Change(fields={f"{records.TRIPPED}{digest(seat.group)}:{scope.id}": "{}"})
+            journal.ask(lambda store: store.update(attempt.ticket.run, change))
+    carry_on(attempt, scope.default)
+
+
+def keep_value(attempt: Attempt) -> None:
+    """Saves what the body returned, so that a resume goes on from it and does not run it again."""
+    if attempt.returned and attempt.name != canvas.UNLOCK:
+        with suppress(EncodeError):
+            packed = pack_value(attempt.returned[0], attempt.message.serializer)
+            attempt.blobs[records.VALUE + attempt.ticket.token] = packed
+
+
+def cut(attempt: Attempt, leaves: list[canvas.Leaf]) -> None:
+    """The step succeeded, but took away the rest of its chain."""
+    attempt.row["cut"] = True
+    reason = f"{attempt.name} ended its chain early"
+    attempt.row["error"] = vars(causes.Error("Stopped", reason))
+    keep_value(attempt)
+    with attempt.during(Phase.AFTER):
+        ending = endings.stopped(reason)
+        chords.pass_on(attempt.site, leaves, ending.state, ending.error)
+
+
+def came_late(attempt: Attempt) -> None:
+    """The step has run, but by now it is somebody else's, or has been given up."""
+    logger.warning(
+        "Task %s[%s] finished late: it had already been ended, so it continues nothing.",
+        one_line(attempt.name),
+        one_line(attempt.id),
+    )
+    attempt.over = False
+    attempt.close("late")
+
+
+def put_off(attempt: Attempt, ending: Ending | None, dispatched: bool = False) -> bool:
+    """Hands the step to the reaper, because the result backend or the broker is away.
+
+    With no ``ending``, it succeeded. False if there is no journal to hand it to.
+    """
+    journal, token = attempt.site.journal, attempt.ticket.token
+    if journal is None:
+        return False
+    attempt.tally.wind_up()
+    if loops := attempt.tally.as_row():
+        attempt.row["loops"] = loops
+    attempt.row.setdefault("deaths", len(attempt.verdict.deaths.split()) if attempt.verdict else 0)
+    attempt.row["dispatched"] = dispatched
+    attempt.holder, attempt.care = f"{fresh()}.0", records.SWEEP if dispatched else attempt.care
+    if ending is None:
+        keep_value(attempt)
+        if records.VALUE + token not in attempt.blobs:
+            return False
+    else:
+        error = flatten(ending.error, attempt.redactor, attempt.backend.plain_exception)
+        saved = vars(ending) | {"error": error, "raised": None}
+        attempt.blobs[records.UNSETTLED + token] = dump(saved).encode()
+    attempt.row["unsettled"] = "ending" if ending else "value"
+    claim = attempt.build_claim()
+    claim.blobs |= attempt.blobs
+    claim.redeliverable, claim.lease, claim.sender = True, LATER, ""
+    if journal.ask(lambda store: store.claim(claim)) is None:
+        journal.keep([claim])
+    attempt.over = True
+    logger.warning(
+        "Task %s[%s] has ended, but the result backend or the broker is away. A worker will pass "
+        "that on when it is back.",
+        one_line(attempt.name),
+        one_line(attempt.id),
+    )
+    return True

@@ -1,0 +1,128 @@
+"""Looks after the runs that have gone quiet, and mends what an outage or a crash left behind."""
+
+import time
+
+from celery import states
+
+from failwell.actions import endings, finish, reap, results, settle
+from failwell.actions.site import Site, logger
+from failwell.journal.store import Change, Close, Store
+from failwell.model import causes, records
+from failwell.model.assemble import assemble
+from failwell.model.message import moment
+from failwell.model.records import Head, Record, Row, dump
+from failwell.model.redact import Redactor
+from failwell.model.ticket import digest
+
+#: How many of a run's steps one sweep looks up in the result backend.
+LOOKUPS = 200
+#: In milliseconds.
+SETTLING = 400
+LONGEST_PAUSE = 3_600_000
+
+_GAP = "The journal missed a step; what it shows of that step comes from the result backend."
+
+
+def sweep(site: Site, store: Store, head: Head, trusted: bool) -> None:
+    """``trusted`` is false while writes that an outage held up may still be on their way."""
+    if head.state == "running" and store.now() - head.updated < SETTLING:
+        # Busy, so not worth reading: a wide run is long.
+        store.update(head.id, Change(due=2 * SETTLING))
+        return
+    record = store.load(head.id)
+    if record is None:
+        store.drop(head.id)
+        return
+    finish.send_handlers(site, store, record)
+    if record.head.state != "running":
+        if not record.each(records.OUTBOX):
+            store.update(head.id, Change(due=-1))
+            # A resume may have come in between, and needs its sweeps.
+            if (latest := store.load(head.id)) and latest.head.state == "running":
+                store.update(head.id, Change(due=site.lease))
+        return
+    silence = record.now - record.head.updated
+    if finish.finish(site, store, head.id, record):
+        return
+    pause = min(max(silence // 2, site.lease // 3), LONGEST_PAUSE) if trusted else site.lease // 3
+    if trusted and silence >= site.lease:
+        if _abandoned(site, record):
+            logger.warning("Run %s has been silent for too long, and is dropped.", head.id)
+            store.drop(head.id)
+            return
+        if _look_for_results(site, store, record):
+            pause = 500
+    if trusted:
+        pause = min([pause, *_expire(site, store, record)])
+    store.update(head.id, Change(due=pause if record.open else min(pause, max(silence, 500))))
+
+
+def _open_rows(record: Record) -> list[tuple[str, Row]]:
+    rows = ((name, record.row(name)) for name, token in record.tokens.items() if token.open)
+    return [(name, row) for name, row in rows if "id" in row and "task" in row]
+
+
+def _abandoned(site: Site, record: Record) -> bool:
+    if any(token.status in records.BUSY for token in record.tokens.values()):
+        return False
+    etas = [1000 * (moment(row.get("eta")) or 0) for _, row in _open_rows(record)]
+    return record.now - max([record.head.updated, *etas]) > site.settings.keep_silent_for * 1000
+
+
+def _look_for_results(site: Site, store: Store, record: Record) -> bool:
+    """Closes the steps that ended unrecorded: in an outage, or on a worker without failwell."""
+    run, found = record.head.id, False
+    for name, row in _open_rows(record)[:LOOKUPS]:
+        token = record.tokens[name]
+        if token.status in records.BUSY or "redo" in row:
+            continue
+        if ended := _from_backend(site, row, record.head.created):
+            # Returnable, so that a wrong guess keeps no message from running.
+            close = Close(run, name, token.turn, "sweep", dump(ended), care=records.SWEEP)
+            close.status, close.keep_message = records.RETURNABLE, ended["state"] != "succeeded"
+            store.close(close)
+            found = True
+    if record.open:
+        return found
+    pending = [step for step in assemble(record).run.steps if step.state == "pending"]
+    rows = ({"id": step.id, "task": step.task} for step in pending[:LOOKUPS])
+    guessed: dict[str, str | None] = {}
+    for row in rows:
+        if ended := _from_backend(site, row, record.head.created):
+            guessed[records.GUESSED + digest(row["id"])] = dump(ended)
+            if ended["state"] != "succeeded":
+                break  # Celery stores the same failure for the steps that it skipped.
+    return bool(guessed and store.update(run, Change(fields=guessed)))
+
+
+def _from_backend(site: Site, row: Row, since: int) -> Row | None:
+    meta = results.meta_of(results.backend_for(site, row["task"]), row["id"])
+    if not results.stored_since(meta, since):
+        return None
+    if meta["status"] == states.SUCCESS:
+        return row | {"state": "succeeded", "gap": _GAP}
+    if meta["status"] == states.FAILURE and isinstance(meta["result"], BaseException):
+        # Without the step's arguments, its secrets could not be kept out of the message.
+        error = causes.describe(meta["result"], "", Redactor(), message="see the result backend")
+        return row | {"state": "failed", "gap": _GAP, "error": vars(error)}
+    return None
+
+
+def _expire(site: Site, store: Store, record: Record) -> list[int]:
+    """Ends the steps whose messages RabbitMQ has dropped. Returns the waits for the others."""
+    waits = []
+    grace = site.lease // 5
+    for name, row in _open_rows(record):
+        expires = moment(row.get("expires"))
+        if expires is None or record.tokens[name].status != records.QUEUED:
+            continue
+        if (wait := int((expires - time.time()) * 1000) + grace) > 0:
+            waits.append(wait)
+            continue
+        meta = results.meta_of(results.backend_for(site, row["task"]), row["id"])
+        if meta["status"] in (states.PENDING, states.RETRY):
+            saved = store.blobs(record.head.id, [records.MESSAGE + name])
+            attempt = reap.revive(site, record, name, saved.get(records.MESSAGE + name))
+            if attempt.take_over(site.new_holder(), ""):
+                settle.settle(attempt, endings.expired())
+    return waits

@@ -1,0 +1,56 @@
+"""The public functions that look at a run or act on one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from celery import Celery, current_app
+
+from failwell import compat
+from failwell.actions import cancel as cancelling
+from failwell.actions import report as reporting
+from failwell.actions import resume as resuming
+from failwell.actions.resume_plan import Options
+from failwell.actions.site import Site
+from failwell.hooks.install import install
+from failwell.model.run import Run
+
+
+def _site(app: Celery | None, reference: object) -> Site:
+    own = getattr(reference, "app", None)
+    return Site.of(compat.unproxied(app or (own if isinstance(own, Celery) else current_app)))
+
+
+def report(id: object, *, app: Celery | None = None) -> Run:
+    """The whole run that an id belongs to: a run's, a step's or a group's, or a result object.
+
+    Raises ``UnknownRun`` until a worker has seen the run.
+    """
+    return reporting.report(_site(app, id), id)
+
+
+def resume(
+    id: object,
+    rerun_lost: bool = False,
+    rerun_expired: bool = False,
+    done: Mapping[Any, Any] | None = None,
+    *,
+    app: Celery | None = None,
+) -> Any:
+    """Runs the steps that did not succeed, and all after them. Returns a fresh result object.
+
+    ``done`` maps step ids to values to use in place of running those steps. Raises
+    ``CannotResume`` with the reason if the run cannot go on.
+    """
+    site = _site(app, id)
+    install(site.app)
+    return resuming.resume(site, id, Options(rerun_lost, rerun_expired, done or {}))
+
+
+def cancel(id: object, terminate: bool = False, *, app: Celery | None = None) -> bool:
+    """Lets no further step of a run start. False if it had already ended.
+
+    Running steps finish, unless ``terminate`` is set.
+    """
+    site = _site(app, id)
+    install(site.app)
+    return cancelling.cancel(site, id, terminate)

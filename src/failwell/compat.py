@@ -1,0 +1,192 @@
+"""Celery's private names, and what differs between its versions. They appear nowhere else."""
+
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import celery
+from billiard import common as billiard_common
+from celery import _state, canvas
+from celery.app.trace import task_has_custom, trace_ok_t
+from celery.backends.base import Backend, DisabledBackend
+from celery.local import Proxy
+from celery.utils.objects import Bunch
+from kombu.utils.imports import symbol_by_name
+
+__all__ = ["symbol_by_name", "task_has_custom", "trace_ok_t"]
+
+Chain, Chord = canvas._chain, canvas._chord
+
+#: From 5.7 on, a hard time limit runs the task's ``on_failure`` and ``after_return``.
+TIME_LIMIT_RUNS_HOOKS = tuple(celery.VERSION[:2]) >= (5, 7)
+
+#: The loggers that print a traceback when a chord's header did not succeed.
+CHORD_LOGGERS = (
+    "celery.backends.base",
+    "celery.backends.redis",
+    "celery.app.builtins",
+    "django_celery_results.backends.database",
+)
+
+
+def importable(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+# The app
+
+
+def unproxied(app: Any) -> Any:
+    """The app behind ``celery.current_app``."""
+    return app._get_current_object() if isinstance(app, Proxy) else app
+
+
+def registry(app: Any) -> Any:
+    """The tasks so far. ``app.tasks`` would finalise the app, and read its settings."""
+    return app._tasks
+
+
+def on_new_backend(app: Any, adopt: Callable[[Any], Any]) -> None:
+    """Backends are made per thread, on first use."""
+    make = app._get_backend
+    app._get_backend = lambda: adopt(make())
+    if app._backend is not None:
+        adopt(app._backend)
+
+
+def wrap_sender(app: Any, wrap: Callable[[Any], Any]) -> None:
+    amqp = app.amqp
+    make = amqp._create_task_sender
+    amqp._create_task_sender = lambda: wrap(make())
+    vars(amqp).pop("send_task_message", None)
+
+
+def on_conf_update(app: Any, callback: Callable[..., None]) -> None:
+    app._conf.bind_to(callback)
+
+
+def publish_onward(app: Any, send: Callable[..., Any], *args: Any, **options: Any) -> None:
+    """Publishes a continuation with the patience that a worker has for one."""
+    retry = getattr(app.amqp, "_retry_publish", None)
+    retry(send, *args, **options) if retry else send(*args, **options)
+
+
+# The worker
+
+
+def calling_task() -> Any:
+    return _state._task_stack.top
+
+
+def pool_told_us_to_exit() -> bool:
+    """Whether this pool process got a terminate, a hard time limit or a shutdown."""
+    return bool(billiard_common._should_have_exited[0])
+
+
+def context_of(request: Any) -> Any:
+    return request._context
+
+
+def payload_of(request: Any) -> Any:
+    return request._payload
+
+
+def revoked_at(revoked: Any, task_id: str) -> float:
+    """When a worker heard of a revoke, on the monotonic clock."""
+    return float(revoked._data[task_id][0])
+
+
+def has_default_strategy(task: Any) -> bool:
+    return isinstance(task, celery.Task) and task.Strategy == celery.Task.Strategy
+
+
+def is_unknown_task_call(request: Any) -> bool:
+    """The stand-in request with which a worker marks an unregistered task as failed."""
+    return isinstance(request, Bunch) and "task" not in vars(request)
+
+
+def argument_check(task: Any) -> Callable[..., Any] | None:
+    return getattr(task, "__header__", None)
+
+
+def call_errbacks(backend: Any, request: Any, error: BaseException, trace: str | None) -> None:
+    """Celery's own way, whatever we have mixed into the backend."""
+    plain_type(backend)._call_task_errbacks(backend, request, error, trace)
+
+
+# Backends
+
+
+def plain_type(backend: Any) -> Any:
+    return getattr(backend, "failwell_base", type(backend))
+
+
+def _is(backend: Any, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(backend, getattr(sys.modules[module], name))
+
+
+def is_redis(backend: Any) -> bool:
+    return _is(backend, "celery.backends.redis", "RedisBackend")
+
+
+def is_sqlalchemy(backend: Any) -> bool:
+    return _is(backend, "celery.backends.database", "DatabaseBackend")
+
+
+def is_django(backend: Any) -> bool:
+    return _is(backend, "django_celery_results.backends.database", "DatabaseBackend")
+
+
+def is_disabled(backend: Any) -> bool:
+    return isinstance(backend, DisabledBackend)
+
+
+def is_readable(backend: Any) -> bool:
+    """Whether any process can read a stored result back."""
+    return not is_disabled(backend) and not _is(backend, "celery.backends.rpc", "RPCBackend")
+
+
+def counts_chords(backend: Any) -> bool:
+    """Whether members report to a counter. If not, ``chord_unlock`` polls their results."""
+    if getattr(backend, "implements_incr", False):
+        return True
+    return is_redis(backend) or (
+        plain_type(backend).apply_chord is not Backend.apply_chord and not is_disabled(backend)
+    )
+
+
+def fresh_meta(backend: Any, task_id: str) -> dict[str, Any]:
+    """A stored result, past every cache."""
+    return dict(backend._get_task_meta_for(task_id))
+
+
+def redis_parts(backend: Any, group: str) -> Iterator[tuple[str, int | None, str, Any]]:
+    """What a chord's members have reported to Redis: id, position, state and result."""
+    key = backend.get_key_for_group(group, ".j")
+    if backend._chord_zset:
+        entries = backend.client.zrange(key, 0, -1, withscores=True)
+    else:
+        entries = [(entry, float("inf")) for entry in backend.client.lrange(key, 0, -1)]
+    for entry, score in entries:
+        _, task_id, state, result = backend.decode(entry)
+        if state in backend.EXCEPTION_STATES:
+            result = backend.exception_to_python(result)
+        yield task_id, None if score == float("inf") else int(score), state, result
+
+
+def forget_chord(backend: Any, group: str) -> None:
+    """Clears whatever a counting backend still has of a chord."""
+    if is_redis(backend):
+        keys = [backend.get_key_for_group(group, key) for key in (".j", ".t", ".s", ".d", ".c")]
+        backend.client.delete(*keys)
+    elif is_django(backend):
+        django_counter(group).delete()
+    elif getattr(backend, "implements_incr", False):
+        backend.delete(backend.get_key_for_chord(group))
+
+
+def django_counter(group: str) -> Any:
+    from django_celery_results.models import ChordCounter
+
+    return ChordCounter.objects.filter(group_id=group)

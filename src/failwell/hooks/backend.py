@@ -1,0 +1,189 @@
+"""The mixin for result backends, through which Celery reports most endings."""
+
+import json
+import pickle
+import sys
+from collections.abc import Mapping
+from queue import Empty
+from typing import Any
+
+from celery import states
+from celery.backends.base import EXCEPTION_ABLE_CODECS
+from celery.exceptions import ChordError, NotRegistered, TaskRevokedError
+from celery.utils.serialization import ensure_serializable
+
+from failwell import compat
+from failwell.actions import chords, errbacks, results, running, settle
+from failwell.actions.attempt import Attempt, Phase
+from failwell.actions.site import Site
+from failwell.errors import TaskFailed
+from failwell.hooks import eager
+from failwell.hooks.mixing import mix_into
+from failwell.model import exceptions
+from failwell.model.exceptions import EXTRA
+from failwell.model.redact import Redactor
+
+
+def adopt(site: Site, backend: Any) -> Any:
+    if not isinstance(backend, BackendHooks):
+        redis = compat.is_redis(backend)
+        mix_into(backend, RedisHooks if redis else BackendHooks)
+        backend.failwell_site = site
+        if redis:
+            mix_into(backend.result_consumer, ConsumerHooks)
+    return backend
+
+
+def _attempt_of(task_id: str, request: Any) -> Attempt | None:
+    """A call with no real request, such as a revoke's broadcast, ends no attempt."""
+    attempt = Attempt.current()
+    if attempt and request and attempt.id == task_id and not getattr(request, "is_eager", False):
+        return attempt
+    return None
+
+
+class BackendHooks:
+    failwell_site: Site
+    failwell_base: Any
+    serializer: str
+
+    def __reduce__(self, *args: Any, **kwargs: Any) -> Any:
+        """Pickles as the plain backend, which a process without failwell can load."""
+        load, (_, *rest) = super().__reduce__(*args, **kwargs)  # type: ignore[str-unpack]
+        return load, (self.failwell_base, *rest)
+
+    # Endings
+
+    def mark_as_done(
+        self, task_id: str, result: Any, request: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        attempt = _attempt_of(task_id, request)
+        if attempt:
+            attempt.storing = True
+        super().mark_as_done(task_id, result, request, *args, **kwargs)  # type: ignore[misc]
+        if attempt and attempt.phase is Phase.ONWARD:
+            settle.succeed(attempt)
+
+    def mark_as_failure(
+        self,
+        task_id: str,
+        exc: BaseException,
+        traceback: Any = None,
+        request: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if attempt := _attempt_of(task_id, request):
+            if attempt.main_request:
+                attempt.main_request.failwell_failed(attempt, exc, traceback)
+            else:
+                running.failed(attempt, exc, traceback)
+        elif not (isinstance(exc, NotRegistered) and compat.is_unknown_task_call(request)):
+            if getattr(request, "is_eager", False):
+                exc = eager.original_error() or exc
+            super().mark_as_failure(task_id, exc, traceback, request, *args, **kwargs)  # type: ignore[misc]
+
+    def mark_as_revoked(
+        self, task_id: str, reason: str = "", request: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        attempt = _attempt_of(task_id, request)
+        if attempt and attempt.main_request:
+            attempt.main_request.failwell_revoked(attempt, reason)
+        elif request or results.meta_of(self, task_id)["status"] not in states.READY_STATES:
+            super().mark_as_revoked(task_id, reason, request, *args, **kwargs)  # type: ignore[misc]
+
+    def _call_task_errbacks(self, request: Any, exc: BaseException, traceback: Any) -> None:
+        errbacks.call(self.failwell_site, self, request, exc, traceback)
+
+    # Chords
+
+    def on_chord_part_return(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        with chords.join_of(self.failwell_site, request.group, request.chord or {}):
+            return super().on_chord_part_return(request, *args, **kwargs)  # type: ignore[misc]
+
+    def chord_error_from_stack(self, callback: Any, exc: BaseException | None = None) -> None:
+        caught = sys.exc_info()[1]
+        error = exc or caught or ChordError("the chord failed")
+        if error.__cause__ is None and caught is not error:
+            error.__cause__ = caught
+        chords.fail(self.failwell_site, self, callback, error)
+
+    def get_task_meta(self, task_id: str, *args: Any, **kwargs: Any) -> Any:
+        meta = super().get_task_meta(task_id, *args, **kwargs)  # type: ignore[misc]
+        return chords.member_meta(self, task_id, meta) if chords.joining.get() else meta
+
+    # Exceptions
+
+    def encode_result(self, result: Any, state: str) -> Any:
+        if state in states.EXCEPTION_STATES and not isinstance(result, BaseException):
+            readable = isinstance(result, Mapping) and "exc_type" in result
+            if not readable and (result or state != states.RETRY):
+                # From update_state. Stored as it is, it would make every read of it raise.
+                result = TaskFailed(result)
+        return super().encode_result(result, state)  # type: ignore[misc]
+
+    def plain_exception(self, error: BaseException) -> dict[str, Any]:
+        """Celery's record of an exception, in the types of JSON."""
+        kind = type(error)
+        args = ensure_serializable(error.args, json.dumps)
+        return {"exc_type": kind.__qualname__, "exc_message": args, "exc_module": kind.__module__}
+
+    def prepare_exception(self, exc: BaseException, serializer: str | None = None) -> Any:
+        prepare = super().prepare_exception  # type: ignore[misc]
+        attempt = Attempt.current()
+        redactor = attempt.redactor if attempt else Redactor(self.failwell_site.settings.redact)
+        if (serializer or self.serializer) not in EXCEPTION_ABLE_CODECS:
+            return exceptions.flatten(exc, redactor, prepare)
+        copy = _pickled_copy(exc)
+        if copy is not None and type(exc).__module__ != "failwell":
+            if exc.__cause__ is None or not isinstance(exc, ChordError):
+                return exc
+            vars(copy)[EXTRA] = {"cause": self.prepare_exception(exc.__cause__, serializer)}
+            return copy
+        # A carrier that a process without failwell, or without this class, can still unpickle.
+        record = exceptions.flatten(exc, redactor, self.plain_exception)
+        carrier = TaskRevokedError if isinstance(exc, TaskRevokedError) else Exception
+        copy = carrier(*record["exc_message"])
+        vars(copy)[EXTRA] = {"record": record}
+        return copy
+
+    def exception_to_python(self, exc: Any) -> Any:
+        convert = super().exception_to_python  # type: ignore[misc]
+        if isinstance(exc, BaseException) and (extra := vars(exc).pop(EXTRA, None)):
+            if "record" in extra:
+                return exceptions.rebuild(extra["record"], convert)
+            exc.__cause__ = self.exception_to_python(extra["cause"])
+        if isinstance(exc, Mapping) and EXTRA in exc:
+            return exceptions.rebuild(exc, convert)
+        return convert(exc)
+
+
+def _pickled_copy(error: BaseException) -> BaseException | None:
+    """``None`` unless it comes back as itself."""
+    try:
+        copy: BaseException = pickle.loads(pickle.dumps(error))
+    except Exception:
+        return None
+    texts = [[arg for arg in one.args if isinstance(arg, str)] for one in (error, copy)]
+    return copy if type(copy) is type(error) and texts[0] == texts[1] else None
+
+
+class RedisHooks(BackendHooks):
+    def _maybe_resolve_from_buffer(self, result: Any) -> None:
+        """A failure that was published earlier may since have been resumed."""
+        meta = self._pending_messages.take(result.id)  # type: ignore[attr-defined]
+        if meta["status"] in states.PROPAGATE_STATES:
+            raise Empty
+        result._maybe_set_cache(meta)
+
+
+class ConsumerHooks:
+    backend: Any
+
+    def on_state_change(self, meta: dict[str, Any], message: Any) -> None:
+        if message is not None and meta["status"] in states.PROPAGATE_STATES:
+            # It may have waited in the socket since before a resume.
+            meta = results.meta_of(self.backend, meta["task_id"])
+            if meta["status"] not in states.READY_STATES:
+                return
+        super().on_state_change(meta, message)  # type: ignore[misc]

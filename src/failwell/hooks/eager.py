@@ -1,0 +1,166 @@
+"""Stops, ``allow_failure`` and ``on_end`` for ``.apply()`` and eager mode, which have no journal."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from celery import states
+from celery.result import EagerResult
+from celery.utils import uuid
+
+from failwell.actions import running, saving
+from failwell.actions.running import Halt
+from failwell.actions.site import logger
+from failwell.errors import Stopped
+from failwell.model import causes, marks
+from failwell.model.run import Step
+from failwell.model.states import worst
+
+
+@dataclass
+class _Run:
+    steps: list[Step] = field(default_factory=list)
+    handlers: dict[str, Any] = field(default_factory=dict)
+    tripped: set[str] = field(default_factory=set)
+
+
+@dataclass
+class _Call:
+    task: Any
+    scopes: list[marks.Scope]
+    run: _Run
+    started: bool = False
+    error: BaseException | None = None
+    step: Step | None = None
+
+
+_run: ContextVar[_Run | None] = ContextVar("failwell_eager_run", default=None)
+_call: ContextVar[_Call | None] = ContextVar("failwell_eager_call", default=None)
+
+
+@contextmanager
+def _running(app: Any) -> Iterator[_Run]:
+    """The outermost ``apply`` is the run."""
+    if (run := _run.get()) is not None:
+        yield run
+        return
+    reset = _run.set(run := _Run())
+    try:
+        yield run
+    finally:
+        _run.reset(reset)
+        _send_handlers(app, run)
+
+
+def _send_handlers(app: Any, run: _Run) -> None:
+    state = worst(step.outcome for step in run.steps)
+    step = next((one for one in run.steps if one.outcome == state != "succeeded"), None)
+    cause = step and {"id": step.id, "task": step.task, "state": step.state}
+    if cause and step and step.error:
+        cause |= {"type": step.error.type, "message": step.error.message}
+    counts = dict(Counter(one.state for one in run.steps))
+    for signature, when in run.handlers.values():
+        if when is None or state in when:
+            summary = {"id": run.steps[0].id, "state": state, "cause": cause, "counts": counts}
+            app.signature(signature).apply((summary,))
+
+
+def apply_canvas(signature: Any, apply: Callable[[], Any]) -> Any:
+    with _running(signature.app) as run:
+        outermost = not run.steps and not run.handlers
+        try:
+            return apply()
+        except Stopped as stopped:
+            if not outermost:
+                raise
+            # A stop is no error, so it waits in the result as it would on a worker.
+            return EagerResult(uuid(), stopped, states.REVOKED)
+
+
+def apply_task(task: Any, apply: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
+    outer = _call.get()
+    retrying = outer is not None and outer.task is task and options.get("retries")
+    with _running(task.app) as run:
+        for name, signature, when in options.get(marks.ON_END) or ():
+            run.handlers[name] = (signature, when)
+        call = _Call(task, outer.scopes if outer and retrying else marks.scopes(options), run)
+        reset = _call.set(call)
+        try:
+            result = apply(*args, **options)
+        finally:
+            _call.reset(reset)
+    if isinstance(call.error, Stopped):
+        return EagerResult(result.id, call.error, states.REVOKED, name=task.name)
+    if call.error is not None and result.state == states.FAILURE:
+        return EagerResult(result.id, call.error, states.FAILURE, result.traceback, task.name)
+    return result
+
+
+def original_error() -> BaseException | None:
+    call = _call.get()
+    return call.error if call else None
+
+
+def is_starting(task: Any) -> bool:
+    call = _call.get()
+    return bool(call and call.task.name == task.name and not call.started and task.request.is_eager)
+
+
+def run(task: Any, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    call = _call.get()
+    assert call is not None
+    call.started = True
+    step = call.step = Step(str(task.request.id), task.name, "succeeded")
+    call.run.steps.append(step)
+    for scope in call.scopes:
+        if scope.first:
+            call.run.tripped.discard(scope.id)
+        elif scope.id in call.run.tripped:
+            step.state = "skipped"
+            return scope.default
+    # What the body applies is a run of its own.
+    reset = _run.set(None)
+    try:
+        return body(*args, **kwargs)
+    except BaseException as error:
+        if not call.scopes or running.is_celerys(error):
+            raised(task, error)
+        if not _note(call, task, error):
+            logger.error("Task %s[%s] failed, as allowed", task.name, step.id, exc_info=error)
+        step.allowed, call.error = True, None
+        call.run.tripped.add(call.scopes[0].id)
+        return call.scopes[0].default
+    finally:
+        _run.reset(reset)
+
+
+def _note(call: _Call | None, task: Any, error: BaseException) -> bool:
+    """Records an error. True if it is a stop."""
+    site, request = task.failwell_site, task.request
+    redactor = saving.redactor_for(site, task, vars(request))
+    if stop := running.as_stop(site, task, error):
+        running.log_stop(stop, task, request.id, redactor)
+    if call:
+        call.error = Stopped(stop.reason) if stop else running.as_failure(error) or error
+        if call.step:
+            call.step.state = "stopped" if stop else "failed"
+            call.step.error = causes.describe(error, type(task).__module__, redactor)
+    return stop is not None
+
+
+def raised(task: Any, error: BaseException) -> NoReturn:
+    call = _call.get()
+    if call is None or running.is_celerys(error):
+        raise error
+    is_stop = _note(call, task, error)
+    assert call.error is not None
+    if not is_stop:
+        raise call.error
+    request = task.request
+    if task.store_eager_result and not request.ignore_result:
+        task.backend.store_result(request.id, call.error, states.REVOKED, request=request)
+    task.after_return(states.REVOKED, call.error, request.id, request.args, request.kwargs, None)
+    raise Halt from None

@@ -1,0 +1,96 @@
+"""Puts a ticket on every message that an installed app sends."""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+from celery import canvas as celery_canvas
+from kombu import serialization
+
+from failwell import compat
+from failwell.actions.publisher import publishing
+from failwell.actions.sending import Outgoing, sender_for
+from failwell.actions.site import Site, logger
+from failwell.hooks import eager
+from failwell.journal.locate import HOW_TO_TURN_ON
+from failwell.model import marks
+from failwell.model import ticket as tickets
+from failwell.model.message import Message
+
+_MARKS = (marks.ON_END, marks.ALLOW)
+
+
+def with_tickets(site: Site, send: Callable[..., Any]) -> Callable[..., Any]:
+    def send_task_message(producer: Any, name: str, message: Any, **options: Any) -> Any:
+        headers, _, body, _ = message
+        # Protocol 1 has it all in the body.
+        fields, embed = (body, body) if isinstance(body, dict) else (headers, body[2])
+        if own := options.get("headers"):
+            # A retry copies the request's headers.
+            options["headers"] = {
+                k: v for k, v in own.items() if k not in (tickets.HEADER, *_MARKS)
+            }
+        for mark in _MARKS:
+            if mark in options:
+                embed[mark] = options.pop(mark)
+        if marks.ON_END in embed and site.journal is None:
+            logger.warning(
+                "on_end needs a journal, so its handler will not run. %s", HOW_TO_TURN_ON
+            )
+        outgoing = Outgoing(str(fields["id"]), name, fields, embed)
+        if "expiration" in options and fields is headers:
+            if producer.connection.transport.driver_type == "amqp":
+                outgoing.perishable = partial(_as_sent, site, message, options)
+        sender = sender_for(site)
+        ticket = sender.ticket_for(outgoing)
+        if options.get("argsrepr") is not None or options.get("kwargsrepr") is not None:
+            ticket = ticket._replace(flags=ticket.flags + tickets.OWN_REPR)
+        headers[tickets.HEADER] = ticket.header(site.namespace, outgoing.id)
+        answer = send(producer, name, message, **options)
+        sender.sent(ticket, outgoing)
+        return answer
+
+    return send_task_message
+
+
+def _as_sent(site: Site, message: Any, options: dict[str, Any]) -> Message:
+    headers, properties, body, _ = message
+    queue = options.get("queue")
+    route = {"routing_key": getattr(queue, "name", queue)} if queue else options
+    content = serialization.dumps(body, options.get("serializer") or site.app.conf.task_serializer)
+    return Message.of(headers, properties, route, content)
+
+
+def _installed_site(signature: Any) -> Site | None:
+    site: Site | None = getattr(signature.app, "failwell_site", None)
+    return site if site and site.installed else None
+
+
+def _as_one_run(send: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(send)
+    def wrapper(self: Any, /, *args: Any, **options: Any) -> Any:
+        site = _installed_site(self)
+        if site is None or site.app.conf.task_always_eager:
+            return send(self, *args, **options)
+        with publishing(site, self, options):
+            return send(self, *args, **options)
+
+    return wrapper
+
+
+def _as_one_eager_run(apply: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(apply)
+    def wrapper(self: Any, /, *args: Any, **options: Any) -> Any:
+        call = partial(apply, self, *args, **options)
+        return eager.apply_canvas(self, call) if _installed_site(self) else call()
+
+    return wrapper
+
+
+def watch_canvases() -> None:
+    """No app has a hook for where a canvas begins and ends. Other apps' canvases pass through."""
+    group = celery_canvas.group
+    group.apply_async = _as_one_run(group.apply_async)
+    compat.Chord.run = _as_one_run(compat.Chord.run)
+    for kind in (group, compat.Chain, compat.Chord):
+        kind.apply = _as_one_eager_run(kind.apply)

@@ -1,0 +1,271 @@
+"""A message in the worker's main process: its arrival, and the endings that only it can see."""
+
+import time
+from typing import Any
+
+from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
+from celery import states
+from celery.exceptions import NotRegistered, Reject, TimeLimitExceeded, WorkerLostError
+from celery.worker import state as worker_state
+
+from failwell import compat
+from failwell.actions import arrival, endings, reap, results, running, settle
+from failwell.actions.attempt import Attempt, Phase
+from failwell.actions.endings import Ending
+from failwell.actions.running import Halt
+from failwell.actions.sending import sending_as
+from failwell.actions.site import Site, logger
+from failwell.journal.store import CRASHED, RELEASED
+from failwell.model import canvas, marks
+from failwell.model import ticket as tickets
+from failwell.model.message import Message
+from failwell.model.ticket import HEADER, Ticket
+
+
+def attempt_in_pool(site: Site, fields: dict[str, Any] | None) -> Attempt | None:
+    """Takes what the main process sent along out of the request, which the task will see."""
+    delivery = fields.pop(HEADER, None) if fields else None
+    if fields is None or delivery is None:
+        return None
+    if isinstance(delivery, tuple):
+        ticket, holder, content = delivery
+        delivery = Attempt(site, dict(fields), Ticket(*ticket), holder, content)
+    if not isinstance(delivery, Attempt):
+        return None
+    fields.pop(marks.ALLOW, None)
+    fields.pop(marks.ON_END, None)
+    for name in ("chain", "callbacks"):
+        # The task may edit these in place; the attempt keeps them as they came.
+        if isinstance(fields.get(name), list):
+            delivery.request[name] = list(fields[name])
+    return delivery
+
+
+def start_in_pool(attempt: Attempt) -> Halt | None:
+    granted = _claim(attempt)
+    if attempt.site.handshake and not attempt.acks_late:
+        attempt.site.handshake.give(attempt.holder)
+    return running.start(attempt, granted)
+
+
+def _claim(attempt: Attempt, **options: bool) -> bool:
+    try:
+        return attempt.verdict.granted if attempt.verdict else attempt.claim(**options)
+    except Exception as error:
+        if running.is_celerys(error):
+            raise
+        logger.exception("Task %s[%s] runs without the journal", attempt.name, attempt.id)
+        attempt.journal = None
+        return True
+
+
+class RequestHooks:
+    """Mixed into each task's ``Request`` class."""
+
+    id: str
+    task: Any
+    eta: Any
+    message: Any
+    request_dict: dict[str, Any]
+    time_start: float | None
+    acknowledged: bool
+    send_event: Any
+
+    _failwell_attempt: Attempt | None = None
+    _failwell_requeued = False
+    #: The journal knows that this worker has the message.
+    failwell_noted = False
+
+    def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(message, *args, **kwargs)  # type: ignore[call-arg]
+        site, fields = self.task.failwell_site, self.request_dict
+        self.failwell_site: Site = site
+        self.failwell_received = time.monotonic()
+        header = (message.headers or {}).get(HEADER)
+        if isinstance(fields.get("headers"), dict):
+            fields["headers"] = {k: v for k, v in fields["headers"].items() if k != HEADER}
+        try:
+            ticket = arrival.ticket_for(site, header, fields, compat.payload_of(self)[2])
+        except Exception:
+            logger.exception("Could not place %s[%s] in a run", self.task.name, self.id)
+            ticket = Ticket(tickets.run_id(), tickets.fresh())
+        body = self.body  # type: ignore[attr-defined]
+        raw = isinstance(body, bytes | str)
+        content = (message.content_type, message.content_encoding, body) if raw else None
+        self._failwell_delivery = fields[HEADER] = (tuple(ticket), site.new_holder(), content)
+        if self.eta and self.task.name != canvas.UNLOCK:
+            self.failwell_note()
+
+    def _failwell_new_attempt(self) -> Attempt:
+        ticket, holder, content = self._failwell_delivery
+        fields = self.request_dict | (compat.payload_of(self)[2] or {})
+        return Attempt(self.failwell_site, fields, Ticket(*ticket), holder, content)
+
+    def _failwell_main(self) -> Attempt:
+        """The attempt as this process sees it, for endings that the pool never reports."""
+        if self._failwell_attempt is None:
+            self._failwell_attempt = attempt = self._failwell_new_attempt()
+            if self.time_start:
+                attempt.row["start"] = int(self.time_start * 1000)
+            attempt.main_request = self
+        return self._failwell_attempt
+
+    def failwell_note(self) -> None:
+        """Tells the journal of a message that waits here, for its ETA or for a free process."""
+        self.failwell_noted = True
+        attempt = self._failwell_new_attempt()
+        if _claim(attempt, waiting=True, keep=False) and attempt.cancelled:
+            if attempt.name != canvas.UNLOCK and attempt.take_over(attempt.holder + "c", ""):
+                settle.settle(attempt, endings.cancelled())
+
+    def on_accepted(self, *args: Any, **kwargs: Any) -> None:
+        """The journal must have the message before the broker is told to forget it."""
+        site = self.failwell_site
+        if site.journal and not self.task.acks_late:
+            if site.handshake is None:
+                attempt = self._failwell_new_attempt()
+                _claim(attempt)
+                if HEADER in self.request_dict:
+                    self.request_dict[HEADER] = attempt
+            elif not site.handshake.take(self._failwell_delivery[1]):
+                _claim(self._failwell_new_attempt(), keep=False)
+        super().on_accepted(*args, **kwargs)  # type: ignore[misc]
+
+    def revoked(self) -> bool:
+        ticket = self._failwell_delivery[0]
+        if self.id not in worker_state.revoked and not self.request_dict.get("expires"):
+            if not worker_state.revoked_stamps:
+                return bool(super().revoked())  # type: ignore[misc]
+        resumed = Ticket(*ticket)
+        if resumed.resumed and self.id in worker_state.revoked and self._revoked_before(resumed):
+            worker_state.revoked.discard(self.id)
+        stamps = self.request_dict.get("stamped_headers")
+        if tickets.PARDONED in resumed.flags:
+            self.request_dict["stamped_headers"] = None
+        try:
+            with sending_as(self._failwell_main()):
+                return bool(super().revoked())  # type: ignore[misc]
+        finally:
+            self.request_dict["stamped_headers"] = stamps
+            if not self._failwell_main().over:
+                self._failwell_attempt = None
+
+    def _revoked_before(self, ticket: Ticket) -> bool:
+        """Workers remember a revoked id for hours. A resume forgets the stored REVOKED."""
+        backend = self.task.backend
+        if compat.is_readable(backend):
+            return bool(results.meta_of(backend, self.id)["status"] != states.REVOKED)
+        age = time.monotonic() - compat.revoked_at(worker_state.revoked, self.id)
+        return time.time() - age < ticket.resumed / 1000
+
+    def terminate(self, *args: Any, **kwargs: Any) -> None:
+        with sending_as(self._failwell_main()):
+            super().terminate(*args, **kwargs)  # type: ignore[misc]
+
+    def cancel(self, *args: Any, **kwargs: Any) -> None:
+        """A cold shutdown, or a lost connection. The reaper sees to an acknowledged step."""
+        super().cancel(*args, **kwargs)  # type: ignore[misc]
+        if self.time_start and self.task.acks_late and not self.acknowledged:
+            self._failwell_main().close("requeued", RELEASED, keep_message=True)
+
+    def reject(self, requeue: bool = False) -> None:
+        self._failwell_requeued = requeue and not self.acknowledged
+        super().reject(requeue)  # type: ignore[misc]
+
+    def on_timeout(self, soft: bool, timeout: float) -> None:
+        if soft:
+            super().on_timeout(soft, timeout)  # type: ignore[misc]
+            return
+        attempt = self._failwell_main()
+        acks = getattr(self.task, "acks_on_timeout", None)
+        if self.task.acks_late and acks is False and not attempt.over:
+            attempt.close("requeued", CRASHED, keep_message=True)
+        with sending_as(attempt):
+            super().on_timeout(soft, timeout)  # type: ignore[misc]
+
+    def on_failure(
+        self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
+    ) -> Any:
+        error = exc_info.exception
+        error = error.exc if isinstance(error, ExceptionWithTraceback) else error
+        handle = super().on_failure  # type: ignore[misc]
+        if isinstance(error, Halt):
+            self._failwell_announce(error.args[0])
+        if isinstance(error, Halt) or (
+            return_ok and not isinstance(error, Reject | WorkerLostError)
+        ):
+            return handle(exc_info, send_failed_event, return_ok)
+        attempt = self._failwell_main()
+        # The pool process has seen to whatever the task itself raised.
+        attempt.over = attempt.over or return_ok or isinstance(error, Reject)
+        with sending_as(attempt), attempt.during(Phase.RETRY):
+            answer = handle(exc_info, send_failed_event, return_ok)
+        if attempt.over:
+            return answer
+        if attempt.retried:
+            attempt.row["error"] = vars(settle.describe(attempt, endings.lost(error)))
+            attempt.close("retried")
+        elif self._failwell_requeued:
+            attempt.close("requeued", CRASHED, keep_message=True)
+        elif self.acknowledged and isinstance(error, WorkerLostError):
+            reap.interrupt(attempt, endings.lost(error))
+        return answer
+
+    def _failwell_announce(self, event: str) -> None:
+        if event == "revoked":
+            self.send_event("task-revoked", terminated=False, signum=None, expired=False)
+        elif event == "failed":
+            self.send_event("task-failed", exception="see failwell.report", traceback="")
+        elif event == "succeeded":
+            self.send_event("task-succeeded", result=None, runtime=0)
+
+    def failwell_failed(self, attempt: Attempt, error: BaseException, trace: str | None) -> None:
+        lost = not isinstance(error, Exception) or isinstance(error, WorkerLostError)
+        ending = (endings.lost if lost else endings.failed)(error, trace)
+        timed_out = isinstance(error, TimeLimitExceeded)
+        if self._failwell_end(attempt, ending) and not (timed_out and compat.TIME_LIMIT_RUNS_HOOKS):
+            try:
+                raise error
+            except BaseException:
+                einfo = ExceptionInfo()
+            running.run_hooks(attempt, ending, einfo)
+
+    def failwell_revoked(self, attempt: Attempt, reason: str) -> None:
+        self._failwell_end(
+            attempt, endings.expired() if reason == "expired" else endings.revoked(reason)
+        )
+
+    def _failwell_end(self, attempt: Attempt, ending: Ending) -> bool:
+        if self.time_start:
+            return reap.interrupt(attempt, ending)
+        return end_unstarted(attempt, ending)
+
+
+def end_unstarted(attempt: Attempt, ending: Ending) -> bool:
+    """A copy of the message that is running elsewhere is left to finish."""
+    if attempt.over or not _claim(attempt, waiting=True, keep=False):
+        attempt.over = True
+        return False
+    return attempt.take_over(attempt.holder, "") and settle.settle(attempt, ending)
+
+
+def undeliverable(site: Site, message: Any, error: Exception) -> None:
+    """The worker has thrown a message away: its task is unknown here, or it cannot be read."""
+    headers = message.headers or {}
+    content = (message.content_type, message.content_encoding, message.body)
+    saved = Message.of(headers, message.properties or {}, message.delivery_info or {}, content)
+    fields = saved.bare_request() | {"properties": saved.properties}
+    try:
+        fields |= saved.request(site.accept)
+        blind = False
+    except Exception:
+        blind = True
+    if "id" not in fields or "task" not in fields:
+        return
+    ticket = arrival.ticket_for(site, headers.get(HEADER), fields, None)
+    attempt = Attempt(site, fields, ticket, site.new_holder(), content)
+    if blind:
+        attempt.row["blind"] = True
+    ending = endings.failed(NotRegistered(fields["task"]) if isinstance(error, KeyError) else error)
+    ending.returnable = True
+    end_unstarted(attempt, ending)

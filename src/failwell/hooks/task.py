@@ -1,0 +1,294 @@
+"""The mixin that every task of an installed app gets."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from billiard.einfo import ExceptionInfo
+from celery import states
+from celery.canvas import group
+from celery.exceptions import Ignore, ImproperlyConfigured, Reject, Retry
+
+from failwell import compat
+from failwell.actions import chords, endings, running, saving, settle
+from failwell.actions.attempt import Attempt, Phase
+from failwell.actions.running import Halt
+from failwell.actions.sending import current
+from failwell.actions.site import Site, logger
+from failwell.errors import Stop, Stopped
+from failwell.hooks import backend, eager, request
+from failwell.hooks.mixing import mixed
+from failwell.model import canvas, causes, marks
+from failwell.model import ticket as tickets
+from failwell.settings import exception_classes
+
+Tracer = Callable[..., Any]
+
+
+def adopt(site: Site, task: Any) -> None:
+    """Leaves alone a task with its own ``Strategy``, which a worker runs in its own way."""
+    if isinstance(task, TaskHooks | type) or not compat.has_default_strategy(task):
+        return
+    try:
+        if not isinstance(getattr(task, "stop_on", None), str | list | tuple):
+            exception_classes(getattr(task, "stop_on", ()))
+    except ValueError as expected:
+        raise ImproperlyConfigured(f"stop_on of {task.name} must be {expected}.") from None
+    base = type(task)
+    own = {
+        "failwell_site": site,
+        "failwell_own_call": bool(compat.task_has_custom(task, "__call__")),
+    }
+    if compat.task_has_custom(task, "before_start"):
+        own["before_start"] = _before_start
+    # A class for each task, since Celery and its add-ons set attributes on a task's class.
+    task.__class__ = mixed.__wrapped__(TaskHooks, base)
+    for name, value in own.items():
+        setattr(type(task), name, value)
+    if tracer := vars(task).pop("__trace__", None):
+        task.__trace__ = tracer
+    if not getattr(task, "resumable", True):
+        site.unsaved_tasks.add(task.name)
+
+
+def _before_start(self: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return self.failwell_base.before_start(self, *args, **kwargs)
+    except BaseException as error:
+        attempt = self._failwell_attempt()
+        if attempt is None:
+            eager.raised(self, error)
+        _raised(attempt, error)
+
+
+class TaskHooks:
+    failwell_site: Site
+    failwell_own_call: bool
+    request: Any
+    Request: Any
+    run: Callable[..., Any]
+    name: str
+    app: Any
+
+    @property
+    def __trace__(self) -> Tracer | None:
+        return vars(self).get("_failwell_trace")
+
+    @__trace__.setter
+    def __trace__(self, tracer: Tracer | None) -> None:
+        """Workers set this to the function that runs the task and stores its result."""
+        vars(self)["_failwell_trace"] = tracer and _around(self, tracer)
+
+    def start_strategy(self, *args: Any, **kwargs: Any) -> Any:
+        self.Request = mixed(request.RequestHooks, compat.symbol_by_name(self.Request))
+        return super().start_strategy(*args, **kwargs)  # type: ignore[misc]
+
+    def _failwell_attempt(self) -> Attempt | None:
+        """The attempt, if a worker is running this task just now."""
+        attempt, context = Attempt.current(), self.request
+        if attempt and attempt.id == context.id and not context.is_eager:
+            return attempt
+        return None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = super().__call__  # type: ignore[misc]
+        body = call if self.failwell_own_call else self.run
+        attempt = self._failwell_attempt()
+        if attempt is None or attempt.phase is not Phase.BEFORE:
+            if eager.is_starting(self):
+                return eager.run(self, body, args, kwargs)
+            return _call_directly(self, call, args, kwargs)
+        attempt.context, attempt.phase = self.request, Phase.BODY
+        try:
+            if self.name == canvas.UNLOCK:
+                with chords.join_of(attempt.site, args[0], args[1], kwargs.get("result")):
+                    value = body(*args, **kwargs)
+            else:
+                value = body(*args, **kwargs)
+        except BaseException as error:
+            _raised(attempt, error)
+        _check_swallowed(attempt)
+        running.returned(attempt, value)
+        return value
+
+    def retry(self, *args: Any, **options: Any) -> Any:
+        named = dict(zip(("args", "kwargs", "exc", "throw"), args, strict=False)) | options
+        error = named.get("exc")
+        if isinstance(error, BaseException):
+            if stop := running.as_stop(self.failwell_site, self, error):
+                raise stop
+        attempt, throw = self._failwell_attempt(), named.get("throw", True)
+        if attempt is None:
+            return super().retry(*args, **options)  # type: ignore[misc]
+        _check_still_ours(attempt)
+        phase = Phase.RETRY if throw else Phase.HANDING_ON
+        joining, attempt.joining = attempt.joining, ""
+        try:
+            with attempt.during(phase):
+                return super().retry(*args, **options)  # type: ignore[misc]
+        except Retry as retry:
+            if attempt.retried:
+                attempt.heir = retry
+                attempt.raised = error
+            raise
+        finally:
+            attempt.joining = joining
+
+    def replace(self, sig: Any) -> Any:
+        attempt = self._failwell_attempt()
+        if attempt is None:
+            return super().replace(sig)  # type: ignore[misc]
+        _check_still_ours(attempt)
+        if attempt.scopes:
+            last = sig.tasks[-1] if isinstance(sig, compat.Chain) and sig.tasks else sig
+            if isinstance(last, group):
+                sig |= self.app.tasks["celery.accumulate"].s(index=0)
+            sig = marks.within(sig, attempt.scopes)
+        try:
+            with attempt.during(Phase.HANDING_ON):
+                return super().replace(sig)  # type: ignore[misc]
+        except Ignore as ignore:
+            walk = canvas.Walk()
+            walk.visit(sig, [], None)
+            attempt.heir, attempt.keeps_id = ignore, attempt.id in walk.ids
+            raise
+
+    def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
+        try:
+            return super().apply_async(args, kwargs, *more, **options)  # type: ignore[misc]
+        except TypeError:
+            attempt = Attempt.current()
+            onward = attempt and (attempt.phase is Phase.ONWARD or attempt.joining)
+            if not onward or _fits(self, args, kwargs):
+                raise
+        # Sent all the same, so that it fails as itself and the step before is not blamed.
+        options.setdefault("ignore_result", getattr(self, "ignore_result", False))
+        return self.app.send_task(self.name, args, kwargs, task_type=self, **options)
+
+    def apply(self, *args: Any, **options: Any) -> Any:
+        return eager.apply_task(self, super().apply, args, options)  # type: ignore[misc]
+
+    def on_failure(self, exc: BaseException, *args: Any, **kwargs: Any) -> Any:
+        attempt = self._failwell_attempt()
+        original = attempt.raised if attempt else None
+        return super().on_failure(original or exc, *args, **kwargs)  # type: ignore[misc]
+
+
+def _fits(task: Any, args: Any, kwargs: Any) -> bool:
+    try:
+        if check := compat.argument_check(task):
+            check(*(args or ()), **(kwargs or {}))
+    except TypeError:
+        return False
+    return True
+
+
+def _check_still_ours(attempt: Attempt) -> None:
+    """Before the body sends its heir: at most one, and none from a step that was given up."""
+    _check_swallowed(attempt)
+    if not attempt.commit():
+        if not attempt.over:
+            settle.came_late(attempt)
+        raise Halt
+
+
+def _check_swallowed(attempt: Attempt) -> None:
+    """The body may have caught what was meant to end it."""
+    if compat.pool_told_us_to_exit():
+        raise SystemExit(1)
+    if attempt.heir:
+        raise attempt.heir
+
+
+def _raised(attempt: Attempt, error: BaseException) -> NoReturn:
+    if isinstance(error, Halt) or (running.is_celerys(error) and not isinstance(error, Exception)):
+        raise error
+    if attempt.heir and error is not attempt.heir:
+        names = (attempt.name, attempt.id, type(error).__name__)
+        logger.warning("Task %s[%s] raised %s after it had retried or replaced itself.", *names)
+    _check_swallowed(attempt)
+    attempt.context = attempt.task.request
+    if stop := running.as_stop(attempt.site, attempt.task, error):
+        raise running.stopped(attempt, stop) from None
+    attempt.raised = running.as_failure(error) or error
+    raise attempt.raised
+
+
+def _call_directly(task: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    try:
+        return call(*args, **kwargs)
+    except BaseException as error:
+        site = task.failwell_site
+        stop = running.as_stop(site, task, error)
+        if stop is None:
+            raise
+        if isinstance(compat.calling_task(), TaskHooks):
+            raise stop from stop.__cause__
+        redactor = saving.redactor_for(site, task, {"args": args, "kwargs": kwargs})
+        running.log_stop(stop, task, "called directly", redactor)
+        raise Stopped(stop.reason) from error
+
+
+def _around(task: Any, tracer: Tracer) -> Tracer:
+    def trace(uuid: str, args: Any, kwargs: Any, fields: Any = None) -> Any:
+        attempt = request.attempt_in_pool(task.failwell_site, fields)
+        if attempt is None:
+            return tracer(uuid, args, kwargs, fields)
+        backend.adopt(task.failwell_site, task.backend)
+        if tickets.REDO in attempt.ticket.flags:
+            # The step's result stands, and what follows it has long since run.
+            nothing = dict.fromkeys(("chain", "callbacks", "chord", "errbacks"))
+            fields.update(nothing, ignore_result=True)
+            attempt.request = attempt.request | nothing
+        reset = current.set(attempt)
+        try:
+            if halt := request.start_in_pool(attempt):
+                return _halted(halt)
+            outcome = tracer(uuid, args, kwargs, fields)
+            _conclude(attempt, outcome.info)
+            return outcome
+        except (Stop, SystemExit, Exception) as error:
+            return _escaped(attempt, error)
+        finally:
+            current.reset(reset)
+            attempt.tally.wind_up()
+
+    return trace
+
+
+def _conclude(attempt: Attempt, info: Any) -> None:
+    """Sees to the endings that never reach the result backend."""
+    if attempt.over:
+        return
+    attempt.phase = Phase.AFTER
+    if info is None:
+        settle.succeed(attempt)
+    elif info.state == states.REJECTED:
+        running.rejected(attempt, info.retval)
+    elif info.state in (states.IGNORED, states.RETRY):
+        running.ignored(attempt, info.retval)
+    else:
+        running.failed(attempt, info.retval, None)
+
+
+def _escaped(attempt: Attempt, error: BaseException) -> Any:
+    """Something raised outside the body: in one of the task's hooks, or in Celery itself."""
+    if isinstance(error, MemoryError) or (
+        isinstance(error, SystemExit) and not running.is_own_exit(error)
+    ):
+        raise error
+    if isinstance(error, Reject):
+        if not attempt.over:
+            running.rejected(attempt, error)
+        raise error
+    trace = causes.format_traceback(error)
+    logger.error("Task %s[%s] raised outside its body", attempt.name, attempt.id, exc_info=error)
+    settle.settle(attempt, endings.failed(running.as_failure(error) or error, trace))
+    return _halted(Halt("succeeded" if attempt.row.get("state") == "succeeded" else "failed"))
+
+
+def _halted(halt: Halt) -> Any:
+    """What the tracer returns after ``Ignore``."""
+    try:
+        raise halt
+    except Halt:
+        return compat.trace_ok_t(ExceptionInfo(internal=True), halt, 0.0, None)

@@ -1,0 +1,189 @@
+"""What runs inside a worker beside its tasks: the heartbeat and the upkeep."""
+
+import difflib
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Any
+
+import billiard
+from celery import bootsteps, signals
+from celery.concurrency.prefork import TaskPool as PreforkPool
+from celery.exceptions import ImproperlyConfigured
+from celery.worker import state as worker_state
+
+from failwell import settings
+from failwell.actions.site import Site, logger
+from failwell.actions.upkeep import Upkeep
+from failwell.errors import JournalUnavailable
+from failwell.hooks import request
+from failwell.hooks.handshake import Handshake
+from failwell.hooks.pulse import Pulse
+from failwell.journal.guarded import Journal
+from failwell.journal.locate import HOW_TO_TURN_ON
+from failwell.model.ticket import fresh
+
+
+class WorkerStep(bootsteps.StartStopStep):
+    name = "failwell"
+
+    def __init__(self, worker: Any, **options: Any) -> None:
+        site = Site.of(worker.app)
+        site.boot = fresh()
+        _check_settings(site)
+        self.keeper = site.journal and Keeper(site, site.journal, worker)
+        forks = issubclass(worker.pool_cls, PreforkPool) and billiard.get_start_method() == "fork"
+        site.handshake = Handshake() if forks and self.keeper else None
+
+    def start(self, worker: Any) -> None:
+        if self.keeper:
+            self.keeper.start()
+        else:
+            logger.warning(
+                "failwell has no journal, so report, resume, cancel, on_end, checkpoints and the "
+                "ending of a dead worker's steps are off. %s",
+                HOW_TO_TURN_ON,
+            )
+
+    def stop(self, worker: Any) -> None:
+        """Tasks may still be running. The keeper stops with ``worker_shutdown``, after them."""
+
+    terminate = stop
+
+
+class ConsumerStep(bootsteps.StartStopStep):
+    """Celery has no signal for a message that it cannot decode."""
+
+    name = "failwell.consumer"
+
+    def __init__(self, consumer: Any, **options: Any) -> None:
+        site = Site.of(consumer.app)
+        for name in ("on_unknown_task", "on_invalid_task", "on_decode_error"):
+            setattr(consumer, name, _ending_the_step(site, getattr(consumer, name)))
+
+
+def _ending_the_step(site: Site, discard: Callable[..., None]) -> Callable[..., None]:
+    def handle(*args: Any) -> None:
+        message, error = args[-2:]
+        try:
+            # First, because the broker forgets the message once Celery has discarded it.
+            request.undeliverable(site, message, error)
+        except Exception:
+            logger.exception("Could not end the workflow of a message that cannot be run")
+        discard(*args)
+
+    return handle
+
+
+def _check_settings(site: Site) -> None:
+    """A mistake stops the worker at its start, and not at the first failure."""
+    conf = site.app.conf
+    for name, task in site.app.tasks.items():
+        try:
+            site.stop_on(task)
+        except ValueError as expected:
+            raise ImproperlyConfigured(f"stop_on of {name} must be {expected}.") from None
+    for key in map(str, list(conf.keys())):
+        before, found, name = key.lower().partition(settings.PREFIX)
+        if found and before == (conf.prefix or "").lower() and name not in settings.PARSERS:
+            close = difflib.get_close_matches(name, settings.PARSERS, 1)
+            hint = f" Did you mean {settings.PREFIX}{close[0]}?" if close else ""
+            logger.warning("failwell has no setting %s, so it has no effect.%s", key, hint)
+
+
+class Keeper:
+    """Two threads, so that a slow errback in the upkeep never delays a beat."""
+
+    def __init__(self, site: Site, journal: Journal, worker: Any) -> None:
+        self.site, self.journal, self.worker = site, journal, worker
+        about = {"name": worker.hostname, "version": version("failwell")}
+        self.pulse = Pulse(journal.location, site.namespace, site.boot, about, site.settings.lease)
+        self.stopping = threading.Event()
+        self.healthy_since: float | None = None
+        self.beaten = 0.0
+        self.helper: Any = None
+        self.pid = os.getpid()
+        self.threads = [
+            threading.Thread(target=work, name=f"failwell{work.__name__}", daemon=True)
+            for work in (self._beat, self._tend)
+        ]
+
+    def start(self) -> None:
+        logger.info("failwell keeps its journal at %s", self.journal.location.label)
+        self._beat_once()
+        if not issubclass(self.worker.pool_cls, PreforkPool):
+            try:
+                self.helper = self.pulse.spawn_helper()
+            except Exception as error:
+                logger.warning(
+                    "failwell could not start its heartbeat process (%s). A task that keeps this "
+                    "worker busy for longer than failwell_lease may be declared lost.",
+                    error,
+                )
+        for thread in self.threads:
+            thread.start()
+        signals.worker_shutdown.connect(self._stop, weak=False)
+
+    def _beat_once(self) -> None:
+        started = time.monotonic()
+        if not self.journal.ask(self.pulse.beat, probe=True):
+            self.healthy_since = None
+        elif self.healthy_since is None or started - self.beaten > self.pulse.lease * 2 / 3:
+            self.healthy_since = started
+        self.beaten = started
+
+    def _beat(self) -> None:
+        while not self.stopping.wait(
+            min(self.pulse.interval, 1) if self.journal.down else self.pulse.interval
+        ):
+            try:
+                self._beat_once()
+            except Exception:
+                logger.exception("failwell's heartbeat failed")
+
+    def _trusted(self) -> bool:
+        since, now, lease = self.healthy_since, time.monotonic(), self.pulse.lease
+        return since is not None and now - since >= lease and now - self.beaten < lease / 2
+
+    def _tend(self) -> None:
+        upkeep = Upkeep(self.site)
+        self.site.app.set_current()
+        while not self.stopping.wait(min(self.pulse.interval, 1)):
+            if self.journal.down:
+                self.healthy_since = None
+                continue
+            try:
+                self._note_prefetched()
+                upkeep.run(self._trusted, self.stopping.is_set)
+            except JournalUnavailable:
+                self.healthy_since = None
+            except Exception:
+                logger.exception("failwell's upkeep failed")
+
+    def _note_prefetched(self) -> None:
+        """So that a report can say where they are if this worker dies."""
+        with suppress(RuntimeError):  # The main thread changed the set; the next round will do.
+            for waiting in list(worker_state.reserved_requests):
+                if getattr(waiting, "failwell_site", None) is self.site and not waiting.time_start:
+                    age = time.monotonic() - waiting.failwell_received
+                    if not waiting.failwell_noted and age > self.pulse.interval / 10:
+                        waiting.failwell_note()
+
+    def _stop(self, sender: Any, **_: Any) -> None:
+        if sender is not self.worker or os.getpid() != self.pid or self.stopping.is_set():
+            return
+        signals.worker_shutdown.disconnect(self._stop)
+        self.stopping.set()
+        for thread in self.threads:
+            thread.join(self.pulse.lease)
+        if self.helper:
+            self.helper.kill()
+            self.helper.communicate()
+        with suppress(JournalUnavailable):
+            if not self.journal.down:
+                self.journal.replay()
+                if not worker_state.active_requests:
+                    self.pulse.beat(self.journal.quick, last=True)

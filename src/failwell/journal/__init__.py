@@ -1,0 +1,1 @@
+"""The shared record of runs: one interface, with Redis and SQL behind it."""

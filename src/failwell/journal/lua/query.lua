@@ -1,0 +1,148 @@
+-- The operations that edit no run. Each returns one JSON value, which is quick to parse.
+
+local op = {}
+
+function op.now() return NOW end
+
+function op.load()
+  return {try('HGETALL', P .. 'run:' .. A.run), try('HKEYS', P .. 'saved:' .. A.run), NOW}
+end
+
+function op.find()
+  local first = A.prefix and A.id or A.id .. SEP
+  local found, seen, last = {}, {}, '[' .. first
+  -- A prefix may match many ids of one run.
+  for _ = 1, 20 do
+    local entries = call('ZRANGEBYLEX', P .. 'ids', last, '(' .. first .. '\255', 'LIMIT', 0, 500)
+    for _, entry in ipairs(entries) do
+      local id = string.match(entry, '[^\31]*$')
+      if not seen[id] and #found < A.limit and call('EXISTS', P .. 'run:' .. id) == 1 then
+        found[#found + 1] = id
+      end
+      seen[id], last = true, '(' .. entry
+    end
+    if #entries < 500 or #found >= A.limit then break end
+  end
+  return found
+end
+
+function op.forbid()
+  for _, id in ipairs(A.ids) do
+    if A.forbidden then call('ZADD', P .. 'forbidden', NOW, id) else call('ZREM', P .. 'forbidden', id) end
+  end
+  return true
+end
+
+function op.beat()
+  if not format then call('SET', P .. 'format', FORMAT) end
+  call('ZADD', P .. 'leases', now + A.lease, A.boot)
+  call('HSET', P .. 'workers', A.boot, A.info)
+  return true
+end
+
+function op.workers()
+  local found = {}
+  for _, boot in ipairs(call('ZRANGEBYSCORE', P .. 'leases', '(' .. NOW, '+inf')) do
+    local info = call('HGET', P .. 'workers', boot)
+    if info then found[#found + 1] = {boot, info} end
+  end
+  return found
+end
+
+function op.stranded()
+  local found = {}
+  for _, boot in ipairs(call('ZRANGEBYSCORE', P .. 'leases', '-inf', NOW)) do
+    for _, entry in ipairs(try('SRANDMEMBER', P .. 'held:' .. boot, A.limit - #found)) do
+      local id, name = unpack(split(entry))
+      local token = name and token_of(try('HMGET', P .. 'run:' .. id, 't:' .. name)[1])
+      if token and is_busy(token) and boot_of(token.holder) == boot then
+        found[#found + 1] = {id, name, token.holder}
+      else
+        call('SREM', P .. 'held:' .. boot, entry)
+      end
+    end
+  end
+  return found
+end
+
+function op.due()
+  local found = {}
+  for _, id in ipairs(call('ZRANGEBYSCORE', P .. 'due', '-inf', NOW, 'LIMIT', 0, A.limit)) do
+    call('ZADD', P .. 'due', now + A.hold, id)
+    found[#found + 1] = head_of(id)
+  end
+  return found
+end
+
+function op.tagged()
+  local keys, ids = {}, {}
+  for i, tag in ipairs(A.tags) do keys[i] = {P .. 'tag:' .. tag, call('ZCARD', P .. 'tag:' .. tag)} end
+  table.sort(keys, function(a, b) return a[2] < b[2] end)
+  if #keys == 1 then
+    ids = call('ZREVRANGEBYSCORE', keys[1][1], '+inf', A.since, 'LIMIT', A.offset, A.limit)
+  else
+    -- Walks the smallest index, and stops as soon as the page is full.
+    local total, skip = call('ZCOUNT', keys[1][1], A.since, '+inf'), A.offset
+    for first = 0, total - 1, 1000 do
+      local batch = call('ZREVRANGE', keys[1][1], first, math.min(first + 999, total - 1))
+      for i = 2, #keys do
+        local kept, scores = {}, #batch > 0 and call('ZMSCORE', keys[i][1], unpack(batch))
+        for j, id in ipairs(batch) do
+          if scores[j] then kept[#kept + 1] = id end
+        end
+        batch = kept
+      end
+      for _, id in ipairs(batch) do
+        if skip > 0 then skip = skip - 1 elseif #ids < A.limit then ids[#ids + 1] = id end
+      end
+      if #ids >= A.limit then break end
+    end
+  end
+  for i, id in ipairs(ids) do ids[i] = head_of(id) end
+  return ids
+end
+
+function op.count()
+  local counts = {}
+  for i, tag in ipairs(A.tags) do
+    counts[i] = {}
+    for j, edge in ipairs(A.edges) do
+      local stop = A.edges[j + 1] and string.format('(%d', A.edges[j + 1]) or '+inf'
+      counts[i][j] = call('ZCOUNT', P .. 'tag:' .. tag, edge, stop)
+    end
+  end
+  return counts
+end
+
+function op.causes()
+  local found, entries = {}, try('HGETALL', P .. 'causes')
+  for i = 1, #entries, 2 do
+    local key = P .. 'tag:cause:' .. entries[i]
+    local first = try('ZRANGE', key, 0, 0, 'WITHSCORES')[2]
+    if first then
+      local last = call('ZRANGE', key, -1, -1, 'WITHSCORES')[2]
+      found[#found + 1] = {entries[i], entries[i + 1], call('ZCARD', key), first, last}
+    end
+  end
+  return found
+end
+
+function op.counters() return try('HGETALL', P .. 'counters') end
+
+function op.tidy()
+  call('ZREMRANGEBYSCORE', P .. 'forbidden', '-inf', now - A.age)
+  for _, boot in ipairs(call('ZRANGEBYSCORE', P .. 'leases', '-inf', NOW)) do
+    if call('EXISTS', P .. 'held:' .. boot) == 0 then
+      call('ZREM', P .. 'leases', boot)
+      call('HDEL', P .. 'workers', boot)
+    end
+  end
+  return true
+end
+
+function op.usage()
+  local sizes, info = try('HMGET', P .. 'usage', 'rows', 'saved'), try('INFO', 'memory')
+  return {sizes[1] or '0', sizes[2] or '0', type(info) == 'string' and info or ''}
+end
+
+return cjson.encode(op[A.op]())

@@ -1,0 +1,209 @@
+"""The journal on Redis. ``lua/prelude.lua`` lists the keys."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from redis.exceptions import RedisError
+
+from failwell.errors import JournalTooNew, JournalUnavailable
+from failwell.journal.redis_link import Link, Script
+from failwell.journal.store import (
+    CauseEntry,
+    Change,
+    Claim,
+    Close,
+    Stranded,
+    Updated,
+    Usage,
+    Verdict,
+    Write,
+)
+from failwell.model.records import FORMAT, Head, Record, Token, dump
+
+_HEAD = ("state", "created", "updated", "task", "summary")
+_BOOKKEEPING = ("open", "version", "care", "cancelled", "tags", "size")
+
+
+@cache
+def _script(name: str) -> Script:
+    parts = ("prelude", name) if name in ("query", "trim") else ("prelude", "run", name)
+    folder = files("failwell.journal") / "lua"
+    return Script("\n".join((folder / f"{part}.lua").read_text("utf-8") for part in parts))
+
+
+def _number(text: object) -> int:
+    try:
+        return int(str(text))
+    except ValueError:
+        return 0
+
+
+def _head(id: str, state: str, created: str, updated: str, task: str, summary: str) -> Head:
+    return Head(id, state, _number(created), _number(updated), task, summary)
+
+
+def _pairs(flat: list[str]) -> dict[str, str]:
+    items = iter(flat)
+    return dict(zip(items, items, strict=True))
+
+
+def _verdict(reply: bytes) -> Verdict:
+    return Verdict(reply[:1] == b"1", reply[1:2] == b"1", reply[2:].decode(errors="replace"))
+
+
+class RedisStore:
+    def __init__(self, pool: Any, prefix: str) -> None:
+        self._link = Link(pool)
+        self._prefix = prefix.encode()
+
+    def _run(self, name: str, request: dict[str, Any], *more: bytes) -> Any:
+        try:
+            return self._link.run(_script(name), self._prefix, dump(request).encode(), *more)
+        except (RedisError, OSError) as error:
+            if newer := re.search(r"FAILWELL_FORMAT (\S+)", str(error)):
+                raise JournalTooNew.of(newer[1], FORMAT) from None
+            if re.search("WRONGTYPE|user_script", str(error)) and "OOM" not in str(error):
+                if not re.search("READONLY|MISCONF|NOREPLICAS|ACL", str(error)):
+                    raise ValueError(f"The journal holds a damaged record: {error}") from error
+            raise JournalUnavailable(f"{type(error).__name__}: {error}") from error
+
+    def _query(self, op: str, **request: Any) -> Any:
+        return json.loads(self._run("query", request | {"op": op}).decode(errors="replace"))
+
+    def _write(self, name: str, write: Write) -> Any:
+        request = dict(vars(write))
+        more = [request.pop("row").encode()]
+        for blob, value in request.pop("blobs").items():
+            more += (blob.encode(), value)
+        return self._run(name, request, *more)
+
+    def claim(self, claim: Claim) -> Verdict:
+        return _verdict(self._write("claim", claim))
+
+    def seize(
+        self, run: str, token: str, turn: int, holder: str, lease: int, take_from: str | None = None
+    ) -> Verdict:
+        request = {"run": run, "token": token, "turn": turn, "holder": holder, "lease": lease}
+        return _verdict(self._run("seize", request | {"take_from": take_from}))
+
+    def close(self, close: Close) -> bool:
+        return bool(self._write("close", close))
+
+    def load(self, run: str) -> Record | None:
+        flat, blobs, now = self._query("load", run=run)
+        if not flat:
+            return None
+        fields = _pairs(flat)
+        head = _head(run, *(fields.pop(name, "") for name in _HEAD))
+        _, version, care, cancelled, tags, _ = (fields.pop(name, "") for name in _BOOKKEEPING)
+        record = Record(
+            head,
+            _number(version),
+            _number(care),
+            cancelled == "1",
+            tokens={},
+            fields={},
+            tags=[tag for tag in tags.split("\x1f") if tag],
+            blobs=set(blobs),
+            now=int(now),
+        )
+        for name, value in fields.items():
+            if name.startswith("t:"):
+                try:
+                    record.tokens[name[2:]] = Token.unpack(value)
+                except ValueError:
+                    record.damaged = True
+            elif not name.startswith("i:"):
+                record.fields[name] = value
+        return record
+
+    def blobs(self, run: str, names: Sequence[str]) -> dict[str, bytes]:
+        if not names:
+            return {}
+        saved = self._prefix + b"saved:" + run.encode()
+        try:
+            values = self._link.call(b"HMGET", saved, *(name.encode() for name in names))
+        except (RedisError, OSError) as error:
+            if "WRONGTYPE" in str(error):
+                return {}
+            raise JournalUnavailable(f"{type(error).__name__}: {error}") from error
+        return {name: value for name, value in zip(names, values, strict=True) if value}
+
+    def update(self, run: str, change: Change, version: int | None = None) -> Updated | None:
+        request = vars(change) | {"run": run, "version": version}
+        request["tokens"] = {name: token.pack() for name, token in change.tokens.items()}
+        blobs = request.pop("blobs")
+        request["forget"] = [name for name, value in blobs.items() if value is None]
+        more = [part for name, value in blobs.items() if value for part in (name.encode(), value)]
+        if not (reply := self._run("update", request, b"", *more)):
+            return None
+        new_version, opened = json.loads(reply)
+        return Updated(new_version, list(opened))
+
+    def find(self, id: str, prefix: bool = False, limit: int = 10) -> list[str]:
+        return list(self._query("find", id=id, prefix=prefix, limit=limit))
+
+    def forbid(self, ids: Sequence[str], forbidden: bool = True) -> None:
+        self._query("forbid", ids=ids, forbidden=forbidden)
+
+    def beat(self, boot: str, info: str, lease: int) -> None:
+        self._query("beat", boot=boot, info=info, lease=lease)
+
+    def workers(self) -> dict[str, str]:
+        return dict(self._query("workers"))
+
+    def stranded(self, limit: int) -> list[Stranded]:
+        return [Stranded(*entry) for entry in self._query("stranded", limit=limit)]
+
+    def due(self, limit: int, hold: int) -> list[Head]:
+        return [_head(*entry) for entry in self._query("due", limit=limit, hold=hold)]
+
+    def tagged(
+        self, tags: Sequence[str], since: int = 0, limit: int = 50, offset: int = 0
+    ) -> list[Head]:
+        found = self._query("tagged", tags=tags, since=since, limit=limit, offset=offset)
+        return [_head(*entry) for entry in found if entry[1]]
+
+    def count(self, tags: Sequence[str], edges: Sequence[int] = (0,)) -> list[list[int]]:
+        return list(self._query("count", tags=tags, edges=edges))
+
+    def causes(self) -> list[CauseEntry]:
+        return [
+            CauseEntry(id, info, runs, _number(first), _number(last))
+            for id, info, runs, first, last in self._query("causes")
+        ]
+
+    def counters(self) -> dict[str, int]:
+        return {name: _number(value) for name, value in _pairs(self._query("counters")).items()}
+
+    def trim(
+        self, tag: str, keep: int | None, age: int | None, limit: int, blobs_only: bool = False
+    ) -> int:
+        request = {"tag": tag, "keep": keep, "age": age, "limit": limit, "blobs_only": blobs_only}
+        return int(self._run("trim", request))
+
+    def drop(self, run: str) -> None:
+        self._run("trim", {"run": run})
+
+    def tidy(self, age: int) -> None:
+        self._query("tidy", age=age)
+
+    def usage(self) -> Usage:
+        rows, saved, info = self._query("usage")
+        memory = dict(re.findall(r"^(maxmemory(?:_policy)?):(\S+)", info, re.MULTILINE))
+        return Usage(
+            _number(rows) + _number(saved),
+            _number(saved),
+            _number(memory.get("maxmemory")),
+            memory.get("maxmemory_policy", ""),
+        )
+
+    def now(self) -> int:
+        return int(self._query("now"))
+
+    def disconnect(self) -> None:
+        self._link.disconnect()

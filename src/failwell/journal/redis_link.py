@@ -1,0 +1,70 @@
+"""Round trips to Redis, on redis-py's connections but without the cost of its client."""
+
+import os
+from collections.abc import Sequence
+from hashlib import sha1
+from typing import Any
+
+from redis import exceptions
+
+
+class Script:
+    def __init__(self, source: str) -> None:
+        self.source = source.encode()
+        self.sha = sha1(self.source, usedforsecurity=False).hexdigest().encode()
+
+
+def _pack(parts: Sequence[bytes]) -> list[bytes]:
+    packed = [b"$%d\r\n%b\r\n" % (len(part), part) for part in parts]
+    return [b"*%d\r\n%b" % (len(parts), b"".join(packed))]
+
+
+class Link:
+    """Safe across threads, greenlets and forks."""
+
+    def __init__(self, pool: Any) -> None:
+        self._pool = pool
+        self._idle: list[Any] = []
+        self._pid = os.getpid()
+
+    def run(self, script: Script, *args: bytes, keys: int = 0) -> Any:
+        try:
+            return self.call(b"EVALSHA", script.sha, b"%d" % keys, *args)
+        except exceptions.NoScriptError:
+            return self.call(b"EVAL", script.source, b"%d" % keys, *args)
+
+    def call(self, *parts: bytes) -> Any:
+        """Only for commands that are safe to repeat."""
+        if self._pid != os.getpid():
+            self._idle, self._pid = [], os.getpid()
+        command = _pack(parts)
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            pass
+        else:
+            try:
+                return self._exchange(connection, command)
+            except exceptions.ConnectionError:
+                # The server closed it while it was idle, and most likely its fellows too.
+                self.disconnect()
+        return self._exchange(self._pool.connection_class(**self._pool.connection_kwargs), command)
+
+    def _exchange(self, connection: Any, command: list[bytes]) -> Any:
+        try:
+            connection.send_packed_command(command, check_health=False)
+            reply = connection.read_response(disable_decoding=True)
+        except exceptions.NoScriptError:
+            self._idle.append(connection)
+            raise
+        except BaseException:
+            # A time limit can strike between the send and the read.
+            connection.disconnect()
+            raise
+        self._idle.append(connection)
+        return reply
+
+    def disconnect(self) -> None:
+        idle, self._idle = self._idle, []
+        for connection in idle:
+            connection.disconnect()

@@ -1,0 +1,207 @@
+"""The journal's interface. Each operation is atomic and safe to repeat.
+
+A store raises ``JournalUnavailable`` when its server does not answer. Times are milliseconds on
+the store's own clock.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from failwell.model.records import CLEAN, Head, Record, Token
+
+# Tags index runs by the time of their last change of state. A store keeps these up by itself:
+ALL = "all"
+UNSUCCESSFUL = "unsuccessful"  # ended, in any state but succeeded
+SAVED = "saved"  # ended, and has blobs
+STATE = "state:"
+# and is given these:
+TASK = "task:"
+CAUSE = "cause:"
+
+# How a close leaves its token, beside CLOSED and RETURNABLE.
+RETRIED = "retried"  # queued again, one turn on
+RELEASED = "released"  # the broker will redeliver it
+CRASHED = "crashed"  # the same, after the step's process died
+
+
+def key(text: str) -> str:
+    """An id or tag as the stores index it."""
+    if text.isascii() and text.isprintable() and len(text) <= 300:
+        return text
+    return "".join(char if char.isprintable() else "?" for char in text[:300])
+
+
+@dataclass
+class Write:
+    """What a claim and a close share."""
+
+    run: str
+    token: str
+    turn: int
+    holder: str
+    #: The attempt, as JSON.
+    row: str
+    #: Set only where the run does not have them yet.
+    fields: dict[str, str] = field(default_factory=dict)
+    blobs: dict[str, bytes] = field(default_factory=dict)
+    #: Ids under which ``find`` gives this run.
+    ids: list[str] = field(default_factory=list)
+    tags: list[str] = field(default_factory=list)
+    care: int = CLEAN
+    #: How long the holder may go without a heartbeat.
+    lease: int = 15_000
+
+
+@dataclass
+class Claim(Write):
+    """A worker is about to run a step, or (``waiting``) holds it until its ETA."""
+
+    task: str = ""
+    nonce: str = ""
+    #: The attempt that sent the message. If that one was fenced, this one must not run.
+    sender: str = ""
+    waiting: bool = False
+    #: The message is acknowledged late, so the broker may deliver it again.
+    redeliverable: bool = False
+
+
+@dataclass
+class Close(Write):
+    """An attempt is over."""
+
+    status: str = "closed"
+    #: The tokens that it published, each with its row.
+    children: dict[str, str] = field(default_factory=dict)
+    keep_message: bool = False
+    #: The counter to add one to.
+    count: str = ""
+
+
+class Verdict(NamedTuple):
+    #: False if the step has run or is running elsewhere, or was given up.
+    granted: bool
+    cancelled: bool = False
+    deaths: str = ""
+
+
+@dataclass
+class Change:
+    """An edit of a run. ``None`` leaves a part alone; as a field or blob, it deletes it."""
+
+    state: str | None = None
+    summary: str | None = None
+    cancelled: bool | None = None
+    care: int | None = None
+    tokens: dict[str, Token] = field(default_factory=dict)
+    fields: dict[str, str | None] = field(default_factory=dict)
+    blobs: dict[str, bytes | None] = field(default_factory=dict)
+    #: Replaces the run's causes: id to JSON.
+    causes: dict[str, str] | None = None
+    #: Milliseconds until the run is next swept; negative for never.
+    due: int | None = None
+    #: For any token that is set to held.
+    lease: int = 0
+
+
+class Updated(NamedTuple):
+    version: int
+    #: The causes that had no run before.
+    opened: list[str]
+
+
+class Stranded(NamedTuple):
+    run: str
+    token: str
+    holder: str
+
+
+class CauseEntry(NamedTuple):
+    id: str
+    info: str
+    runs: int
+    first: int
+    last: int
+
+
+class Usage(NamedTuple):
+    #: An estimate.
+    bytes: int
+    #: The part of it that is blobs.
+    saved: int = 0
+    #: Redis's own limit and eviction policy. SQL has no limit, and ``None`` here.
+    maxmemory: int | None = None
+    policy: str = ""
+
+
+class Store(Protocol):
+    def claim(self, claim: Claim) -> Verdict:
+        """Takes a token for a holder. Never reopens a closed one."""
+
+    def seize(
+        self, run: str, token: str, turn: int, holder: str, lease: int, take_from: str | None = None
+    ) -> Verdict:
+        """Wins the right to end an attempt; only one holder can.
+
+        With ``take_from`` the attempt is ended from outside: the token must be that holder's or
+        nobody's, and whatever the attempt publishes is fenced off.
+        """
+
+    def close(self, close: Close) -> bool:
+        """Opens the children's tokens and closes this one. True if the caller must finish the run."""
+
+    def load(self, run: str) -> Record | None: ...
+
+    def blobs(self, run: str, names: Sequence[str]) -> dict[str, bytes]: ...
+
+    def update(self, run: str, change: Change, version: int | None = None) -> Updated | None:
+        """``None`` if the run is gone or no longer at ``version``.
+
+        Only a change that names a version counts as activity, and moves the version on.
+        """
+
+    def find(self, id: str, prefix: bool = False, limit: int = 10) -> list[str]:
+        """The runs that have this id, or an id that starts with it."""
+
+    def forbid(self, ids: Sequence[str], forbidden: bool = True) -> None:
+        """Cancels any run that turns out to have one of these ids."""
+
+    def beat(self, boot: str, info: str, lease: int) -> None:
+        """Says that a worker is alive for ``lease`` more. With 0 it has gone."""
+
+    def workers(self) -> dict[str, str]:
+        """The live workers' info by boot."""
+
+    def stranded(self, limit: int) -> list[Stranded]:
+        """The tokens held by workers whose lease has run out."""
+
+    def due(self, limit: int, hold: int) -> list[Head]:
+        """The runs to sweep now. Nobody else is given them for ``hold``."""
+
+    def tagged(
+        self, tags: Sequence[str], since: int = 0, limit: int = 50, offset: int = 0
+    ) -> list[Head]:
+        """The runs that have all these tags, newest first."""
+
+    def count(self, tags: Sequence[str], edges: Sequence[int] = (0,)) -> list[list[int]]:
+        """For each tag, its runs from each edge up to the next; the last bucket has no end."""
+
+    def causes(self) -> list[CauseEntry]: ...
+
+    def counters(self) -> dict[str, int]: ...
+
+    def trim(
+        self, tag: str, keep: int | None, age: int | None, limit: int, blobs_only: bool = False
+    ) -> int:
+        """Drops a tag's oldest runs, or their blobs, beyond ``keep`` or ``age``. Says how many."""
+
+    def drop(self, run: str) -> None: ...
+
+    def tidy(self, age: int) -> None:
+        """Forgets forbidden ids older than ``age``, and dead workers that hold nothing."""
+
+    def usage(self) -> Usage: ...
+
+    def now(self) -> int: ...
+
+    def disconnect(self) -> None: ...

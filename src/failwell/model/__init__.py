@@ -1,0 +1,1 @@
+"""Pure rules and data: nothing in this package does I/O."""

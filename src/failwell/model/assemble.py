@@ -1,0 +1,327 @@
+"""From a journal record to a report."""
+
+from collections import defaultdict
+from collections.abc import Container
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import Any
+
+from failwell.model import records
+from failwell.model.canvas import UNLOCK, Node, join_id
+from failwell.model.causes import Error
+from failwell.model.graph import Graph
+from failwell.model.records import Record, Row
+from failwell.model.run import Attempt, Branch, FailedItem, Run, Step, steps_in
+from failwell.model.states import STEP_STATES, RunState, run_state, worst
+
+_DAMAGE = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError, OSError)
+#: Attempts after which the step itself is still to come.
+_NOT_YET = ("queued", "waiting", "retried", "requeued", "replaced")
+
+
+def when(milliseconds: Any) -> datetime | None:
+    return datetime.fromtimestamp(milliseconds / 1000, timezone.utc) if milliseconds else None
+
+
+@dataclass
+class Assembly:
+    """A report, with what the actions need to know about how it came from the record."""
+
+    run: Run
+    graph: Graph
+    #: The token behind each step's latest attempt.
+    tokens: dict[str, str]
+
+    @property
+    def verdict(self) -> RunState:
+        """The state that the run has if it ends now."""
+        return worst(step.outcome for step in self.run.steps)
+
+    def finals(self, links_count: bool = False) -> "Final | None":
+        """The step, or the nested list of steps, whose results are the workflow's value."""
+        aside: set[str] = set() if links_count else set(self.graph.linked)
+        for step in self.run.steps:
+            before = self.graph.before(step.id)
+            while before and self.graph.tasks[before[0]] is None:
+                before = self.graph.before(before[0])
+            if aside.intersection(before):
+                aside.add(step.id)
+        return _finals(self.run.tree, aside)
+
+
+Final = Step | list["Final"]
+
+
+def _finals(branch: Branch, aside: set[str]) -> Final | None:
+    for item in reversed(branch):
+        if isinstance(item, Step):
+            if item.id not in aside:
+                return item
+        elif found := [end for inner in item.branches if (end := _finals(inner, aside))]:
+            return found if len(found) > 1 else found[0]
+    return None
+
+
+def flat(final: Final | None) -> list[Step]:
+    if isinstance(final, list):
+        return [step for part in final for step in flat(part)]
+    return [final] if final else []
+
+
+def assemble(record: Record, live: Container[str] | None = None) -> Assembly:
+    """``live`` has the boots of the workers that are alive, if the caller knows them."""
+    return _Assembler(record, live).build()
+
+
+class _Assembler:
+    def __init__(self, record: Record, live: Container[str] | None) -> None:
+        self.record, self.live = record, live
+        self.graph = Graph()
+        self.rows: dict[str, list[Row]] = defaultdict(list)
+        self.rank: dict[str, int] = {}
+        self.gaps: list[str] = []
+        self.running = record.head.state == "running"
+
+    def build(self) -> Assembly:
+        rows = self._read_rows()
+        self._draw(rows)
+        steps = {name: self._step(name, task) for name, task in self.graph.tasks.items() if task}
+        tree = self.graph.tree(steps, self.rank)
+        ordered = list(steps_in(tree))
+        self._skip(ordered, steps)
+        tokens = {name: rows[-1]["token"] for name, rows in self.rows.items() if rows}
+        return Assembly(self._run(ordered, tree), self.graph, tokens)
+
+    def _read_rows(self) -> list[Row]:
+        """Every attempt, oldest first."""
+        found: list[Row] = []
+        for prefix in (records.ROW, records.GUESSED):
+            for name, row in self.record.each(prefix).items():
+                row["token"] = name.partition(":")[0]
+                if _well_formed(row):
+                    found.append(row)
+                else:
+                    self.record.damaged = True
+        # A token's turns are in order whatever the workers' clocks say.
+        first: dict[str, float] = {}
+        for row in found:
+            first.setdefault(row["token"], float("inf"))
+            first[row["token"]] = min(first[row["token"]], row.get("start") or float("inf"))
+        return sorted(
+            found,
+            key=lambda row: (row.get("depth", 0), first[row["token"]], row.get("turn", 0)),
+        )
+
+    def _draw(self, rows: list[Row]) -> None:
+        senders = {f"{row['token']}:{row.get('turn', 0)}": row for row in rows}
+        replacements: dict[str, list[str]] = defaultdict(list)
+        visible = []
+        for row in rows:
+            sender = senders.get(row.get("sender", ""))
+            if row.get("gap"):
+                self.gaps.append(row["gap"])
+            if row.get("sender") and row["sender"].partition(":")[0] not in self.record.tokens:
+                self.gaps.append("The journal missed a step of this run.")
+            if _is_step(row):
+                visible.append((row, sender))
+                if sender and sender["state"] == "replaced":
+                    replacements[row["sender"]].append(row["id"])
+        self._draw_plans([(senders[key], ids) for key, ids in replacements.items()])
+        planned = set(self.graph.tasks)
+        for row, sender in visible:
+            step_id = row["id"]
+            self.rows[step_id].append(row)
+            self.graph.tasks.setdefault(step_id, row["task"])
+            if "n" in row:
+                self.rank[step_id] = row["n"]
+            if row.get("seat"):
+                self.graph.add(Node(join_id(row["seat"]), None, [step_id]))
+            if sender and _is_step(sender) and sender["state"] != "replaced":
+                if step_id not in planned or not self.graph.before(step_id):
+                    self._hang_under(sender, row)
+
+    def _hang_under(self, sender: Row, row: Row) -> None:
+        """Places a step that no plan put after another."""
+        if row.get("seat") and row["seat"] == sender.get("seat") and sender["state"] != "handed":
+            return  # add_to_chord: a sibling, not a successor
+        if not row.get("turn"):
+            self.graph.add(Node(row["id"], row["task"], [sender["id"]], bool(row.get("linked"))))
+
+    def _draw_plans(self, replacements: list[tuple[Row, list[str]]]) -> None:
+        """Plans and replacements in the order that they happened, which their depth tells."""
+        events: list[tuple[Any, int, Any, Any]] = [
+            (row.get("depth", 0), 1, row["id"], ids) for row, ids in replacements
+        ]
+        for plan in self.record.each(records.PLAN).values():
+            if isinstance(plan.get("depth"), int):
+                events.append((plan["depth"], 0, None, plan.get("nodes")))
+        for _, _, replaced, content in sorted(events, key=lambda event: event[:2]):
+            try:
+                if replaced:
+                    self.graph.replace(replaced, content)
+                else:
+                    for name, task, after, linked in content:
+                        self.graph.add(Node(str(name), task and str(task), after, linked))
+            except _DAMAGE:
+                self.record.damaged = True
+
+    def _step(self, step_id: str, task: str) -> Step:
+        step = Step(step_id, task)
+        try:
+            if rows := self.rows.get(step_id):
+                self._fill(step, rows)
+        except _DAMAGE:
+            self.record.damaged = True
+        return step
+
+    def _fill(self, step: Step, rows: list[Row]) -> None:
+        last = rows[-1]
+        token = self.record.tokens.get(last["token"], records.Token(status=records.CLOSED))
+        deaths = token.deaths.split()[: last.get("deaths")]
+        crashes = [Attempt(last["task"], "lost") for _ in deaths]
+        attempts = [_attempt(row) for row in rows if row.get("start")]
+        if token.status == records.QUEUED or last.get("crashed_out"):
+            attempts = attempts[:-1] + crashes if crashes else attempts
+        else:
+            attempts[-1:-1] = crashes
+        step.attempts = attempts[-records.ATTEMPTS :]
+        if last["state"] == "replaced":
+            step.notes.append(f"Takes the id of {last['task']}, which replaced itself.")
+            return
+        step.task, step.arguments = last["task"], str(last.get("args", ""))
+        shown = next((row for row in reversed(rows) if not _failed_redo(row)), last)
+        step.state = self._state(shown, token)
+        if step.state != "pending":
+            latest = _attempt(shown)
+            step.worker, step.started, step.ended = latest.worker, latest.started, latest.ended
+            step.error = latest.error
+            step.allowed, step.cut = bool(shown.get("allowed")), bool(shown.get("cut"))
+        _add_items(step, shown)
+        step.notes += [str(note) for note in shown.get("notes", ())]
+        step.notes += self._notes(last, token, rows)
+
+    def _state(self, row: Row, token: records.Token) -> Any:
+        if token.open:
+            return "running" if token.status in records.BUSY else "pending"
+        state = row["state"]
+        if state == "handed":
+            return "succeeded"
+        if state in _NOT_YET or state == "running":
+            return "pending"
+        return state if state in STEP_STATES else "failed"
+
+    def _notes(self, last: Row, token: records.Token, rows: list[Row]) -> list[str]:
+        notes = []
+        orphan = self.live is not None and records.boot_of(token.holder) not in self.live
+        if token.holder and token.status == (records.WAITING if orphan else None):
+            token = token._replace(status=records.QUEUED)
+        if token.holder and token.status == records.QUEUED:
+            notes.append(
+                "Waiting for the broker to redeliver it; on Redis, after a worker's death, that "
+                "takes until the visibility timeout."
+            )
+        if _failed_redo(last):
+            notes.append(f"Redoing its failed items ended early: {_attempt(last).error}")
+        if any(
+            records.LATE + f"{r['token']}:{r.get('turn', 0)}" in self.record.fields for r in rows
+        ):
+            notes.append("It finished late, after it had been given up; that continued nothing.")
+        return notes
+
+    def _skip(self, ordered: list[Step], steps: dict[str, Step]) -> None:
+        """Marks the steps that can no longer run."""
+        blocked: dict[str, bool] = {}
+
+        def is_blocked(name: str) -> bool:
+            if name not in blocked and name not in steps:
+                blocked[name] = False
+                blocked[name] = any(map(is_blocked, self.graph.before(name)))
+            return blocked.get(name, False)
+
+        for step in ordered:
+            rows = self.rows.get(step.id)
+            token = self.record.tokens.get(rows[-1]["token"]) if rows else None
+            doomed = any(map(is_blocked, self.graph.before(step.id)))
+            if step.state == "pending" and not (token and token.open):
+                if doomed or not self.running:
+                    step.state = "skipped"
+            blocked[step.id] = step.halts or (doomed and step.state == "skipped")
+
+    def _run(self, steps: list[Step], tree: Branch) -> Run:
+        record, head = self.record, self.record.head
+        verdict = worst(step.outcome for step in steps)
+        culprits = [step for step in steps if step.outcome == verdict != "succeeded"]
+        resumes = record.get("resumed").get("count", 0)
+        try:
+            state = run_state(head.state)
+        except ValueError:
+            state, record.damaged = verdict, True
+        if record.damaged:
+            self.gaps.append("Part of this run's record is damaged.")
+        notes = [f"This report has gaps. {gap}" for gap in dict.fromkeys(self.gaps)]
+        if record.cancelled and self.running:
+            notes.append("Cancelled: it ends once its running and queued steps are settled.")
+        return Run(
+            id=head.id,
+            state=state,
+            steps=steps,
+            cause=min(culprits, key=_ended, default=None),
+            tree=tree,
+            started=when(head.created) or datetime.now(timezone.utc),
+            ended=None if self.running else when(head.updated),
+            parent=record.fields.get("parent"),
+            resumes=resumes if isinstance(resumes, int) else 0,
+            dismissed="dismissed" in record.fields,
+            gaps=bool(self.gaps),
+            notes=notes,
+        )
+
+
+def _ended(step: Step) -> float:
+    return step.ended.timestamp() if step.ended else float("inf")
+
+
+_SHAPE: dict[str, type] = {
+    **dict.fromkeys(("id", "task", "state", "sender", "seat", "gap"), str),
+    **dict.fromkeys(("turn", "depth", "start", "end", "n"), int),
+}
+
+
+def _well_formed(row: Row) -> bool:
+    complete = "id" in row and "task" in row and "state" in row
+    return complete and all(isinstance(row.get(key, kind()), kind) for key, kind in _SHAPE.items())
+
+
+def _is_step(row: Row) -> bool:
+    """Celery's polling task and a group's publisher show only when they are what went wrong."""
+    return (
+        not (row["task"] == UNLOCK or row.get("publisher") or row.get("resumer"))
+        or row["state"] == "failed"
+    )
+
+
+def _failed_redo(row: Row) -> bool:
+    return bool(row.get("redo")) and row["state"] != "succeeded" and "error" in row
+
+
+def _attempt(row: Row) -> Attempt:
+    return Attempt(
+        task=row["task"],
+        state="replaced" if row["state"] == "handed" else row["state"],
+        worker=row.get("worker") and str(row["worker"]),
+        started=when(row.get("start")),
+        ended=when(row.get("end")),
+        error=_error(row["error"]) if "error" in row else None,
+    )
+
+
+def _error(data: dict[str, Any]) -> Error:
+    known = Error.__dataclass_fields__
+    return Error(**{key: value and str(value) for key, value in data.items() if key in known})
+
+
+def _add_items(step: Step, row: Row) -> None:
+    if loops := row.get("loops"):
+        errors = [_error(error) for error in loops["errors"]]
+        step.items = {str(name): int(count) for name, count in loops["counts"].items()}
+        step.failed_items = [FailedItem(str(key), errors[index]) for key, index in loops["failed"]]

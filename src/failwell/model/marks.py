@@ -1,0 +1,115 @@
+"""``on_end`` and ``allow_failure``: marks that ride in a signature's options."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from celery.canvas import Signature, maybe_signature
+
+from failwell.model import canvas
+from failwell.model.states import run_state
+from failwell.model.ticket import fresh
+
+ON_END = "failwell_on_end"
+ALLOW = "failwell_allow"
+
+Workflow = TypeVar("Workflow")
+
+
+class Scope(NamedTuple):
+    """A step's place inside one ``allow_failure``."""
+
+    id: str
+    default: Any
+    #: Whether the scope begins with this step.
+    first: bool
+
+
+def scopes(holder: Mapping[str, Any]) -> list[Scope]:
+    """The scopes in a request or in a signature's options, innermost first."""
+    return [Scope(*scope) for scope in holder.get(ALLOW) or ()]
+
+
+def allow_failure(signature: Workflow, default: Any = None) -> Workflow:
+    """A copy of a signature whose failure, stop or loss gives ``default`` and goes on.
+
+    A chain or chord counts as one step. In a group, each member is allowed to fail on its own.
+    """
+    copy = _copy(_checked(signature, "allow_failure"))
+    for part in canvas.members(copy) if copy.subtask_type == "group" else [copy]:
+        _allow(part, Scope(fresh(4), default, first=True))
+    return copy  # type: ignore[no-any-return]
+
+
+def within(signature: Any, outer: list[Scope]) -> Any:
+    """A copy of a replacement that is inside the same scopes as the step that it replaces."""
+    copy = _copy(signature)
+    for scope in outer:
+        _allow(copy, scope)
+    return copy
+
+
+def _allow(signature: Any, scope: Scope) -> None:
+    later = scope._replace(first=False)
+    kind = signature.get("subtask_type")
+    if kind not in ("chain", "group", "chord"):
+        signature["options"][ALLOW] = [*signature["options"].get(ALLOW, ()), list(scope)]
+        return
+    for index, part in enumerate(canvas.members(signature)):
+        _allow(part, later if kind == "chain" and index else scope)
+    if kind == "chord" and signature["kwargs"].get("body"):
+        _allow(signature["kwargs"]["body"], later)
+
+
+def _copy(signature: Any) -> Any:
+    """``clone`` shares a group's members, which may also be part of other workflows."""
+    copy = maybe_signature(signature, app=getattr(signature, "_app", None)).clone()
+    kind = copy.subtask_type
+    if kind in ("chain", "group", "chord"):
+        copy["kwargs"] = dict(copy["kwargs"])
+        copy.tasks = [_copy(part) for part in canvas.members(copy)]
+    if kind == "chord" and copy.body is not None:
+        copy.body = _copy(copy.body)
+    return copy
+
+
+def on_end(workflow: Workflow, handler: Any, when: str | Iterable[str] | None = None) -> Workflow:
+    """Sends ``handler`` once each time the workflow's run ends. Returns the workflow.
+
+    The handler's first argument is a dict: ``id``, ``state``, ``cause`` and ``counts``.
+    ``when`` names the run states that it is for; by default all.
+    """
+    root = _checked(workflow, "on_end")
+    signature = handler.s() if hasattr(handler, "s") else _checked(handler, "on_end's handler")
+    names = when.replace(",", " ").split() if isinstance(when, str) else when
+    states = None if names is None else [run_state(name) for name in names]
+    if states is not None and (not states or "running" in states):
+        raise ValueError("on_end's when= must name states that a run ends in, such as 'failed'.")
+    options = _first_step(root)["options"]
+    options[ON_END] = [*options.get(ON_END, ()), [fresh(4), dict(signature), states]]
+    return workflow
+
+
+def _first_step(signature: Any) -> Any:
+    """Every way of composing and sending a canvas keeps a step's own options."""
+    if signature.get("subtask_type") not in ("chain", "group", "chord"):
+        return signature
+    parts = canvas.members(signature)
+    for index, part in enumerate(parts):
+        if any(not inner.get("subtask_type") for inner in canvas.parts(part)):
+            parts[index] = maybe_signature(part, app=signature._app).clone()
+            signature["kwargs"] = dict(signature["kwargs"])
+            signature.tasks = parts
+            return _first_step(parts[index])
+    if signature["kwargs"].get("body"):
+        signature.body = signature.body.clone()
+        return _first_step(signature.body)
+    raise ValueError("on_end got an empty workflow, which never runs and so never ends.")
+
+
+def _checked(signature: Any, name: str) -> Any:
+    if not isinstance(signature, Signature):
+        raise TypeError(
+            f"{name} needs a signature, such as task.s() or a chain, not "
+            f"{type(signature).__name__}."
+        )
+    return signature

@@ -1,0 +1,89 @@
+"""The one header that failwell adds to a message: its place in a run."""
+
+import os
+from hashlib import blake2s
+from typing import NamedTuple
+from zlib import crc32
+
+HEADER = "failwell"
+FORMAT = "1"
+
+#: The journal has not yet been told what follows this message.
+PLAN = "p"
+#: Some of the run's messages were sent unrecorded, so its count of open tokens proves nothing.
+LOOSE = "l"
+#: Only the step's failed loop items are redone; its result and successors are left alone.
+REDO = "r"
+#: The sender chose ``argsrepr`` or ``kwargsrepr``.
+OWN_REPR = "a"
+#: The run was resumed after a revoke, so revoked stamps no longer count.
+PARDONED = "s"
+#: The step is a ``link`` callback.
+LINKED = "k"
+#: A process without failwell sent the message.
+FOREIGN = "f"
+
+
+def fresh(size: int = 8) -> str:
+    return os.urandom(size).hex()
+
+
+def digest(*parts: object, size: int = 8) -> str:
+    text = "\0".join(map(str, parts))
+    return blake2s(text.encode(errors="replace"), digest_size=size).hexdigest()
+
+
+def run_id(*seed: object) -> str:
+    """A new run's id; the same each time for the same seed."""
+    text = digest(*seed, size=16) if seed else fresh(16)
+    return f"{text[:8]}-{text[8:12]}-{text[12:16]}-{text[16:20]}-{text[20:]}"
+
+
+class Ticket(NamedTuple):
+    run: str
+    #: Names one step's message. It follows from the sender's token, so a sender that runs twice
+    #: sends the same token twice, and the journal lets only one copy run.
+    token: str
+    #: Goes up with each retry and resume of the step.
+    turn: int = 0
+    #: New with every publish: tells a redelivery from a second copy.
+    nonce: str = ""
+    #: The ``key`` of the attempt that sent the message.
+    sender: str = ""
+    flags: str = ""
+    #: The run whose task started this one.
+    parent: str = ""
+    #: When the run was last resumed, in Unix milliseconds.
+    resumed: int = 0
+    #: The ``allow_failure`` scope whose remaining steps are skipped.
+    skip: str = ""
+    #: A digest of the id of the chord whose body this is.
+    join: str = ""
+    #: Its place among the messages of its sender.
+    position: int = 0
+
+    @property
+    def key(self) -> str:
+        return f"{self.token}:{self.turn}"
+
+    def header(self, namespace: str, step_id: str) -> str:
+        return "|".join((FORMAT, _seal(namespace, step_id), *map(str, self)))
+
+    @classmethod
+    def parse(cls, header: object, namespace: str, step_id: str) -> "Ticket | None":
+        """``None`` for a header in a newer format, another app's, or copied from another task."""
+        if not isinstance(header, str):
+            return None
+        try:
+            form, seal, *rest = header.split("|")
+            if form != FORMAT or seal != _seal(namespace, step_id):
+                return None
+            run, token, turn, nonce, sender, flags, parent, resumed, skip, join, position = rest
+            text = (nonce, sender, flags, parent)
+            return cls(run, token, int(turn), *text, int(resumed), skip, join, int(position))
+        except ValueError:
+            return None
+
+
+def _seal(namespace: str, step_id: str) -> str:
+    return str(crc32(f"{namespace}\0{step_id}".encode(errors="replace")))
