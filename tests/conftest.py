@@ -5,6 +5,8 @@ from collections import Counter
 
 import pytest
 
+pytest.register_assert_rewrite("lab")
+
 from support import MissingServer, Postgres, RabbitMQ, Redis, find_chromium
 
 _MISSING = "Missing server: "
@@ -71,3 +73,20 @@ def pytest_terminal_summary(terminalreporter):
         for reason, count in sorted(missing.items()):
             terminalreporter.line(f"{count} skipped because {reason}")
     return result
+
+
+@pytest.fixture(scope="session")
+def servers(request):
+    """Gives the broker and result backend for a name such as ``redis`` or ``rabbitmq+postgres``."""
+
+    def fresh(server):
+        if server in ("sqlite", "none"):
+            return {"sqlite": "sqlite", "none": None}[server]
+        url = request.getfixturevalue(f"{server}_server").fresh()
+        return f"db+{url}" if server == "postgres" else url
+
+    def urls(name):
+        broker, _, backend = name.rpartition("+")
+        return fresh(broker or "redis"), fresh(backend)
+
+    return urls

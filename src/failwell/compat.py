@@ -8,13 +8,13 @@ from typing import Any
 import celery
 from billiard import common as billiard_common
 from celery import _state, canvas
-from celery.app.trace import task_has_custom, trace_ok_t
+from celery.app.trace import trace_ok_t
 from celery.backends.base import Backend, DisabledBackend
 from celery.local import Proxy
-from celery.utils.objects import Bunch
+from celery.utils.objects import Bunch, mro_lookup
 from kombu.utils.imports import symbol_by_name
 
-__all__ = ["symbol_by_name", "task_has_custom", "trace_ok_t"]
+__all__ = ["symbol_by_name", "trace_ok_t"]
 
 Chain, Chord = canvas._chain, canvas._chord
 
@@ -95,6 +95,12 @@ def payload_of(request: Any) -> Any:
 def revoked_at(revoked: Any, task_id: str) -> float:
     """When a worker heard of a revoke, on the monotonic clock."""
     return float(revoked._data[task_id][0])
+
+
+def overrides(kind: type, name: str) -> bool:
+    """Celery's test for whether a task class has a method of its own."""
+    stop = {celery.Task, object}
+    return bool(mro_lookup(kind, name, stop=stop, monkey_patched=["celery.app.task"]))
 
 
 def has_default_strategy(task: Any) -> bool:

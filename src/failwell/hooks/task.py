@@ -1,7 +1,7 @@
 """The mixin that every task of an installed app gets."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from billiard.einfo import ExceptionInfo
 from celery import states
@@ -33,17 +33,11 @@ def adopt(site: Site, task: Any) -> None:
             exception_classes(getattr(task, "stop_on", ()))
     except ValueError as expected:
         raise ImproperlyConfigured(f"stop_on of {task.name} must be {expected}.") from None
-    base = type(task)
-    own = {
-        "failwell_site": site,
-        "failwell_own_call": bool(compat.task_has_custom(task, "__call__")),
-    }
-    if compat.task_has_custom(task, "before_start"):
-        own["before_start"] = _before_start
     # A class for each task, since Celery and its add-ons set attributes on a task's class.
-    task.__class__ = mixed.__wrapped__(TaskHooks, base)
-    for name, value in own.items():
-        setattr(type(task), name, value)
+    task.__class__ = mixed.__wrapped__(TaskHooks, type(task))
+    type(task).failwell_site = site
+    if compat.overrides(task.failwell_base, "before_start"):
+        type(task).before_start = _before_start
     if tracer := vars(task).pop("__trace__", None):
         task.__trace__ = tracer
     if not getattr(task, "resumable", True):
@@ -57,12 +51,13 @@ def _before_start(self: Any, *args: Any, **kwargs: Any) -> Any:
         attempt = self._failwell_attempt()
         if attempt is None:
             eager.raised(self, error)
-        _raised(attempt, error)
+        raise _instead_of(attempt, error) or error  # noqa: B904
 
 
 class TaskHooks:
     failwell_site: Site
-    failwell_own_call: bool
+    failwell_base: Any
+    _failwell_own_call = False
     request: Any
     Request: Any
     run: Callable[..., Any]
@@ -76,6 +71,7 @@ class TaskHooks:
     @__trace__.setter
     def __trace__(self, tracer: Tracer | None) -> None:
         """Workers set this to the function that runs the task and stores its result."""
+        self._failwell_own_call = compat.overrides(self.failwell_base, "__call__")
         vars(self)["_failwell_trace"] = tracer and _around(self, tracer)
 
     def start_strategy(self, *args: Any, **kwargs: Any) -> Any:
@@ -91,12 +87,14 @@ class TaskHooks:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = super().__call__  # type: ignore[misc]
-        body = call if self.failwell_own_call else self.run
         attempt = self._failwell_attempt()
         if attempt is None or attempt.phase is not Phase.BEFORE:
             if eager.is_starting(self):
-                return eager.run(self, body, args, kwargs)
+                own_call = compat.overrides(self.failwell_base, "__call__")
+                return eager.run(self, call if own_call else self.run, args, kwargs)
             return _call_directly(self, call, args, kwargs)
+        # As Celery would have chosen without our __call__.
+        body = call if self._failwell_own_call else self.run
         attempt.context, attempt.phase = self.request, Phase.BODY
         try:
             if self.name == canvas.UNLOCK:
@@ -105,7 +103,9 @@ class TaskHooks:
             else:
                 value = body(*args, **kwargs)
         except BaseException as error:
-            _raised(attempt, error)
+            if other := _instead_of(attempt, error):
+                raise other from other.__cause__
+            raise
         _check_swallowed(attempt)
         running.returned(attempt, value)
         return value
@@ -199,18 +199,20 @@ def _check_swallowed(attempt: Attempt) -> None:
         raise attempt.heir
 
 
-def _raised(attempt: Attempt, error: BaseException) -> NoReturn:
+def _instead_of(attempt: Attempt, error: BaseException) -> BaseException | None:
+    """What Celery must see in place of what the body raised, if anything."""
     if isinstance(error, Halt) or (running.is_celerys(error) and not isinstance(error, Exception)):
-        raise error
+        return None
     if attempt.heir and error is not attempt.heir:
         names = (attempt.name, attempt.id, type(error).__name__)
         logger.warning("Task %s[%s] raised %s after it had retried or replaced itself.", *names)
     _check_swallowed(attempt)
     attempt.context = attempt.task.request
     if stop := running.as_stop(attempt.site, attempt.task, error):
-        raise running.stopped(attempt, stop) from None
-    attempt.raised = running.as_failure(error) or error
-    raise attempt.raised
+        return running.stopped(attempt, stop)
+    failure = running.as_failure(error)
+    attempt.raised = failure or error
+    return failure
 
 
 def _call_directly(task: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:

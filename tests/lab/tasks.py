@@ -1,0 +1,189 @@
+"""The lab's app. A step's value spells out the steps and values that led to it."""
+
+import ctypes
+import logging
+import os
+import signal
+import sys
+import time
+
+from celery import Celery, Task
+from celery.exceptions import Ignore, Reject
+
+import failwell
+from lab import loops
+from lab.diary import Diary
+
+
+class Boom(Exception):
+    pass
+
+
+class AccessRevoked(Exception):
+    pass
+
+
+class QuotaError(Exception):
+    def __init__(self, account, limit):
+        super().__init__(f"{account} is over its quota of {limit}")
+        self.account, self.limit, self.api_token = account, limit, "tok-in-an-attribute"
+
+
+def give_up():
+    raise failwell.Stop("access revoked")
+
+
+def throw(error):
+    raise error
+
+
+def hang():
+    while True:
+        time.sleep(0.05)
+
+
+def swallow_exit():
+    try:
+        hang()
+    except SystemExit:
+        return
+
+
+def store_then_ignore(task, state, meta):
+    task.update_state(state=state, meta=meta)
+    raise Ignore
+
+
+def pass_chain_on(task, arguments):
+    heir = task.app.tasks["lab.step"].s(case=arguments["case"], name="heir")
+    heir.apply_async(chain=task.request.chain)
+    raise Ignore
+
+
+def swallow_retry(task):
+    for _ in range(5):
+        try:
+            raise task.retry(countdown=0, max_retries=3)
+        except Exception:
+            continue
+
+
+#: What a faulty step does, until its case is mended.
+FAULTS = {
+    "exception": lambda task, _: throw(Boom("it broke")),
+    "quota": lambda task, _: throw(QuotaError("acme", 10)),
+    "retries": lambda task, _: task.retry(exc=Boom("it broke"), countdown=0, max_retries=2),
+    "many_retries": lambda task, _: task.retry(exc=Boom("again"), countdown=0, max_retries=24),
+    "slow_retry": lambda task, _: task.retry(exc=Boom("later"), countdown=3600),
+    "hang": lambda task, _: hang(),
+    "kill_child": lambda task, _: os.kill(os.getpid(), signal.SIGKILL),
+    "exit": lambda task, _: sys.exit("config file missing"),
+    "reject": lambda task, _: throw(Reject("not today", requeue=False)),
+    "ignore": lambda task, _: throw(Ignore()),
+    "stop": lambda task, _: give_up(),
+    "quiet_stop": lambda task, _: throw(failwell.Stop("nothing to do", level=logging.INFO)),
+    "declared": lambda task, _: throw(AccessRevoked("by the user")),
+    "cut": lambda task, _: setattr(task.request, "chain", None),
+    "swallow_exit": lambda task, _: swallow_exit(),
+    "swallow_retry": lambda task, _: swallow_retry(task),
+    "stored_failure": lambda task, _: store_then_ignore(task, "FAILURE", {"reason": "x"}),
+    "stored_success": lambda task, _: store_then_ignore(task, "SUCCESS", "by hand"),
+    "pass_chain_on": pass_chain_on,
+    "hold_gil": lambda task, arguments: ctypes.PyDLL(None).sleep(arguments["seconds"]),
+}
+
+
+def build(folder, settings, install=True, name="lab"):
+    app = Celery(name, set_as_current=False)
+    if install:
+        failwell.install(app)
+    app.conf.update(settings)
+    add_tasks(app, Diary(folder))
+    return app
+
+
+def add_tasks(app, diary):
+    class Watched(Task):
+        def on_failure(self, exc, task_id, args, kwargs, einfo):
+            diary.write(kwargs.get("case"), "on_failure", name=type(exc).__name__)
+
+        def after_return(self, status, retval, task_id, args, kwargs, einfo):
+            diary.write(kwargs.get("case"), "after_return", name=kwargs.get("name"), status=status)
+
+    def step(self, *inputs, case, name, fault=None, gate=None, **arguments):
+        request = self.request
+        route = request.delivery_info or {}
+        diary.write(
+            case,
+            "start",
+            name=name,
+            id=request.id,
+            inputs=inputs,
+            retries=request.retries,
+            queue=route.get("routing_key"),
+            priority=route.get("priority"),
+            headers=request.headers,
+            stamps=request.stamps,
+            content_type=(request.properties or {}).get("content_type"),
+        )
+        if gate:
+            diary.wait_until_set(case, gate)
+        if fault and not (diary.is_set(case, "mended") or diary.is_set(case, f"mended-{name}")):
+            if fault == "unserialisable":
+                return (number for number in ())
+            FAULTS[fault](self, arguments | {"case": case})
+        diary.write(case, "done", name=name)
+        return value_of(name, inputs)
+
+    def task(name, function, **options):
+        return app.task(function, name=f"lab.{name}", shared=False, **options)
+
+    def variant(name, **options):
+        task(name, step, bind=True, base=Watched, stop_on=(AccessRevoked,), **options)
+
+    variant("step")
+    variant("eager_to_retry", autoretry_for=(Exception,), default_retry_delay=0)
+    variant("late", acks_late=True, reject_on_worker_lost=True)
+    variant("retry_if_lost", retry_on_worker_lost=True, default_retry_delay=0)
+    variant("unsaved", resumable=False)
+    variant("silent", ignore_result=True)
+
+    def narrow(*, case, name, missing):
+        return name
+
+    def replace(self, *inputs, case, name, by):
+        diary.write(case, "replace", name=name)
+        return self.replace(app.signature(by).clone(inputs))
+
+    def errback(request, exc, traceback, *, case, name="errback", fault=None):
+        cause = exc.__cause__ and type(exc.__cause__).__name__
+        seen = {"id": request.id, "type": type(exc).__name__, "cause": cause}
+        diary.write(case, "errback", name=name, traceback=traceback, **seen)
+        if fault:
+            raise Boom("the errback broke")
+
+    def bound_errback(self, request, exc, traceback, *, case):
+        diary.write(case, "errback", name="bound", type=type(exc).__name__)
+
+    def id_errback(task_id, *, case):
+        diary.write(case, "errback", name="by id", id=task_id)
+
+    def ended(summary, *, case, name="ended"):
+        diary.write(case, "ended", name=name, summary=summary)
+
+    def login(user, password, options=None):
+        raise Boom(f"{user} could not log in with {password} and {options}")
+
+    def spawn(*, case):
+        return app.tasks["lab.step"].delay(case=case, name="child").id
+
+    task("narrow", narrow, typing=True)
+    task("replace", replace, bind=True)
+    task("bound_errback", bound_errback, bind=True)
+    for function in (errback, id_errback, ended, login, spawn):
+        task(function.__name__, function)
+    loops.add_tasks(task, diary)
+
+
+def value_of(name, inputs):
+    return f"{name}({', '.join(map(str, inputs))})".replace("'", "").replace('"', "")
