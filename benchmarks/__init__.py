@@ -1,0 +1,1 @@
+"""What failwell costs, measured beside plain Celery on real workers and servers."""

@@ -1,0 +1,77 @@
+"""What the process that publishes pays: for ``.delay()``, and for resuming many runs."""
+
+import gc
+import time
+from statistics import median
+
+import failwell
+from benchmarks.figures import Figure
+from benchmarks.rig import Side, alternate
+from benchmarks.workloads import Workload, chain_of
+
+
+def delay(effort):
+    """.delay() of a task and of a chain."""
+    shapes = {"task": lambda side: side.task("noop"), "chain": chain_of("noop", "noop", "noop")}
+    figures = []
+    for name, make in shapes.items():
+        work = Workload(make, 0, effort.size(500, 10))
+        with Side(False, counted=True) as plain, Side(True, counted=True) as ours:
+            trips = [_trips_per_call(side, work) for side in (plain, ours)]
+        with Side(False) as plain, Side(True) as ours:
+            warm_up_and_rounds = effort.rounds(7) + 1
+            taken = alternate((plain, ours), warm_up_and_rounds, lambda s, w=work: _time(s, w)[0])
+        times = (1e6 * median(own[1:]) / work.count for own in taken)
+        figures.append(Figure(f"round trips per {name}", "trips", *trips, ratio_at_most=1.0))
+        figures.append(Figure(f"time per {name}", "µs", *times))
+    return figures
+
+
+def _trips_per_call(side, work):
+    # Kept, because a result that is collected unsubscribes at a moment of its own.
+    results, counts = [], []
+    for _ in range(work.count):
+        before = side.trips
+        results.append(work.make(side).delay())
+        counts.append(side.trips - before)
+    return round(sum(counts[2:]) / len(counts[2:]), 1)  # The first calls connect.
+
+
+def _time(side, work):
+    """The seconds that publishing took, and the workflows' ids."""
+    workflows = [work.make(side) for _ in range(work.count)]
+    gc.collect()
+    started = time.perf_counter()
+    ids = [workflow.delay().id for workflow in workflows]
+    return time.perf_counter() - started, ids
+
+
+def bulk_resume(effort):
+    """Resuming 10,000 chains whose second step failed, against publishing them."""
+    work = Workload(chain_of("noop", "fragile", "noop"), 2, effort.size(10_000, 20))
+    plain, published, resumed = zip(
+        *(_publish_and_resume(work) for _ in range(effort.rounds(1))), strict=True
+    )
+    return [
+        Figure(f"publishing {work.count:,} runs", "s", median(plain), median(published)),
+        Figure("resuming them", "s", None, median(resumed)),
+        Figure("resuming against publishing", "x", None, median(resumed) / median(published), 3),
+    ]
+
+
+def _publish_and_resume(work):
+    """No worker runs while the clock does, so that neither time depends on a free core."""
+    with Side(False) as side:
+        plain, _ = _time(side, work)
+    with Side(True) as side:
+        published, ids = _time(side, work)
+        side.start_worker().wait_for_steps(2 * work.count)
+        side.settle()
+        side.worker.kill()
+        side.set_mended(True)
+        started = time.perf_counter()
+        for one in ids:
+            failwell.resume(one, app=side.app)
+        resumed = time.perf_counter() - started
+        side.start_worker().wait_for_steps(2 * work.count)
+    return plain, published, resumed

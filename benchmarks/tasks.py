@@ -1,0 +1,65 @@
+"""The tasks that are measured. Plain Celery and failwell run the same ones."""
+
+import os
+import resource
+import sys
+import time
+from pathlib import Path
+
+from celery import Celery
+
+import failwell
+
+
+def build(folder, settings, install):
+    app = Celery("bench", set_as_current=False)
+    app.conf.update(settings)
+    if install:
+        failwell.install(app)
+    # One byte for each step, so that the harness sees progress without asking a measured server.
+    marks = os.open(Path(folder, "marks"), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    @app.task(name="noop", shared=False)
+    def noop(value=None):
+        os.write(marks, b".")
+
+    @app.task(name="fragile", shared=False)
+    def fragile(value=None):
+        os.write(marks, b".")
+        if not Path(folder, "mended").exists():
+            raise ValueError("not mended yet")
+
+    @app.task(name="leave", shared=False)
+    def leave(value=None):
+        os.write(marks, b".")
+        raise (failwell.Stop if install else ValueError)("nothing to do")
+
+    @app.task(name="loop", shared=False)
+    def loop(items, style):
+        users = (f"user-{number}" for number in range(items))
+        peak, started = _peak_memory(), time.perf_counter()
+        seen = _bare(users) if style == "bare" else _each(users, style == "checkpoint")
+        seconds = time.perf_counter() - started
+        return {"seen": seen, "seconds": seconds, "memory": _peak_memory() - peak}
+
+    return app
+
+
+def _bare(users):
+    seen = 0
+    for user in users:
+        seen += bool(user)
+    return seen
+
+
+def _each(users, checkpoint):
+    seen = 0
+    for item in failwell.each(users, checkpoint=checkpoint):
+        with item as user:
+            seen += bool(user)
+    return seen
+
+
+def _peak_memory():
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
