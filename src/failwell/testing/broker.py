@@ -1,0 +1,54 @@
+"""A kombu transport that hands each message to the test worker, whatever its queue."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kombu import Connection
+from kombu.transport import virtual
+from kombu.utils import json
+
+Envelope = dict[str, Any]
+
+
+def connect(deliver: Callable[[Envelope], None]) -> Any:
+    return Connection(transport=Transport, transport_options={"deliver": deliver})
+
+
+class Channel(virtual.Channel):
+    from_transport_options = (*virtual.Channel.from_transport_options, "deliver")
+    do_restore = False
+    deliver: Callable[[Envelope], None]
+
+    def basic_publish(self, message: Envelope, exchange: str, routing_key: str, **_: Any) -> None:
+        message["body"], encoding = self.encode_body(message["body"], self.body_encoding)
+        properties = message["properties"]
+        properties.update(body_encoding=encoding, delivery_tag="")
+        properties["delivery_info"].update(exchange=exchange, routing_key=routing_key)
+        # As on Redis, so that a header that cannot be sent fails here too.
+        self.deliver(json.loads(json.dumps(message)))
+
+
+class Transport(virtual.Transport):
+    Channel = Channel
+    driver_type = driver_name = "memory"
+
+    def drain_events(self, connection: Any, timeout: float | None = None) -> None:
+        """Nothing ever comes back, so waiting would be in vain."""
+        raise TimeoutError
+
+
+class Delivery(virtual.Message):
+    """A message in the worker's hands."""
+
+    def __init__(self, envelope: Envelope, channel: Channel) -> None:
+        self._text, self._deliver = json.dumps(envelope), channel.deliver
+        super().__init__(envelope, channel)
+
+    def ack(self, multiple: bool = False) -> None:
+        """The broker has kept no copy."""
+
+    def reject(self, requeue: bool = False) -> None:
+        if requeue:
+            envelope = json.loads(self._text)
+            envelope["properties"]["delivery_info"]["redelivered"] = True
+            self._deliver(envelope)

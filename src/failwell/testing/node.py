@@ -1,0 +1,134 @@
+"""The test worker's main process: it takes messages, keeps timers, and can die."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from celery.app.task import Context
+from celery.worker import state as worker_state
+from celery.worker.control import Panel
+from kombu.serialization import prepare_accept_content
+
+from failwell.actions import chords
+from failwell.actions.sending import sending_as
+from failwell.actions.site import Site
+from failwell.actions.upkeep import Upkeep
+from failwell.hooks.backend import adopt
+from failwell.hooks.worker import ConsumerStep
+from failwell.model.ticket import fresh
+from failwell.testing import broker, internals
+from failwell.testing.agenda import Agenda, Job
+from failwell.testing.backend import MemoryBackend
+from failwell.testing.faults import Call, Faults
+from failwell.testing.journal import journal_in_memory
+from failwell.testing.pool import Pool
+
+HOSTNAME = "failwell@test"
+#: In milliseconds. No pause in a debugger may count as a death.
+_LEASE = 365 * 86_400_000
+_COMMANDS = ("revoke", "terminate", "revoke_by_stamped_headers")
+
+
+class Node:
+    def __init__(self, app: Any, limit: int) -> None:
+        self.app, self.site = app, Site.of(app)
+        self.agenda, self.faults = Agenda(limit), Faults(app)
+        self.pool = Pool(app, self.agenda, self.faults, self._die)
+        self._consumer = internals.OfflineConsumer(app, HOSTNAME, self.pool, self, self.pool.run)
+        self._connect = partial(broker.connect, self._deliver)
+        self._channel = self._connect().channel()
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        app, site = self.app, self.site
+        backend = MemoryBackend(app, self._work_for_result)
+        with ExitStack() as stack:
+            if site.installed:
+                adopt(site, backend)
+                ConsumerStep(self._consumer)
+            self._receive = self._consumer.create_task_handler()
+            stack.enter_context(internals.rewired(app, self._connect, backend))
+            stack.enter_context(internals.swapped(vars(app), now=self._now))
+            stack.enter_context(internals.worker_process(self._note_errback))
+            stack.enter_context(journal_in_memory(site))
+            self._boot()
+            yield
+
+    def _now(self) -> Any:
+        return self.agenda.now().astimezone(self.app.timezone)
+
+    def _work_for_result(self, has_come: Callable[[], bool]) -> None:
+        if not self.agenda.busy:
+            self.agenda.run()
+        elif not chords.joining.get():
+            # A task waits for another, which a real worker would run in a second process.
+            with sending_as(None):
+                while not has_come() and self.agenda.run_next():
+                    pass
+
+    def _note_errback(self, task: Any, args: Any, kwargs: Any) -> None:
+        """Celery calls one that takes the request and the error on the spot."""
+        if len(args) >= 3 and isinstance(args[0], Context) and task.app is self.app:
+            self.pool.calls.append(Call(task.name, None, args, kwargs, self.agenda.now()))
+
+    # Messages
+
+    def _deliver(self, envelope: broker.Envelope) -> None:
+        conf, message = self.app.conf, broker.Delivery(envelope, self._channel)
+        message.accept = prepare_accept_content(conf.accept_content)
+        exchange, headers = message.delivery_info["exchange"], message.headers
+        if exchange == f"{conf.control_exchange}.pidbox":
+            self._obey(message.decode())
+        elif "task" in headers or (conf.task_protocol == 1 and exchange != conf.event_exchange):
+            label = f"Task {headers['task']}[{headers['id']}]" if "task" in headers else "A task"
+            self.agenda.add(partial(self._receive, message), label)
+
+    def _obey(self, command: dict[str, Any]) -> None:
+        """At once: a broadcast overtakes whatever is queued."""
+        if command["method"] in _COMMANDS:
+            state = SimpleNamespace(app=self.app, hostname=HOSTNAME, consumer=self._consumer)
+            with sending_as(None):
+                Panel.data[command["method"]](state, **command["arguments"])
+            self.pool.end_if_terminated()
+
+    # What Celery calls on a timer
+
+    def call_at(self, _: float, function: Callable[..., Any], args: Any, **__: Any) -> Job:
+        [request] = args
+        return self.agenda.add(partial(function, request), str(request), request.eta, request)
+
+    def call_repeatedly(self, seconds: float, function: Callable[[], Any]) -> Job:
+        def later() -> Job:
+            due = self.agenda.now() + timedelta(seconds=seconds)
+            return self.agenda.add(tick, f"The timer for {function.__qualname__}", due)
+
+        def tick() -> None:
+            if not first.cancelled:
+                function()
+            if not first.cancelled:
+                later()
+
+        first = later()
+        return first
+
+    # Life and death
+
+    def _boot(self) -> None:
+        self.site.boot = fresh()
+        self.site.store.beat(self.site.boot, json.dumps({"name": HOSTNAME}), _LEASE)
+
+    def _die(self, running: Any) -> None:
+        """The broker takes back what was not acknowledged, and a new worker finds the rest."""
+        waiting = [job for job in sorted(self.agenda.jobs) if job.request and not job.cancelled]
+        for job in waiting:
+            job.cancel()
+        for request in [running, *(job.request for job in waiting)]:
+            worker_state.task_ready(request)
+            request.message.reject(requeue=not request.acknowledged)
+        self.site.store.beat(self.site.boot, "{}", 0)
+        self._boot()
+        Upkeep(self.site).run(trusted=lambda: True)
