@@ -1,0 +1,183 @@
+"""Listings of causes, runs and counters. A damaged record is listed with what can be read of it."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from failwell.actions.finish import EXPECTED
+from failwell.actions.site import Site
+from failwell.journal.store import ALL, CAUSE, STATE, TASK, UNSUCCESSFUL, CauseEntry, key
+from failwell.model.assemble import when
+from failwell.model.records import Head
+from failwell.model.states import RUN_STATES, run_state
+
+HOUR = 3_600_000
+KINDS = ("failed", "lost", "item", "allowed", *EXPECTED)
+
+
+@dataclass
+class Cause:
+    id: str
+    #: One of ``KINDS``, or ``unknown`` if its record is damaged.
+    kind: str
+    task: str
+    type: str
+    place: str
+    #: The latest run's.
+    message: str
+    runs: int
+    first: datetime | None
+    last: datetime | None
+
+    @property
+    def expected(self) -> bool:
+        return self.kind in EXPECTED
+
+    def as_dict(self) -> dict[str, Any]:
+        return _jsonable(self) | {"expected": self.expected}
+
+
+@dataclass
+class Listed:
+    """What a listing knows about a run, without loading it."""
+
+    id: str
+    state: str
+    task: str
+    started: datetime | None
+    updated: datetime | None
+    #: The first step that went wrong: id, task, state, type and message.
+    cause: dict[str, str] | None = None
+    counts: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def why(self) -> str:
+        cause = self.cause or {}
+        return ": ".join(filter(None, (cause.get("type"), cause.get("message"))))
+
+    def as_dict(self) -> dict[str, Any]:
+        return _jsonable(self)
+
+
+@dataclass
+class Filter:
+    #: Any of these. Besides the run states there is ``unsuccessful``.
+    states: Sequence[str] = ()
+    task: str | None = None
+    cause: str | None = None
+    #: In seconds before now.
+    since: float | None = None
+
+
+def _jsonable(entry: object) -> dict[str, Any]:
+    return {
+        name: value.isoformat() if isinstance(value, datetime) else value
+        for name, value in vars(entry).items()
+    }
+
+
+def _object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _time(milliseconds: int) -> datetime | None:
+    try:
+        return when(milliseconds)
+    except (ValueError, OverflowError, OSError, TypeError):
+        return None
+
+
+def _texts(data: dict[str, Any], *names: str) -> dict[str, str]:
+    return {name: value if isinstance(value := data.get(name), str) else "" for name in names}
+
+
+def _cause(entry: CauseEntry) -> Cause:
+    info = _texts(_object(entry.info), "kind", "task", "type", "place", "message")
+    if info["kind"] not in KINDS:
+        info["kind"] = "unknown"
+        info["message"] = info["message"] or "Its description is damaged; its runs have theirs."
+    first, last = _time(entry.first), _time(entry.last)
+    return Cause(entry.id, **info, runs=entry.runs, first=first, last=last)
+
+
+def causes(site: Site) -> list[Cause]:
+    """The largest first, with the expected endings after all the others."""
+    found = map(_cause, site.store.causes())
+    return sorted(found, key=lambda cause: (cause.expected, -cause.runs, cause.id))
+
+
+def histograms(site: Site, shown: Sequence[Cause], hours: int = 24) -> dict[str, list[int]]:
+    """Each cause's runs in each of the last hours, oldest first."""
+    if not shown:
+        return {}
+    now = site.store.now()
+    edges = [now - ago * HOUR for ago in range(hours, 0, -1)]
+    counts = site.store.count([CAUSE + cause.id for cause in shown], edges)
+    return {cause.id: list(bars) for cause, bars in zip(shown, counts, strict=True)}
+
+
+def _listed(head: Head) -> Listed:
+    state = head.state if head.state in RUN_STATES else "unknown"
+    run = Listed(head.id, state, head.task, _time(head.created), _time(head.updated))
+    summary = _object(head.summary)
+    # A resumed run still has the summary of its last ending.
+    if summary.get("state") == state:
+        if isinstance(cause := summary.get("cause"), dict):
+            run.cause = _texts(cause, "id", "task", "state", "type", "message")
+        if isinstance(counts := summary.get("counts"), dict):
+            run.counts = {name: n for name, n in counts.items() if isinstance(n, int)}
+    return run
+
+
+def states(typed: Sequence[str]) -> list[str]:
+    """Run states as somebody typed them, perhaps with commas. Raises ``ValueError``."""
+    names = [name for text in typed for name in text.replace(",", " ").lower().split()]
+    return list(dict.fromkeys(n if n == UNSUCCESSFUL else run_state(n) for n in names))
+
+
+def runs(site: Site, wanted: Filter, limit: int = 50, offset: int = 0) -> list[Listed]:
+    """Newest first."""
+    store = site.store
+    # The narrowest first: a SQL store walks the first tag's index.
+    tags = [key(CAUSE + wanted.cause)] if wanted.cause else []
+    tags += [key(TASK + wanted.task)] if wanted.task else []
+    since = 0 if wanted.since is None else int(max(0, store.now() - wanted.since * 1000))
+    by_state = [name if name == UNSUCCESSFUL else STATE + name for name in wanted.states]
+    if len(by_state) <= 1:
+        heads = store.tagged([*tags, *by_state] or [ALL], since, limit, offset)
+    else:
+        merged = {
+            head.id: head
+            for tag in by_state
+            for head in store.tagged([*tags, tag], since, offset + limit)
+        }
+        heads = sorted(merged.values(), key=lambda head: -head.updated)[offset : offset + limit]
+    return [_listed(head) for head in heads]
+
+
+def totals(site: Site, wanted: Sequence[str] = RUN_STATES) -> dict[str, int]:
+    """The number of runs that the journal holds in each state."""
+    counts = site.store.count([STATE + state for state in wanted])
+    return {state: count for state, [count] in zip(wanted, counts, strict=True)}
+
+
+def endings(site: Site) -> dict[tuple[str, str], int]:
+    """How often steps have ended, by task and state, since the journal began."""
+    found = {}
+    for name, count in site.store.counters().items():
+        state, _, task = name.partition(" ")
+        if task:
+            found[task, state] = count
+    return found
+
+
+def workers(site: Site) -> list[dict[str, str]]:
+    """The name and the failwell version of each live worker."""
+    found = [_texts(_object(info), "name", "version") for info in site.store.workers().values()]
+    return sorted(found, key=lambda worker: worker["name"])

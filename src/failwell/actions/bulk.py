@@ -1,0 +1,164 @@
+"""Resumes, cancels or dismisses runs, one after another. Repeating any of it is safe."""
+
+import math
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from failwell.actions import cancel, dismiss, endings, resume, resume_plan
+from failwell.actions.resume_plan import Options
+from failwell.actions.site import Site, logger
+from failwell.errors import CannotResume, FailwellError, JournalUnavailable
+from failwell.journal.store import CAUSE, STATE
+from failwell.model.records import Record
+from failwell.settings import duration
+
+Verb = Literal["resume", "cancel", "dismiss"]
+PAST = {"resume": "resumed", "cancel": "cancelled", "dismiss": "dismissed"}
+
+_PAGE = 2000
+#: Pages overlap by this much, because runs leave the index while it is being read.
+_OVERLAP = 200
+
+
+@dataclass
+class Action:
+    verb: Verb
+    options: Options = field(default_factory=Options)
+    terminate: bool = False
+    #: Cancel an id that the journal does not know, for when a worker meets it.
+    unseen: bool = False
+    #: Leave out any run that no longer has this cause when its turn comes.
+    cause: str | None = None
+    dry_run: bool = False
+    #: Runs a second, at most.
+    rate: float | None = None
+
+
+class Outcome(NamedTuple):
+    id: str
+    #: A skipped run needed nothing; a refused one needs attention.
+    result: Literal["done", "skipped", "refused"]
+    reason: str = ""
+
+
+def rate(typed: str) -> float:
+    """Runs a second, from ``20``, ``20/s`` or ``500/m``. Raises ``ValueError``."""
+    count, _, unit = typed.replace(" ", "").partition("/")
+    try:
+        found = float(count) / duration(unit if unit[:1].isdigit() else f"1{unit}")
+    except (ValueError, ZeroDivisionError):
+        found = 0
+    if not 0 < found < math.inf:
+        raise ValueError(f"{typed!r} is not a rate. Use a number above 0, such as 20/s or 500/m.")
+    return found
+
+
+def is_outage(error: BaseException) -> bool:
+    return isinstance(error, JournalUnavailable) or endings.is_outage(error)
+
+
+def runs_of(site: Site, cause: str, verb: Verb) -> list[str]:
+    """Oldest first. Of a cause's runs, only those that are being resumed can be cancelled."""
+    tags = [STATE + "running"] * (verb == "cancel") + [CAUSE + cause]
+    found: dict[str, None] = {}
+    offset = 0
+    while True:
+        page = site.store.tagged(tags, limit=_PAGE, offset=offset)
+        found.update(dict.fromkeys(head.id for head in page))
+        if len(page) < _PAGE:
+            return list(reversed(found))
+        offset += _PAGE - _OVERLAP
+
+
+def carry_out(
+    site: Site, action: Action, runs: Sequence[str], stop: threading.Event
+) -> Iterator[Outcome]:
+    """Goes on past a run that refuses. An outage ends it, since every other run would refuse."""
+    gap = 1 / action.rate if action.rate and not action.dry_run else 0.0
+    due = 0.0
+    for run in runs:
+        if stop.wait(min(max(0.0, due - time.monotonic()), threading.TIMEOUT_MAX)):
+            return
+        began = time.monotonic()
+        outcome = apply(site, action, run)
+        if outcome.result == "done":
+            due = began + gap
+        yield outcome
+
+
+def apply(site: Site, action: Action, run: str) -> Outcome:
+    try:
+        record = site.store.load(run)
+        if record is None and action.unseen:
+            if not action.dry_run:
+                cancel.cancel(site, run, action.terminate)
+            return Outcome(run, "done")
+        if record is None:
+            return Outcome(run, "skipped", f"Run {run} has been pruned from the journal.")
+        if needless := _why_needless(action, record):
+            return Outcome(run, "skipped", f"Run {run} {needless}.")
+        return _act(site, action, record)
+    except Exception as error:
+        if is_outage(error):
+            raise
+        if isinstance(error, FailwellError):
+            return Outcome(run, "refused", str(error))
+        logger.debug("Could not %s run %s", action.verb, run, exc_info=True)
+        problem = f"{type(error).__name__}: {error}"
+        return Outcome(run, "refused", f"Run {run} cannot be {PAST[action.verb]}: {problem}")
+
+
+def _why_needless(action: Action, record: Record) -> str | None:
+    state = record.head.state
+    if action.verb == "cancel" and state != "running":
+        return f"has already ended as {state}"
+    if state == "succeeded":
+        return f"has succeeded, so there is nothing to {action.verb}"
+    if action.cause and CAUSE + action.cause not in record.tags:
+        return "no longer has this cause"
+    if state == "running" and action.verb != "cancel":
+        if action.verb == "dismiss" or not _half_resumed(record):
+            return "is still running. Wait for it to end, or cancel it first"
+    if action.verb == "dismiss" and "dismissed" in record.fields:
+        return "has already been dismissed"
+    return None
+
+
+def _half_resumed(record: Record) -> bool:
+    """Whoever was resuming it may have been killed, and another resume completes that."""
+    token = record.tokens.get(str(record.get(resume.JOB).get("token")))
+    return token is not None and token.open
+
+
+def _act(site: Site, action: Action, record: Record) -> Outcome:
+    run = record.head.id
+    if action.dry_run:
+        if action.verb == "resume" and record.head.state != "running":
+            resume_plan.plan(site, record, action.options)
+    elif action.verb == "resume":
+        resume.resume(site, run, action.options)
+    elif action.verb == "dismiss":
+        dismiss.dismiss(site, record)
+    elif not cancel.cancel(site, run, action.terminate):
+        return Outcome(run, "skipped", f"Run {run} has just ended.")
+    return Outcome(run, "done")
+
+
+def way_on(site: Site, record: Record) -> Options | str:
+    """The fewest options with which an ended run can be resumed, or why it cannot be."""
+    for expired, lost in ((False, False), (False, True), (True, False), (True, True)):
+        options = Options(rerun_lost=lost, rerun_expired=expired)
+        try:
+            resume_plan.plan(site, record, options)
+        except CannotResume as error:
+            refusal = str(error)
+        except Exception as error:
+            if is_outage(error):
+                raise
+            return f"Run {record.head.id} cannot be resumed: part of its record is damaged."
+        else:
+            return options
+    return refusal

@@ -1,0 +1,114 @@
+"""Finds the run, cause, step or task that somebody means by what they typed."""
+
+from collections.abc import Collection, Sequence
+
+from failwell.actions import browse, report
+from failwell.actions.browse import Cause
+from failwell.actions.site import Site
+from failwell.errors import FailwellError, UnknownRun
+from failwell.journal.store import TASK, key
+from failwell.model.causes import Error, cause_id
+from failwell.model.records import Record
+from failwell.model.redact import one_line, shorten
+from failwell.model.run import Run
+
+
+class NoMatch(FailwellError, LookupError):
+    """No cause or step has this id."""
+
+
+class Ambiguous(FailwellError, LookupError):
+    """What was typed fits several things."""
+
+    def __init__(self, typed: str, what: str, matches: Sequence[str]) -> None:
+        self.matches = sorted(matches)
+        some = ", ".join(self.matches[:3]) + (", ..." if len(matches) > 3 else "")
+        super().__init__(f"{_shown(typed)} fits more than one {what}: {some}. Type more of it.")
+
+
+def _shown(typed: str) -> str:
+    return repr(shorten(one_line(typed.strip()), 80))
+
+
+def _tidy(typed: str) -> str:
+    return typed.strip().strip("\"'").lower()
+
+
+def _by_prefix(typed: str, ids: Collection[str], what: str) -> str | None:
+    start = _tidy(typed)
+    exact = [one for one in ids if one.lower() == start]
+    matches = exact or [one for one in ids if start and one.lower().startswith(start)]
+    if len(matches) > 1:
+        raise Ambiguous(typed, what, matches)
+    return matches[0] if matches else None
+
+
+def run_id(site: Site, typed: str) -> str:
+    """From the id of a run, a step or a group, or from the start of one."""
+    if not _tidy(typed):
+        raise UnknownRun("The id is empty. Give the id of a run or of one of its tasks.")
+    if record := report.find(site.store, typed):
+        return record.head.id
+    for start in report.ids_of(typed):
+        found = site.store.find(start, prefix=True)
+        if len(found) > 1:
+            raise Ambiguous(typed, "run", found)
+        if found:
+            return found[0]
+    raise report.unknown(site, typed)
+
+
+def record(site: Site, typed: str) -> Record:
+    return report.require(site, run_id(site, typed))
+
+
+def cause(site: Site, typed: str) -> Cause:
+    known = {one.id: one for one in browse.causes(site)}
+    if found := _by_prefix(typed, known, "cause"):
+        return known[found]
+    raise NoMatch(
+        f"No open cause has the id {_shown(typed)}. A cause goes away once its runs have been "
+        "resumed successfully or dismissed; the list of causes has the open ones."
+    )
+
+
+def example(site: Site, of: Cause) -> Record | None:
+    """The cause's latest run, and if possible one that is not being resumed."""
+    latest = browse.runs(site, browse.Filter(cause=of.id), limit=10)
+    for run in sorted(latest, key=lambda run: run.state == "running"):
+        if found := site.store.load(run.id):
+            return found
+    return None
+
+
+def step_id(run: Run, typed: str) -> str:
+    """Among the steps that went wrong."""
+    ids = [step.id for step in run.steps if step.halts]
+    if found := _by_prefix(typed, ids, "step"):
+        return found
+    raise NoMatch(
+        f"{_shown(typed)} is not a step that went wrong in run {run.id}. "
+        f"Those are: {', '.join(ids[:5]) or 'none'}."
+    )
+
+
+def task(site: Site, typed: str) -> str:
+    """A task's full name, from that name in any case or from its last parts."""
+    name = typed.strip()
+    if site.store.tagged([key(TASK + name)], limit=1):
+        return name
+    known = {task for task, _ in browse.endings(site)}
+    wanted = _tidy(name)
+    matches = [one for one in known if f".{one.lower()}".endswith(f".{wanted}")]
+    if len(matches) > 1:
+        raise Ambiguous(typed, "task", matches)
+    return matches[0] if matches else name
+
+
+def error_of(run: Run, of: Cause) -> Error | None:
+    """The error by which a run belongs to a cause. A run can have several causes."""
+    for step in run.steps:
+        for error in (step.error, *(item.error for item in step.failed_items)):
+            if error and cause_id(of.kind, step.task, error) == of.id:
+                return error
+    return run.cause.error if run.cause else None

@@ -1,0 +1,250 @@
+"""The commands that change runs: ``resume``, ``cancel`` and ``dismiss``."""
+
+import json
+import signal
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import click
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from failwell.actions import bulk, lookup, phrases, report
+from failwell.actions.bulk import PAST, Action, Outcome
+from failwell.actions.resume_plan import Options
+from failwell.actions.site import Site
+from failwell.cli import shell
+from failwell.cli.output import Output
+from failwell.cli.shell import Problem, command_line, parsed, reworded, with_site
+from failwell.errors import UnknownRun
+from failwell.hooks.install import install
+from failwell.model.redact import one_line
+
+#: A whole cause often refuses for one reason, which a few lines are enough to tell.
+_REFUSALS_SHOWN = 10
+
+
+def _acting(command: Callable[..., None]) -> click.Command:
+    shared = (
+        click.argument("ids", metavar="[ID]...", nargs=-1),
+        click.option("--cause", metavar="ID", help="Every run of this cause."),
+        click.option("-y", "--yes", is_flag=True, help="Do not ask first."),
+        click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing."),
+        click.option(
+            "--rate", metavar="N/s", callback=parsed(bulk.rate), help="Such as 20/s or 500/m."
+        ),
+        shell.json_option,
+    )
+    for parameter in reversed(shared):
+        command = parameter(command)
+    return click.command()(command)
+
+
+def _values(pairs: Sequence[str]) -> dict[str, Any]:
+    values = {}
+    for pair in pairs:
+        step, equals, text = pair.partition("=")
+        if not equals:
+            raise ValueError(f"{pair!r} has no value. Write STEP=VALUE, or STEP=null for none.")
+        try:
+            values[step] = json.loads(text)
+        except ValueError as error:
+            if text.lstrip().startswith(("{", "[", '"')):
+                raise ValueError(f"{text!r} is not valid JSON ({error}).") from None
+            values[step] = text
+    return values
+
+
+@_acting
+@click.option("--rerun-lost", is_flag=True, help="Run lost steps, which may have done their work.")
+@click.option("--rerun-expired", is_flag=True, help="Run steps that are past their expires.")
+@click.option(
+    "--done",
+    multiple=True,
+    metavar="STEP=VALUE",
+    callback=parsed(_values),
+    help="Use this JSON or text as the step's result, and do not run it. Repeatable.",
+)
+@with_site
+def resume(
+    site: Site, rerun_lost: bool, rerun_expired: bool, done: dict[str, Any], **shared: Any
+) -> None:
+    """Run what did not succeed, and everything after it."""
+    if done:
+        if shared["cause"] or len(shared["ids"]) != 1:
+            raise Problem("--done is for the steps of one run. Give that run's id.", shell.USAGE)
+        run = report.view(site, lookup.record(site, shared["ids"][0]))
+        done = {lookup.step_id(run, step): value for step, value in done.items()}
+    _perform(site, Action("resume", Options(rerun_lost, rerun_expired, done)), **shared)
+
+
+@_acting
+@click.option("--terminate", is_flag=True, help="Also kill the steps that are running.")
+@click.option(
+    "--unseen", is_flag=True, help="The ids are complete, and no worker may have seen them yet."
+)
+@with_site
+def cancel(site: Site, terminate: bool, unseen: bool, **shared: Any) -> None:
+    """Let no further step of a run start."""
+    _perform(site, Action("cancel", terminate=terminate), unseen=unseen, **shared)
+
+
+@_acting
+@with_site
+def dismiss(site: Site, **shared: Any) -> None:
+    """Take runs off the list of causes. They can still be resumed."""
+    _perform(site, Action("dismiss"), **shared)
+
+
+def _perform(
+    site: Site,
+    action: Action,
+    *,
+    ids: Sequence[str],
+    cause: str | None,
+    yes: bool,
+    dry_run: bool,
+    rate: float | None,
+    as_json: bool,
+    unseen: bool = False,
+) -> None:
+    if bool(ids) == (cause is not None):
+        raise Problem("Give either the ids of runs, or --cause ID.", shell.USAGE)
+    install(site.app)
+    out, about = Output(), ""
+    action.dry_run, action.rate, action.unseen = dry_run, rate, unseen
+    if cause is None:
+        runs = list(dict.fromkeys(_run_id(site, action, typed) for typed in ids))
+    else:
+        found = lookup.cause(site, cause)
+        action.cause, runs = found.id, bulk.runs_of(site, found.id, action.verb)
+        about = one_line(f" of cause {found.id} ({found.type} in {found.task})")
+    many = cause is not None or len(ids) > 1
+    if many and runs and not dry_run:
+        out.aside(_intention(action, len(runs), about), "")
+        if not yes:
+            _confirm()
+    outcomes: list[Outcome] = []
+    try:
+        _work(out, site, action, runs, outcomes, many)
+    finally:
+        # Also after an outage, since some runs may have been changed by then.
+        if as_json:
+            out.json([outcome._asdict() for outcome in outcomes])
+        elif many and (outcomes or not runs):
+            out.line(_summary(action, outcomes, about))
+    if len(outcomes) < len(runs):
+        left = phrases.count(len(runs) - len(outcomes), "run")
+        raise Problem(f"Interrupted with {left} left. Repeat it to go on.", shell.INTERRUPTED)
+    if not many:
+        _report_one(out, action, outcomes[0], as_json)
+    elif any(outcome.result == "refused" for outcome in outcomes):
+        sys.exit(shell.REFUSED)
+
+
+def _run_id(site: Site, action: Action, typed: str) -> str:
+    if action.unseen and typed.strip():
+        record = report.find(site.store, typed)
+        return record.head.id if record else typed.strip()
+    try:
+        return lookup.run_id(site, typed)
+    except UnknownRun as error:
+        with suppress(lookup.NoMatch, lookup.Ambiguous):
+            found = lookup.cause(site, typed)
+            better = command_line(action.verb, "--cause", found.id)
+            raise Problem(
+                f"{found.id} is a cause, not a run. Type: {better}", shell.USAGE
+            ) from None
+        hint = " To cancel a task that is still queued, add --unseen." * (action.verb == "cancel")
+        raise Problem(f"{error}{hint}", shell.NOT_FOUND) from None
+
+
+def _intention(action: Action, number: int, about: str) -> str:
+    extras = [
+        action.options.rerun_lost and "running lost steps again",
+        action.options.rerun_expired and "running expired steps",
+        action.terminate and "killing their running steps",
+        action.rate and f"at most {action.rate:.3g} a second",
+    ]
+    details = "".join(f", {extra}" for extra in extras if extra)
+    return f"This will {action.verb} {phrases.count(number, 'run')}{about}{details}."
+
+
+def _confirm() -> None:
+    try:
+        agreed = click.confirm("Go on?", err=True)
+    except click.Abort:
+        click.echo(err=True)
+        raise Problem("Nothing was changed. Pass --yes to go on unasked.", shell.REFUSED) from None
+    if not agreed:
+        raise Problem("Nothing was changed.", shell.REFUSED)
+
+
+@contextmanager
+def _interruptible() -> Iterator[threading.Event]:
+    """The first signal lets the run in hand finish. A second acts as usual."""
+    stop = threading.Event()
+    before: dict[int, Any] = {}
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+    def handle(*_: object) -> None:
+        restore()
+        # From another thread: this one may be holding the event's lock.
+        threading.Thread(target=stop.set).start()
+
+    if threading.current_thread() is threading.main_thread():
+        before.update({n: signal.signal(n, handle) for n in (signal.SIGINT, signal.SIGTERM)})
+    try:
+        yield stop
+    finally:
+        restore()
+
+
+def _work(
+    out: Output, site: Site, action: Action, runs: list[str], outcomes: list[Outcome], many: bool
+) -> None:
+    columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    hidden = not (many and out.err.is_terminal)
+    refused = 0
+    with _interruptible() as stop, Progress(*columns, console=out.err, disable=hidden) as progress:
+        bar = progress.add_task(action.verb, total=len(runs))
+        for outcome in bulk.carry_out(site, action, runs, stop):
+            outcomes.append(outcome._replace(reason=reworded(outcome.reason)))
+            progress.advance(bar)
+            if many and outcome.result == "refused":
+                refused += 1
+                if refused <= _REFUSALS_SHOWN:
+                    out.aside(outcomes[-1].reason, "yellow")
+    if refused > _REFUSALS_SHOWN:
+        out.aside(f"And {refused - _REFUSALS_SHOWN:,} more refused. --json lists them all.")
+
+
+def _did(action: Action) -> str:
+    return f"Would {action.verb}" if action.dry_run else PAST[action.verb].capitalize()
+
+
+def _summary(action: Action, outcomes: list[Outcome], about: str) -> str:
+    if not outcomes and action.verb == "cancel":
+        return f"No run{about} is running, so there is nothing to cancel."
+    results = Counter(outcome.result for outcome in outcomes)
+    parts = [
+        f"{_did(action)} {phrases.count(results['done'], 'run')}{about}.",
+        results["skipped"] and f"Skipped {results['skipped']:,} with nothing to {action.verb} now.",
+        results["refused"] and f"{results['refused']:,} refused.",
+    ]
+    return " ".join(str(part) for part in parts if part)
+
+
+def _report_one(out: Output, action: Action, outcome: Outcome, as_json: bool) -> None:
+    if outcome.result != "done":
+        raise Problem(outcome.reason, shell.REFUSED)
+    if not as_json:
+        out.line(one_line(f"{_did(action)} run {outcome.id}."))
+        if action.verb == "resume" and not action.dry_run:
+            out.aside(f"See how it goes: {command_line('show', outcome.id)}")

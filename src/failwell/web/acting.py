@@ -1,0 +1,65 @@
+"""The buttons: resume, cancel and dismiss, for a run or a whole cause."""
+
+from flask import Blueprint, redirect, request, url_for
+from flask.typing import ResponseReturnValue
+from werkzeug.exceptions import UnprocessableEntity
+
+from failwell.actions import browse, bulk, lookup
+from failwell.actions.bulk import Action, Verb
+from failwell.actions.resume_plan import Options
+from failwell.web import pages
+from failwell.web.rendering import context, page
+
+routes = Blueprint("acting", __name__)
+
+_VERB = "<any(resume, cancel, dismiss):verb>"
+#: In seconds. A job that is this quick shows its result without a progress page first.
+_QUICK = 0.15
+
+
+def _action(verb: Verb) -> Action:
+    form = request.form
+    options = Options(bool(form.get("rerun_lost")), bool(form.get("rerun_expired")))
+    try:
+        rate = bulk.rate(typed) if (typed := form.get("rate", "").strip()) else None
+    except ValueError as error:
+        raise UnprocessableEntity(f"{error} Nothing was changed.") from None
+    return Action(verb, options, terminate=bool(form.get("terminate")), rate=rate)
+
+
+@routes.post(f"/runs/<id>/{_VERB}")
+def on_run(id: str, verb: Verb) -> ResponseReturnValue:
+    site = context().site
+    outcome = bulk.apply(site, _action(verb), lookup.run_id(site, id))
+    if outcome.result != "done":
+        return pages.run(outcome.id, refusal=outcome.reason), 409
+    return redirect(url_for("pages.run", id=outcome.id, did=verb), 303)
+
+
+@routes.post(f"/causes/<id>/{_VERB}")
+def on_cause(id: str, verb: Verb) -> ResponseReturnValue:
+    site, jobs = context()
+    action, cause = _action(verb), lookup.cause(site, id)
+    action.cause = cause.id
+    started = jobs.start(site, action, cause)
+    started.finished.wait(_QUICK)
+    return redirect(url_for(".job", id=started.id, cause=cause.id), 303)
+
+
+@routes.get("/causes/<cause>/jobs/<id>")
+def job(cause: str, id: str) -> str:
+    site, jobs = context()
+    if found := jobs.get(id):
+        # Read first, so that a page which says that it has finished has the final numbers.
+        return page("job.html", finished=found.finished.is_set(), job=found)
+    # Another process of the site has it, or had it. The journal still tells how the cause is doing.
+    left = next((one for one in browse.causes(site) if one.id == cause), None)
+    return page("job_elsewhere.html", cause=left)
+
+
+@routes.post("/causes/<cause>/jobs/<id>/stop")
+def stop(cause: str, id: str) -> ResponseReturnValue:
+    if found := context().jobs.get(id):
+        found.stop.set()
+        found.finished.wait(_QUICK)
+    return redirect(url_for(".job", id=id, cause=cause), 303)

@@ -1,0 +1,70 @@
+"""Bulk actions that outlast their request. They live in this process, and are safe to repeat."""
+
+import secrets
+import threading
+from collections import Counter
+
+from failwell.actions import bulk
+from failwell.actions.browse import Cause
+from failwell.actions.bulk import Action, Outcome
+from failwell.actions.site import Site
+
+_KEPT = 50
+_REFUSALS_KEPT = 20
+
+
+class Job:
+    def __init__(self, site: Site, action: Action, cause: Cause, runs: list[str]) -> None:
+        self.id = secrets.token_hex(8)
+        self.action, self.cause, self.total = action, cause, len(runs)
+        self.results = Counter(done=0, skipped=0, refused=0)
+        self.refusals: list[Outcome] = []
+        #: The outage that ended it early.
+        self.error = ""
+        self.stop, self.finished = threading.Event(), threading.Event()
+        threading.Thread(target=self._work, args=(site, runs), daemon=True).start()
+
+    @property
+    def handled(self) -> int:
+        return self.results.total()
+
+    def _work(self, site: Site, runs: list[str]) -> None:
+        try:
+            for outcome in bulk.carry_out(site, self.action, runs, self.stop):
+                self.results[outcome.result] += 1
+                if outcome.result == "refused" and len(self.refusals) < _REFUSALS_KEPT:
+                    self.refusals.append(outcome)
+        except Exception as error:
+            self.error = str(error) or type(error).__name__
+        finally:
+            self.finished.set()
+
+
+class Jobs:
+    def __init__(self) -> None:
+        self._jobs: dict[str, Job] = {}
+        self._lock = threading.Lock()
+
+    def get(self, id: str) -> Job | None:
+        return self._jobs.get(id)
+
+    def running(self) -> list[Job]:
+        return [job for job in list(self._jobs.values()) if not job.finished.is_set()]
+
+    def start(self, site: Site, action: Action, cause: Cause) -> Job:
+        """A second click joins the job that the first one started."""
+        with self._lock:
+            for job in self.running():
+                if (job.cause.id, job.action.verb) == (cause.id, action.verb):
+                    if not job.stop.is_set():
+                        return job
+            for old in [job for job in self._jobs.values() if job.finished.is_set()][:-_KEPT]:
+                del self._jobs[old.id]
+            job = Job(site, action, cause, bulk.runs_of(site, cause.id, action.verb))
+            self._jobs[job.id] = job
+            return job
+
+    def stop_all(self) -> None:
+        for job in self.running():
+            job.stop.set()
+            job.finished.wait(5)

@@ -1,0 +1,82 @@
+"""``/metrics``. It is read from the journal, so any one process speaks for all the workers."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from flask import Blueprint, Response, request
+from prometheus_client import CollectorRegistry, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
+
+from failwell.actions import browse
+from failwell.actions.site import Site
+from failwell.model.redact import one_line
+from failwell.web.rendering import context
+
+routes = Blueprint("metrics", __name__)
+
+#: Only the largest causes get a series each.
+_CAUSES = 100
+
+
+def _family(
+    name: str, about: str, labels: str, values: Mapping[tuple[str, ...], int]
+) -> CounterMetricFamily | GaugeMetricFamily:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"failwell_{name}", about, labels=labels.split())
+    for key, value in sorted(values.items()):
+        family.add_metric([one_line(label) for label in key], value)
+    return family
+
+
+class _Journal(Collector):
+    def __init__(self, site: Site) -> None:
+        self.site = site
+
+    def collect(self) -> Iterator[Metric]:
+        site = self.site
+        endings, causes = browse.endings(site), browse.causes(site)
+        by_kind = Counter(dict.fromkeys(browse.KINDS, 0))
+        by_kind.update(cause.kind for cause in causes)
+        yield _family(
+            "step_endings_total",
+            "Steps that have ended.",
+            "task state",
+            {(task, state): number for (task, state), number in endings.items()},
+        )
+        yield _family(
+            "lost_steps_total",
+            "Steps whose process died.",
+            "",
+            {(): sum(number for (_, state), number in endings.items() if state == "lost")},
+        )
+        yield _family(
+            "open_causes",
+            "Causes with runs that are neither resumed successfully nor dismissed.",
+            "kind",
+            {(kind,): number for kind, number in by_kind.items()},
+        )
+        yield _family(
+            "cause_runs",
+            "Runs of each of the largest open causes.",
+            "cause kind task type",
+            {(one.id, one.kind, one.task, one.type): one.runs for one in causes[:_CAUSES]},
+        )
+        yield _family(
+            "runs",
+            "Runs that the journal holds.",
+            "state",
+            {(state,): number for state, number in browse.totals(site).items()},
+        )
+        size, workers = site.store.usage().bytes, len(browse.workers(site))
+        yield _family("journal_bytes", "The journal's estimated size.", "", {(): size})
+        yield _family("workers", "Live workers with failwell.", "", {(): workers})
+
+
+@routes.get("/metrics")
+def metrics() -> Response:
+    registry = CollectorRegistry()
+    registry.register(_Journal(context().site))
+    encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+    return Response(encode(registry), content_type=content_type)

@@ -1,0 +1,98 @@
+"""What every page shares: the app's site, the templates' helpers and the error pages."""
+
+from typing import Any, NamedTuple
+
+from celery.exceptions import ImproperlyConfigured
+from flask import Flask, Response, current_app, make_response, render_template, request
+from jinja2 import StrictUndefined
+from markupsafe import Markup
+from werkzeug.exceptions import HTTPException
+
+from failwell.actions import bulk, phrases
+from failwell.actions.site import Site
+from failwell.errors import FailwellError, JournalTooNew, JournalUnavailable
+from failwell.model.redact import one_line, shorten
+from failwell.web.jobs import Jobs
+
+#: The library's messages name Python's arguments.
+_AS_CONTROLS = {
+    "Pass rerun_lost=True": "Tick “Run lost steps again”",
+    "Pass rerun_expired=True": "Tick “Run expired steps”",
+    "pass done={id: value}": "use failwell resume --done",
+    "done={id: value}": "use failwell resume --done",
+}
+
+
+class Context(NamedTuple):
+    site: Site
+    jobs: Jobs
+
+
+def context() -> Context:
+    found: Context = current_app.extensions["failwell"]
+    return found
+
+
+def page(template: str, **values: Any) -> str:
+    site, jobs = context()
+    return render_template(template, namespace=site.namespace, jobs=jobs.running(), **values)
+
+
+def reworded(message: object) -> str:
+    text = one_line(message)
+    for argument, control in _AS_CONTROLS.items():
+        text = text.replace(argument, control)
+    return text
+
+
+def _printable(value: object) -> object:
+    """Escaping stops HTML. This stops control characters, and those that UTF-8 cannot carry."""
+    if isinstance(value, str) and not isinstance(value, Markup) and not value.isprintable():
+        return phrases.lines(value)
+    return value
+
+
+def set_up(web: Flask) -> None:
+    web.jinja_options = {
+        "finalize": _printable,
+        "undefined": StrictUndefined,
+        "trim_blocks": True,
+        "lstrip_blocks": True,
+    }
+    helpers = (phrases.ago, phrases.kind, phrases.short_id, shorten, reworded)
+    web.jinja_env.filters.update({helper.__name__: helper for helper in helpers})
+    web.jinja_env.filters.update(counted=phrases.count, number="{:,}".format)
+    web.jinja_env.globals.update(took=phrases.took, PAST=bulk.PAST)
+    web.register_error_handler(HTTPException, _http_error)
+    web.register_error_handler(Exception, _error)
+
+
+def _error_page(status: int, title: str, message: object) -> Response:
+    if request.endpoint == "metrics.metrics":
+        return Response(f"{one_line(message)}\n", status, mimetype="text/plain")
+    # Whoever is turned away learns nothing about the app, and cannot load the style sheet.
+    template = "closed.html" if status in (400, 401, 403) else "error.html"
+    values = {"title": title, "message": reworded(message), "namespace": "", "jobs": ()}
+    return make_response(render_template(template, **values), status)
+
+
+def _http_error(error: HTTPException) -> Response:
+    response = _error_page(error.code or 500, error.name, error.description)
+    response.headers.extend(pair for pair in error.get_headers() if pair[0] != "Content-Type")
+    return response
+
+
+def _error(error: Exception) -> Response:
+    if isinstance(error, ImproperlyConfigured):
+        return _error_page(500, "A setting is wrong", error)
+    if isinstance(error, JournalUnavailable):
+        journal = context().site.journal
+        if journal is None or isinstance(error, JournalTooNew):
+            return _error_page(503, "There is no journal to read", error)
+        message = f"{journal.location.label} does not answer ({error}). Reload when it is back."
+        return _error_page(503, "The journal is unreachable", message)
+    if bulk.is_outage(error):
+        return _error_page(503, "A server is unreachable", error)
+    if isinstance(error, FailwellError) and isinstance(error, LookupError):
+        return _error_page(404, "Nothing has that id", error)
+    raise error
