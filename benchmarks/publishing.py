@@ -28,13 +28,13 @@ def delay(effort):
 
 
 def _trips_per_call(side, work):
-    # Kept, because a result that is collected unsubscribes at a moment of its own.
+    # A result that is collected unsubscribes at a moment of its own, so these are kept.
     results, counts = [], []
     for _ in range(work.count):
         before = side.trips
         results.append(work.make(side).delay())
         counts.append(side.trips - before)
-    return round(sum(counts[2:]) / len(counts[2:]), 1)  # The first calls connect.
+    return median(counts)
 
 
 def _time(side, work):

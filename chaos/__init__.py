@@ -1,0 +1,1 @@
+"""Workflows on real workers while workers and servers fail, and a check of what they did."""

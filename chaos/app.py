@@ -1,0 +1,41 @@
+"""What the workers import."""
+
+import json
+import os
+import sys
+
+from celery import signals
+
+from chaos import guards
+from chaos.diary import Diary
+from chaos.tasks import build
+
+about = json.loads(os.environ["CHAOS"])
+diary = Diary(about["folder"], about["worker"])
+app = build(diary, about["settings"], about["plain"])
+if about["without"]:
+    guards.GUARDS[about["without"]]()
+
+
+@signals.worker_ready.connect
+def announce(sender, **_):
+    """Celery says this at INFO, which would add two lines to the log for every task."""
+    print(f"{sender.hostname} ready.", file=sys.__stdout__, flush=True)
+
+
+# These two tell a message that the broker lost from one that was never sent.
+
+
+@signals.after_task_publish.connect
+def note_sent(headers, body, **_):
+    note_message("sent", headers["task"], headers["id"], body[1])
+
+
+@signals.task_received.connect
+def note_received(request, **_):
+    note_message("received", request.name, request.id, request.kwargs)
+
+
+def note_message(event, task, task_id, kwargs):
+    if "flow" in kwargs:
+        diary.write(event, flow=kwargs["flow"], step=kwargs.get("name", task), id=task_id)

@@ -1,0 +1,167 @@
+"""A run from start to end: publish under faults, wait, look, mend, resume, wait, look again."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from celery import states
+
+import failwell
+from chaos.faults import ServerFaults, WorkerFaults
+from chaos.tasks import canvas_of
+
+#: Workflows a second, at most.
+RATE = 40
+#: Publishing waits while this many workflows have not started, so that faults hit all of them.
+BACKLOG = 100
+#: In seconds: the shortest time over which workflows are spread, in which every fault fits.
+SHORTEST, SHORTEST_SMOKE = 100, 14
+#: In seconds: the most that one wait may take, however busy the workers still are.
+LONGEST_WAIT = 600
+
+_PROGRESS = ("start", "end", "errback", "on_end")
+
+
+class Driver:
+    def __init__(self, cluster, flows, say):
+        self.cluster, self.flows, self.say = cluster, flows, say
+        self.options, self.diary = cluster.options, cluster.diary
+        self.app = cluster.client()
+        self.accepted = []
+        self._read, self._started, self._ended = 0, set(), set()
+        self._progress = time.monotonic()
+
+    def run(self):
+        self.say(f"Publishing {len(self.flows):,} workflows under faults")
+        self._under_faults(self._publish_all)
+        self.say(f"Waiting for the {len(self.accepted):,} accepted ones to end")
+        # A message that a dead worker held comes back only after the visibility timeout.
+        self._wait(self.accepted, at_least=self.options.visibility_timeout + 2)
+        looks = {flow.number: self._look(flow) for flow in self.accepted}
+        self.diary.mend()
+        unfinished = [flow for flow in self.accepted if _needs_resume(looks[flow.number])]
+        self.say(f"Mending the causes, and resuming {len(unfinished):,}")
+        self._ended.clear()
+        resumed = [flow for flow in unfinished if self._resume(flow)]
+        self._wait(resumed)
+        for flow in resumed:
+            self._look(flow, edition=int(self.options.plain))
+
+    def _under_faults(self, work):
+        stopping, lanes = (
+            threading.Event(),
+            [WorkerFaults(self.cluster), ServerFaults(self.cluster)],
+        )
+        with ThreadPoolExecutor(len(lanes) + 1) as pool:
+            jobs = [pool.submit(lane.run, stopping) for lane in lanes]
+            jobs.append(pool.submit(self._supervise, stopping))
+            try:
+                work()
+                while not all(lane.did_every_kind for lane in lanes):
+                    if any(job.done() for job in jobs):
+                        break
+                    time.sleep(0.1)
+            finally:
+                stopping.set()
+        for job in jobs:
+            job.result()
+
+    def _supervise(self, stopping):
+        while not stopping.wait(0.5):
+            self.cluster.revive_workers()
+
+    def _publish_all(self):
+        shortest = SHORTEST_SMOKE if self.options.smoke else SHORTEST
+        interval, due = max(1 / RATE, shortest / len(self.flows)), time.monotonic()
+        for flow in self.flows:
+            # After a stall it catches up by a second at most.
+            due = max(due + interval, time.monotonic() - 1)
+            time.sleep(max(0, due - time.monotonic()))
+            while self._follow() < self.options.lease:
+                if len(self.accepted) - len(self._started) < BACKLOG:
+                    break
+                time.sleep(0.05)
+            if self._publish(flow):
+                self.accepted.append(flow)
+
+    def _publish(self, flow, edition=0):
+        since = time.time()
+        try:
+            canvas_of(self.app, flow, self.options.plain, edition).apply_async()
+        except Exception as error:
+            self.diary.write("refused", flow=flow.number, since=since, error=repr(error)[:200])
+            return False
+        self.diary.write("accepted", flow=flow.number, since=since)
+        return True
+
+    def _follow(self):
+        """Catches up with the diary, and says for how many seconds no task has done anything."""
+        new = self.diary.read()[self._read :]
+        self._read += len(new)
+        for entry in new:
+            if entry["event"] in _PROGRESS:
+                self._progress = time.monotonic()
+                (self._ended if entry["event"] == "on_end" else self._started).add(entry["flow"])
+        return time.monotonic() - self._progress
+
+    def _wait(self, flows, at_least=0):
+        """Until every handler has run, or until nothing more can be expected to happen."""
+        options, numbers = self.options, {flow.number for flow in flows}
+        patience = options.visibility_timeout + 3 * options.lease
+        self._progress = started = time.monotonic()
+        while time.monotonic() - started < LONGEST_WAIT:
+            self.cluster.revive_workers()
+            quiet, waited = self._follow(), time.monotonic() - started
+            if quiet > patience or (numbers <= self._ended and quiet > 1 and waited > at_least):
+                return
+            time.sleep(0.2)
+
+    def _look(self, flow, edition=0):
+        """Writes down what a client is told. The checker takes it as a claim, not as the truth."""
+        backend = self.app.backend
+        metas = [backend.get_task_meta(flow.task_id(name, edition), False) for name in flow.finals]
+        look = {"answers": [meta["status"] for meta in metas], "state": None, "lost": []}
+        if all(meta["status"] == states.SUCCESS for meta in metas):
+            values = [meta["result"] for meta in metas]
+            look["value"] = values if flow.is_group else values[0]
+        if run := self._report(flow):
+            lost = [step for step in run.steps if step.state == "lost"]
+            look["state"], look["report"] = run.state, _describe(run)
+            look["lost"] = [{"id": step.id, "worker": step.worker} for step in lost]
+        self.diary.write("look", flow=flow.number, **look)
+        return look
+
+    def _report(self, flow):
+        for name in () if self.options.plain else flow.steps:
+            try:
+                return failwell.report(flow.task_id(name), app=self.app)
+            except failwell.UnknownRun:
+                continue
+        return None
+
+    def _resume(self, flow):
+        """Plain Celery has no resume, so there the workflow is started again."""
+        since = time.time()
+        try:
+            if self.options.plain:
+                canvas_of(self.app, flow, True, edition=1).apply_async()
+            else:
+                failwell.resume(self._report(flow), rerun_lost=True, app=self.app)
+        except failwell.FailwellError as error:
+            self.diary.write("not-resumed", flow=flow.number, error=str(error))
+            return False
+        self.diary.write("resume", flow=flow.number, at=since)
+        return True
+
+
+def _needs_resume(look):
+    return look["state"] in ("failed", "stopped") or "value" not in look
+
+
+def _describe(run):
+    lines = [f"run {run.id} {run.state}", *run.notes]
+    for step in run.steps:
+        error = str(step.error)[:160] if step.error else ""
+        parts = [step.id, step.state, step.worker, error, *step.notes]
+        lines.append(" ".join(filter(None, parts)))
+    return lines

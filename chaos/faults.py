@@ -1,0 +1,124 @@
+"""What is done to the workers and the servers. Each fault ends by itself, and is written down."""
+
+import itertools
+import random
+import time
+from contextlib import contextmanager, suppress
+from signal import SIGCONT, SIGKILL, SIGQUIT, SIGSTOP, SIGTERM
+
+import psutil
+
+from chaos.cluster import WORKERS
+
+#: In seconds: how long a shutdown may take before the worker is killed.
+SHUTDOWN = 20
+
+
+class Lane:
+    """One fault after another. Every kind comes once, in a seeded order, before any repeats."""
+
+    kinds: tuple[str, ...]
+    smoke_kinds: tuple[str, ...]
+    #: The calm before each fault, in leases.
+    calm: tuple[float, float]
+
+    def __init__(self, cluster):
+        self.cluster, self.lease = cluster, cluster.options.lease
+        self.random = random.Random(f"{cluster.options.seed}/{type(self).__name__}")
+        self.did_every_kind = False
+
+    def run(self, stopping):
+        kinds = self.smoke_kinds if self.cluster.options.smoke else self.kinds
+        for count in itertools.count():
+            if count % len(kinds) == 0:
+                order = self.random.sample(kinds, len(kinds))
+                self.did_every_kind = count > 0
+            if stopping.wait(self.lease * self.random.uniform(*self.calm)):
+                return
+            self.inflict(order[count % len(kinds)])
+
+    def inflict(self, kind):
+        raise NotImplementedError
+
+    @contextmanager
+    def recorded(self, kind, **about):
+        about |= {"kind": kind, "since": time.time()}
+        yield about
+        self.cluster.diary.write("fault", until=time.time(), **about)
+
+
+class WorkerFaults(Lane):
+    kinds = ("kill-worker", "kill-child", "short-pause", "long-pause", "warm-stop", "cold-stop")
+    smoke_kinds = ("kill-worker", "kill-child", "long-pause")
+    calm = (0.2, 0.6)
+
+    def inflict(self, kind):
+        # Drawn first, so that what the workers happen to be doing never shifts the seeded order.
+        slot, child, aimed = (self.random.randrange(n) for n in (WORKERS, 1000, 2))
+        with self.cluster.hold(slot):
+            worker = self.cluster.workers[slot]
+            busy = self._slow_process(worker) if aimed or self.cluster.options.smoke else None
+            if kind == "kill-child":
+                self._kill_child(worker, busy, child)
+            elif kind.endswith("pause"):
+                self._pause(worker, kind)
+            else:
+                self._end(worker, kind)
+                self.cluster.replace_worker(slot)
+
+    def _slow_process(self, worker):
+        """Waits a little for the worker to start a slow step, and gives that process's id."""
+        diary, deadline = self.cluster.diary, time.monotonic() + 2
+        seen = len(diary.read())
+        while time.monotonic() < deadline:
+            time.sleep(0.01)
+            new = diary.read()[seen:]
+            seen += len(new)
+            for entry in new:
+                if entry.get("nap", 0) >= 0.2 and entry["worker"] == worker.name:
+                    return entry["pid"]
+        return None
+
+    def _kill_child(self, worker, busy, choice):
+        with suppress(psutil.NoSuchProcess):
+            children = psutil.Process(worker.pid).children()
+            if children := [one for one in children if one.pid == busy] or children:
+                child = children[choice % len(children)]
+                with self.recorded("kill-child", worker=worker.name, pid=child.pid):
+                    child.send_signal(SIGKILL)
+
+    def _pause(self, worker, kind):
+        with self.recorded(kind, worker=worker.name):
+            worker.signal(SIGSTOP, group=True)
+            time.sleep(self.lease * 0.3 if kind == "short-pause" else self.lease * 1.5 + 1.5)
+            worker.signal(SIGCONT, group=True)
+
+    def _end(self, worker, kind):
+        with self.recorded(kind, worker=worker.name) as about:
+            if kind == "kill-worker":
+                worker.kill()
+                return
+            worker.stop(SHUTDOWN, SIGTERM if kind == "warm-stop" else SIGQUIT)
+            if worker.returncode == -SIGKILL:
+                about["kind"] = "hung-stop"
+
+
+class ServerFaults(Lane):
+    kinds = ("restart-broker", "restart-journal", "cut", "freeze", "drop-replies")
+    smoke_kinds = ("cut",)
+    # The reaper waits out a lease after an outage, so a shorter calm would leave it untried.
+    calm = (1.5, 3.5)
+
+    def inflict(self, kind):
+        cluster, seconds = self.cluster, self.lease * self.random.uniform(0.1, 1.2)
+        crash = self.random.random() < 0.5
+        with self.recorded(kind):
+            if kind.startswith("restart"):
+                server = cluster.broker if kind == "restart-broker" else cluster.store
+                server.kill() if crash else server.stop()
+                time.sleep(seconds / 3)
+                server.start()
+            else:
+                getattr(cluster.proxy, kind.replace("-", "_"))()
+                time.sleep(seconds)
+                cluster.proxy.heal()

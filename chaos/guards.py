@@ -1,0 +1,30 @@
+"""Takes one of failwell's guards out of a worker, to show that the checker notices."""
+
+from dataclasses import replace
+
+from failwell.actions import reap, running
+from failwell.actions.attempt import Attempt
+
+
+def _swap(owner, name, make):
+    """Fails if the name has gone, where a plain assignment would take nothing out."""
+    setattr(owner, name, make(getattr(owner, name)))
+
+
+def reaper():
+    """Nobody ends the steps of a dead worker."""
+    _swap(reap, "reap", lambda _: lambda *args, **kwargs: None)
+
+
+def fence():
+    """A worker that was paused past its lease goes on with its workflows."""
+    _swap(Attempt, "commit", lambda _: lambda self, *args, **kwargs: not self.over)
+    _swap(Attempt, "build_claim", lambda real: lambda *a, **k: replace(real(*a, **k), sender=""))
+
+
+def claim():
+    """A message that arrives twice runs twice."""
+    _swap(running, "start", lambda real: lambda attempt, granted: real(attempt, True))
+
+
+GUARDS = {guard.__name__: guard for guard in (reaper, fence, claim)}
