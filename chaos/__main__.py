@@ -12,6 +12,7 @@ import tempfile
 import time
 from dataclasses import asdict
 from pathlib import Path
+from pprint import pformat
 
 from chaos.cluster import ROOT, Cluster, Options
 from chaos.diary import Diary
@@ -62,8 +63,13 @@ def run(options, output):
 
     with Cluster(options, folder.resolve()) as cluster:
         cluster.start()
-        Driver(cluster, flows_of(options), say).run()
-    summary = judge(folder)
+        driver = Driver(cluster, flows_of(options), say)
+        driver.run()
+        summary = judge(folder)
+        flows = {one.where.flow.number: one.where.flow for one, _ in summary.found}
+        for number, flow in flows.items():
+            if record := driver.journal_of(flow):
+                (folder / f"journal-{number}.txt").write_text(pformat(record, width=200))
     about = asdict(options) | {"seconds": round(time.monotonic() - started)} | summary.as_dict()
     (output / f"{name}.json").write_text(json.dumps(about, indent=2) + "\n")
     if summary.found and not options.plain:

@@ -8,7 +8,10 @@ from celery import states
 
 import failwell
 from chaos.faults import ServerFaults, WorkerFaults
+from chaos.history import OUTAGES
 from chaos.tasks import canvas_of
+from failwell.actions.publisher import LEASE as PUBLISHER_LEASE
+from failwell.actions.site import Site
 
 #: Workflows a second, at most.
 RATE = 40
@@ -37,6 +40,7 @@ class Driver:
         self.say(f"Waiting for the {len(self.accepted):,} accepted ones to end")
         # A message that a dead worker held comes back only after the visibility timeout.
         self._wait(self.accepted, at_least=self.options.visibility_timeout + 2)
+        self._outwait_publisher()
         looks = {flow.number: self._look(flow) for flow in self.accepted}
         self.diary.mend()
         unfinished = [flow for flow in self.accepted if _needs_resume(looks[flow.number])]
@@ -116,6 +120,20 @@ class Driver:
                 return
             time.sleep(0.2)
 
+    def _outwait_publisher(self):
+        """A group whose publisher lost the journal half-way stays open for that one's lease."""
+        entries = self.diary.read()
+        outages = [entry for entry in entries if entry.get("kind") in OUTAGES]
+        for entry in () if self.options.plain else list(entries):
+            if entry["event"] != "accepted" or len(self.flows[entry["flow"]].firsts) < 2:
+                continue
+            for outage in outages:
+                if entry["since"] <= outage["until"] and outage["since"] <= entry["at"]:
+                    deadline = outage["until"] + PUBLISHER_LEASE + 2 * self.options.lease
+                    while entry["flow"] not in self._ended and time.time() < deadline:
+                        time.sleep(0.2)
+                        self._follow()
+
     def _look(self, flow, edition=0):
         """Writes down what a client is told. The checker takes it as a claim, not as the truth."""
         backend = self.app.backend
@@ -139,6 +157,11 @@ class Driver:
                 continue
         return None
 
+    def journal_of(self, flow):
+        """The journal's own record, for whoever debugs a violation."""
+        run = self._report(flow)
+        return run and Site.of(self.app).store.load(run.id)
+
     def _resume(self, flow):
         """Plain Celery has no resume, so there the workflow is started again."""
         since = time.time()
@@ -146,9 +169,11 @@ class Driver:
             if self.options.plain:
                 canvas_of(self.app, flow, True, edition=1).apply_async()
             else:
-                failwell.resume(self._report(flow), rerun_lost=True, app=self.app)
-        except failwell.FailwellError as error:
-            self.diary.write("not-resumed", flow=flow.number, error=str(error))
+                failwell.resume(
+                    self._report(flow) or flow.task_id("a"), rerun_lost=True, app=self.app
+                )
+        except Exception as error:
+            self.diary.write("not-resumed", flow=flow.number, error=repr(error))
             return False
         self.diary.write("resume", flow=flow.number, at=since)
         return True

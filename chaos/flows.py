@@ -52,6 +52,10 @@ class Flow:
     def is_group(self):
         return isinstance(self.tree, list) and self.tree[0] == "group"
 
+    @property
+    def firsts(self):
+        return [name for name, step in self.steps.items() if not step.after]
+
     def task_id(self, name, edition=0):
         return task_id(self.number, self.steps[name].heir_of or name, edition)
 

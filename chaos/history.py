@@ -1,5 +1,7 @@
 """The diary, arranged for the checker: by workflow, by process, and the faults."""
 
+import math
+from bisect import bisect
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -42,6 +44,11 @@ class Pass:
             found[(reached or names or [claim["id"]])[-1]] = claim["worker"]
         return found
 
+    def sendings(self, step):
+        """The harness sends a workflow's first steps, and workers send the others."""
+        published = self.of("accepted") if step in self.flow.firsts else []
+        return published + self.of("sent", step)
+
     def end_of(self, start):
         """The entry with which this attempt's body ended, unless it was cut short."""
         ends = self.of("end", start["step"])
@@ -76,10 +83,21 @@ class History:
             if kinds is None or fault["kind"] in kinds
         ]
 
-    def struck(self, entry):
+    def next_delivery(self, after):
+        """When a message that was sent after this moment first reached a worker."""
+        sent = set()
+        for entry in self.entries[bisect(self.entries, after, key=lambda one: one["at"]) :]:
+            if entry["event"] == "sent":
+                sent.add((entry["flow"], entry["step"]))
+            elif entry["event"] == "received" and (entry["flow"], entry["step"]) in sent:
+                return entry["at"]
+        return self.entries[-1]["at"]
+
+    def struck(self, entry, within=math.inf):
         """Whether a fatal fault hit the process that wrote an entry before it began other work."""
         begun = self._tasks_begun[entry["worker"], entry["pid"]]
-        moved_on = next((at for at in begun if at > entry["at"]), float("inf"))
+        moved_on = next((at for at in begun if at > entry["at"]), math.inf)
+        moved_on = min(moved_on, entry["at"] + within)
         return any(
             fault["worker"] == entry["worker"] and fault.get("pid", entry["pid"]) == entry["pid"]
             for fault in self.faults_between(entry["at"], moved_on, FATAL)

@@ -1,0 +1,258 @@
+"""The chaos checker on made-up diaries: it must see each broken promise, and excuse few."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+# The chaos package is not installed: it lives beside the tests.
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+
+from chaos.cluster import Options
+from chaos.flows import Flow, Step, compute, generate
+from chaos.history import History
+from chaos.summary import Summary
+
+A = compute("a", None)
+B = compute("b", A)
+
+
+class Story:
+    """Writes the diary of one workflow, a tenth of a second between entries."""
+
+    def __init__(self, tree=None, **options):
+        self.flow = Flow(0, tree or ["chain", Step("a"), Step("b")])
+        self.options, self.entries, self.now = Options(**options), [], 100.0
+        self.add("accepted", since=self.now)
+
+    def add(self, event, **fields):
+        self.now += 0.1
+        self.entries.append({"at": self.now, "event": event, "flow": 0, **fields})
+        return self
+
+    def later(self, seconds=60):
+        self.now += seconds
+        return self
+
+    def by(self, event, worker="one", pid=1, **fields):
+        return self.add(event, worker=worker, pid=pid, **fields)
+
+    def start(self, name, redelivered=False, **fields):
+        self.by("received", step=name, worker=fields.get("worker", "one"))
+        fields = {"input": self.flow.inputs[name], "retries": 0} | fields
+        return self.by("start", step=name, redelivered=redelivered, **fields)
+
+    def end(self, name, outcome="ok"):
+        return self.by("end", step=name, outcome=outcome)
+
+    def ran(self, name, outcome="ok", **fields):
+        return self.start(name, **fields).end(name, outcome)
+
+    def sent(self, name):
+        return self.by("sent", step=name, since=self.now)
+
+    def errback(self, name="a"):
+        return self.by("errback", id=f"w0-{name}")
+
+    def on_end(self, state, redelivered=False):
+        return self.by("on_end", state=state, redelivered=redelivered)
+
+    def fault(self, kind, **fields):
+        self.add("fault", kind=kind, since=self.now + 0.05, until=self.now + 0.1, **fields)
+        del self.entries[-1]["flow"]
+        return self
+
+    def look(self, state, answer, lost=(), **fields):
+        lost = [{"id": f"w0-{name}", "worker": "one"} for name in lost]
+        return self.add("look", state=state, answers=[answer], lost=lost, **fields)
+
+    def succeeds(self):
+        return self.on_end("succeeded").look("succeeded", "SUCCESS", value=self.flow.value)
+
+    def fails(self, lost=()):
+        return self.on_end("failed").look("failed", "FAILURE", lost)
+
+    def resumed(self, *names):
+        self.add("resume")
+        for name in names:
+            self.ran(name)
+        return self.succeeds()
+
+    def summary(self):
+        return Summary(History([self.flow], self.entries, self.options))
+
+    def found(self):
+        return {(one.rule, limit) for one, limit in self.summary().found}
+
+
+def broken(*rules):
+    return {(rule, None) for rule in rules}
+
+
+def test_a_seed_decides_the_workflows():
+    assert generate(1, 50) == generate(1, 50) != generate(2, 50)
+    assert generate(1, 50)[:20] == generate(1, 20)
+
+
+def test_a_flow_knows_its_inputs_order_and_value():
+    flow = Flow(0, ["chain", Step("a"), ["chord", Step("b"), Step("c", "allowed"), Step("d")]])
+    assert flow.inputs == {"a": None, "b": A, "c": A, "d": [B, "default"]}
+    assert flow.steps["d"].after == ("b", "c")
+    assert flow.value == compute("d", [B, "default"])
+
+
+def test_kept_promises_pass():
+    assert not Story().ran("a").ran("b").succeeds().found()
+    assert not Story().ran("a").ran("b", "fails").errback().fails().resumed("b").found()
+
+
+@pytest.mark.parametrize(("state", "answer"), [("running", "FAILURE"), ("failed", "PENDING")])
+def test_a_workflow_must_end_for_report_and_for_get(state, answer):
+    story = Story().ran("a", "fails").errback().look(state, answer).resumed("a", "b")
+    assert story.found() == broken("unended")
+
+
+def test_a_wrong_value():
+    story = Story().ran("a").ran("b").on_end("succeeded").look("succeeded", "SUCCESS", value=7)
+    assert story.found() == broken("value")
+
+
+def test_a_success_that_no_task_recorded():
+    assert Story().ran("a").succeeds().found() == broken("value")
+
+
+def test_a_wrong_input():
+    assert Story().ran("a").ran("b", input=7).succeeds().found() == broken("order")
+
+
+def test_a_step_after_a_failed_one():
+    story = Story().ran("a", "fails").errback().ran("b").fails().resumed("a")
+    assert story.found() == broken("order")
+
+
+def test_a_paused_worker_that_goes_on():
+    story = Story().start("a").fault("long-pause", worker="one").errback().end("a").ran("b")
+    assert story.fails(lost="a").resumed("a").found() == broken("order")
+
+
+def test_a_resume_that_repeats_a_success():
+    story = Story().ran("a").ran("b", "fails").errback().fails().resumed("a", "b")
+    assert story.found() == broken("repeat")
+
+
+def test_a_lost_step_may_be_resumed_although_its_body_had_finished():
+    story = Story().ran("a").fault("kill-worker", worker="one").errback().fails(lost="a")
+    assert not story.resumed("a", "b").found()
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("redelivered", [False, True])
+def test_only_a_redelivered_acks_late_step_may_run_twice(late, redelivered):
+    story = Story(Step("a", acks_late=late)).ran("a").ran("a", redelivered=redelivered).succeeds()
+    assert story.found() == (set() if late and redelivered else broken("repeat"))
+
+
+@pytest.mark.parametrize(("calls", "rule"), [(0, "errback-missing"), (2, "errback-extra")])
+def test_a_failure_has_one_errback(calls, rule):
+    story = Story().ran("a", "fails")
+    for _ in range(calls):
+        story.errback()
+    assert story.fails().resumed("a", "b").found() == broken(rule)
+
+
+def test_a_stop_has_no_errback():
+    story = Story().ran("a", "stops").errback().on_end("stopped").look("stopped", "REVOKED")
+    assert story.resumed("a", "b").found() == broken("errback-extra")
+
+
+def test_a_group_has_one_errback_for_each_failed_member():
+    def found(*errbacks):
+        story = Story(["group", Step("a"), Step("b")]).ran("a", "fails").ran("b", "fails")
+        for name in errbacks:
+            story.errback(name)
+        return story.fails().resumed("a", "b").found()
+
+    assert not found("a", "b")
+    assert found("a", "a") == broken("errback-extra", "errback-missing")
+
+
+def test_the_handler_runs_once_at_the_end_with_the_right_state():
+    def ends(story):
+        return story.look("succeeded", "SUCCESS", value=B).found()
+
+    assert ends(Story().ran("a").ran("b")) == broken("on-end-missing")
+    assert ends(Story().ran("a").ran("b").on_end("stopped")) == broken("on-end-wrong")
+    assert ends(Story().ran("a").on_end("succeeded").ran("b")) == broken("on-end-wrong")
+    twice = Story().ran("a").ran("b").on_end("succeeded").on_end("succeeded")
+    assert ends(twice) == broken("on-end-extra")
+
+
+@pytest.mark.parametrize(
+    ("fault", "victim", "explained"),
+    [
+        ("kill-worker", {"worker": "one"}, True),
+        ("kill-child", {"worker": "one", "pid": 1}, True),
+        ("long-pause", {"worker": "one"}, True),
+        ("kill-worker", {"worker": "two"}, False),
+        ("kill-child", {"worker": "one", "pid": 2}, False),
+        ("short-pause", {"worker": "one"}, False),
+        ("warm-stop", {"worker": "one"}, False),
+        ("cut", {}, False),
+    ],
+)
+def test_a_lost_step_needs_a_fault_on_its_own_process(fault, victim, explained):
+    story = Story().start("a").fault(fault, **victim).errback().fails(lost="a").resumed("a", "b")
+    assert story.found() == (set() if explained else broken("lost-alive"))
+
+
+def test_a_kill_does_not_explain_a_step_that_its_process_had_left_behind():
+    story = Story().ran("a").by("start", flow=1).fault("kill-worker", worker="one")
+    assert story.errback().fails(lost="a").resumed("a", "b").found() == broken("lost-alive")
+
+
+@pytest.mark.parametrize(
+    ("redelivered", "since_outage", "limit"),
+    [(True, 0, "redelivered-without-journal"), (False, 0, None), (True, 60, None)],
+)
+def test_an_outage_excuses_only_a_redelivery_within_it(redelivered, since_outage, limit):
+    story = Story(Step("a")).ran("a").later().fault("cut").later(since_outage)
+    assert story.ran("a", redelivered=redelivered).succeeds().found() == {("repeat", limit)}
+
+
+@pytest.mark.parametrize(("pid", "limit"), [(1, "handler-killed"), (2, None)])
+def test_a_second_errback_needs_the_death_of_the_first_ones_process(pid, limit):
+    story = Story().ran("a", "fails").errback().fault("kill-child", worker="one", pid=pid)
+    assert story.errback().fails().resumed("a", "b").found() == {("errback-extra", limit)}
+
+
+def test_the_broker_is_blamed_only_for_a_message_that_it_held_during_a_fault():
+    def limits(story):
+        return {limit for _, limit in story.look("running", "PENDING").found()}
+
+    def kill(story):
+        return story.fault("kill-worker", worker="two")
+
+    assert limits(kill(Story().ran("a").sent("b"))) == {"broker-lost-message"}
+    assert limits(kill(Story(setup="rabbitmq").ran("a").sent("b"))) == {None}
+    assert limits(kill(Story().ran("a"))) == {None}, "never sent"
+    assert limits(kill(Story().ran("a").sent("b").by("received", step="b"))) == {None}
+    assert limits(Story().ran("a").sent("b")) == {None}, "no fault"
+    overtaken = Story().ran("a").sent("b").by("sent", flow=1, step="a")
+    assert limits(kill(overtaken.by("received", flow=1, step="a").later())) == {None}
+
+
+@pytest.mark.parametrize(("since_outage", "limit"), [(0, "published-without-journal"), (60, None)])
+def test_a_group_may_end_early_only_if_it_was_published_in_an_outage(since_outage, limit):
+    story = Story(["group", Step("a"), Step("b")]).fault("cut").later(since_outage)
+    story.entries.pop(0)
+    story.add("accepted", since=story.now).ran("a").on_end("succeeded").ran("b")
+    story.look("succeeded", "SUCCESS", value=story.flow.value)
+    assert story.found() == {("on-end-wrong", limit)}
+
+
+def test_a_violations_story_has_the_ids_the_report_and_the_faults():
+    story = Story().start("a").fault("cut").errback().on_end("failed")
+    story.look("failed", "FAILURE", lost="a", report=["w0-a lost one"]).resumed("a", "b")
+    [text] = story.summary().stories()
+    for part in ("Workflow 0: chain(a, b)", "lost-alive", "kind=cut", "w0-a lost one"):
+        assert part in text
