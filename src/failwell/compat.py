@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import celery
@@ -40,6 +41,16 @@ def importable(module: str) -> bool:
 def unproxied(app: Any) -> Any:
     """The app behind ``celery.current_app``."""
     return app._get_current_object() if isinstance(app, Proxy) else app
+
+
+@contextmanager
+def as_current(app: Any) -> Iterator[None]:
+    """Celery binds the signatures inside a decoded canvas to the current app, whichever that is."""
+    before, _state._tls.current_app = _state._tls.current_app, app
+    try:
+        yield
+    finally:
+        _state._tls.current_app = before
 
 
 def registry(app: Any) -> Any:

@@ -6,6 +6,8 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
+
 import failwell
 from lab.diary import Diary
 from lab.tasks import build
@@ -38,14 +40,34 @@ class Lab(ExitStack):
     def new_app(self, install=True, name="lab", **settings):
         """As another process would have it: it shares nothing with the one that published."""
         app = build(self.folder, self.settings | settings, install, name)
+        if sessions := getattr(app.backend, "session_manager", None):
+            # Outside a pool process Celery makes a new engine for every query, which is slow.
+            sessions.forked = True
         self.callback(close, app)
         return app
 
-    def worker(self, install=True, settings=None, **options):
-        lab = {"folder": str(self.folder), "settings": self.settings | (settings or {})}
+    def environment(self, settings=None, install=True):
+        """For a process that imports ``lab.app``."""
+        settings = self.settings | {"lab_is_worker": True} | (settings or {})
+        lab = {"folder": str(self.folder), "settings": settings, "install": install}
+        tests = str(Path(__file__).parent.parent)
         # Its own temporary folder, so that the writes it puts by are thrown away with the lab.
-        env = {"LAB": json.dumps(lab | {"install": install}), "TMPDIR": str(self.folder)}
+        return {"LAB": json.dumps(lab), "TMPDIR": str(self.folder), "PYTHONPATH": tests}
+
+    def worker(self, install=True, settings=None, **options):
+        env = self.environment(settings, install)
         return self.enter_context(Worker("lab.app", env=env, **options))
+
+    @staticmethod
+    def processes(worker):
+        return {child.pid for child in psutil.Process(worker.pid).children()}
+
+    def redeliver(self):
+        """What a Redis broker does once the visibility timeout has passed."""
+        with self.app.connection(transport_options={"visibility_timeout": 0.001}) as connection:
+            channel = connection.default_channel
+            channel.client.delete(channel.unacked_mutex_key)
+            channel.qos.restore_visible(interval=1, num=100)
 
     def case(self, label="case"):
         return Case(self, f"{label}{next(self._cases)}")

@@ -1,5 +1,6 @@
 """The lab's app. A step's value spells out the steps and values that led to it."""
 
+import asyncio
 import ctypes
 import logging
 import os
@@ -7,7 +8,7 @@ import signal
 import sys
 import time
 
-from celery import Celery, Task
+from celery import Celery, Task, shared_task
 from celery.exceptions import Ignore, Reject
 
 import failwell
@@ -88,6 +89,9 @@ FAULTS = {
     "swallow_retry": lambda task, _: swallow_retry(task),
     "stored_failure": lambda task, _: store_then_ignore(task, "FAILURE", {"reason": "x"}),
     "stored_success": lambda task, _: store_then_ignore(task, "SUCCESS", "by hand"),
+    "cancelled_error": lambda task, _: throw(asyncio.CancelledError()),
+    "retry_and_go_on": lambda task, _: task.request.retries or task.retry(countdown=0, throw=False),
+    "add_member": lambda task, arguments: task.add_to_chord(task.s(name="extra", **arguments)),
     "pass_chain_on": pass_chain_on,
     "hold_gil": lambda task, arguments: ctypes.PyDLL(None).sleep(arguments["seconds"]),
 }
@@ -124,7 +128,6 @@ def add_tasks(app, diary):
             priority=route.get("priority"),
             headers=request.headers,
             stamps=request.stamps,
-            content_type=(request.properties or {}).get("content_type"),
         )
         if gate:
             diary.wait_until_set(case, gate)
@@ -147,6 +150,36 @@ def add_tasks(app, diary):
     variant("retry_if_lost", retry_on_worker_lost=True, default_retry_delay=0)
     variant("unsaved", resumable=False)
     variant("silent", ignore_result=True)
+
+    class ClassBased(Task):
+        name, stop_on, run = "lab.class_based", AccessRevoked, step
+
+        def before_start(self, task_id, args, kwargs):
+            if kwargs.get("refuse"):
+                give_up()
+
+    app.register_task(ClassBased)
+    if app.conf.get("lab_is_worker"):
+        # Only there, since a shared task goes to every app in its process.
+        shared_task(step, name="lab.shared", bind=True, stop_on=[AccessRevoked])
+
+    def add(x, y):
+        return x + y
+
+    def div(x, y):
+        return x / y
+
+    def call(**kwargs):
+        try:
+            app.tasks["lab.step"](**kwargs)
+        except Exception:
+            return "swallowed"
+
+    def wrapped(*, case):
+        try:
+            sys.exit(1)
+        except SystemExit:
+            return
 
     def narrow(*, case, name, missing):
         return name
@@ -180,7 +213,7 @@ def add_tasks(app, diary):
     task("narrow", narrow, typing=True)
     task("replace", replace, bind=True)
     task("bound_errback", bound_errback, bind=True)
-    for function in (errback, id_errback, ended, login, spawn):
+    for function in (add, div, call, wrapped, errback, id_errback, ended, login, spawn):
         task(function.__name__, function)
     loops.add_tasks(task, diary)
 

@@ -216,7 +216,9 @@ class Attempt(Parent):
 
     def seize(self, take_from: str | None = None) -> bool:
         journal, (run, token, turn, *_) = self.journal, self.ticket
-        verdict = journal and journal.ask(
+        if journal is None:
+            return True
+        verdict = journal.ask(
             lambda store: store.seize(run, token, turn, self.holder, self.site.lease, take_from)
         )
         if verdict and self.verdict is not None:

@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from failwell import compat
 from failwell.actions import endings, reap, report, results, settle
 from failwell.actions.site import Site
 from failwell.journal.store import Change
@@ -29,7 +30,8 @@ def cancel(site: Site, reference: Any, terminate: bool = False) -> bool:
     for step in steps:
         if step.state == "pending":
             results.store_by_id(site, step.id, step.task, ending.state, ending.error)
-    _end_waiting(site, record)
+    with compat.as_current(site.app):
+        _end_waiting(site, record)
     if terminate and (running := [step.id for step in steps if step.state == "running"]):
         site.app.control.revoke(running, terminate=True)
     return True

@@ -53,7 +53,7 @@ def _is_bound_handler(site: Site, errback: Sig) -> bool:
 
 
 def leave_to_outer_chord(site: Site, body: Sig) -> None:
-    """Celery copies a chord's errback to the chords in its header, so a failure would call it twice.
+    """Celery copies a chord's errback to the chords in its header, so it would run twice.
 
     This takes the copies off an inner chord's body.
     """

@@ -7,7 +7,7 @@ from typing import Any
 
 from kombu.exceptions import EncodeError
 
-from failwell import signals
+from failwell import compat, signals
 from failwell.actions import endings, results
 from failwell.actions.sending import Sender, sending_as
 from failwell.actions.site import Site, logger
@@ -116,7 +116,8 @@ def send_handlers(site: Site, store: Store, record: Record) -> None:
         for name, handler in _handlers(record, summary.get("state", "")).items():
             try:
                 signature = unpack_value(base64.b64decode(handler["signature"]), site.accept)
-                with sending_as(Sender(site, parent=run_id, seed=(run_id, ending, name))):
+                sender = Sender(site, parent=run_id, seed=(run_id, ending, name))
+                with sending_as(sender), compat.as_current(site.app):
                     site.app.signature(signature).apply_async((summary,))
             except Exception as error:
                 if endings.is_outage(error):

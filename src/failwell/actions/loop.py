@@ -21,6 +21,7 @@ from failwell.actions.site import Site, logger
 from failwell.actions.tally import Tally
 from failwell.errors import TooManyFailures
 from failwell.model import causes
+from failwell.model.exceptions import message_of
 from failwell.model.limit import Limit
 from failwell.model.redact import Redactor, one_line, shorten
 from failwell.model.ticket import digest
@@ -243,7 +244,7 @@ class Loop(Generic[T]):
             cause,
             lambda: causes.describe(error, home, redactor, trace=causes.format_traceback(error)),
         )
-        text = shorten(redactor.scrub(causes.message_of(error)), causes.MESSAGE_LENGTH)
+        text = shorten(redactor.scrub(message_of(error)), causes.MESSAGE_LENGTH)
         # Only the first of a cause is an error, so that alerting on errors gives one alert.
         logger.log(
             logging.ERROR if first else logging.WARNING,

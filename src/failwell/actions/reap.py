@@ -87,7 +87,7 @@ def interrupt(attempt: Attempt, ending: Ending) -> bool:
     if attempt.over or not attempt.claim(keep=False):
         attempt.over = True
         return False
-    record = journal and journal.ask(lambda store: store.load(attempt.ticket.run))
+    record = journal.ask(lambda store: store.load(attempt.ticket.run)) if journal else None
     try:
         if had_succeeded(attempt, record):
             return False

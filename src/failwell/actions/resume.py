@@ -61,7 +61,7 @@ def _decide(site: Site, record: Record, plan: Plan) -> dict[str, Any]:
     count = run.resumes + 1
     name, holder = f"resume{count}", f"{fresh()}.0"
     bad = [step for step in run.steps if step.state != "succeeded" and not plan.redo]
-    job = {
+    job: dict[str, Any] = {
         "token": name,
         "turns": {token: record.tokens[token].turn + 1 for token in plan.tokens},
         "forget": [(step.id, step.task) for step in bad],
@@ -130,7 +130,7 @@ class _Job:
 
     def carry_out(self, producer: Any) -> None:
         try:
-            with sending_as(None):
+            with sending_as(None), compat.as_current(self.site.app):
                 if not self.job.get("prepared"):
                     self._prepare()
                 for token, turn in self.job["turns"].items():
@@ -209,7 +209,8 @@ class _Job:
 
 def republish(site: Site, producer: Any, message: Message, ticket: Ticket) -> None:
     """Sends a saved message again, byte for byte, to where it first went."""
-    app, headers = site.app, message.headers | {"retries": 0}
+    app = site.app
+    headers: dict[str, Any] = message.headers | {"retries": 0}
     expiration = None
     for name in ("eta", "expires"):
         ahead = (moment(headers.get(name)) or 0) - time.time()

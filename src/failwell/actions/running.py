@@ -25,6 +25,7 @@ from failwell.actions.site import Site, logger
 from failwell.errors import Stop, TaskExited
 from failwell.journal.store import RELEASED
 from failwell.model import canvas, causes, records
+from failwell.model.exceptions import message_of
 from failwell.model.marks import Scope
 from failwell.model.redact import Redactor, one_line, shorten
 from failwell.settings import BEATS_PER_LEASE
@@ -109,9 +110,9 @@ def _too_many_crashes(attempt: Attempt) -> int:
 def _scope_to_skip(attempt: Attempt) -> Scope | None:
     ticket, journal = attempt.ticket, attempt.site.journal
     entered = [scope for scope in attempt.scopes if not scope.first]
-    record = (
-        entered and ticket.join and journal and journal.ask(lambda store: store.load(ticket.run))
-    )
+    record = None
+    if entered and ticket.join and journal:
+        record = journal.ask(lambda store: store.load(ticket.run))
     for scope in reversed(entered):
         tripped = record and f"{records.TRIPPED}{ticket.join}:{scope.id}" in record.fields
         if tripped or scope.id == ticket.skip:
@@ -156,7 +157,7 @@ def as_stop(site: Site, task: Any, error: BaseException) -> Stop | None:
         return error
     if is_celerys(error) or not isinstance(error, site.stop_on(task)):
         return None
-    name, text = type(error).__name__, causes.message_of(error)
+    name, text = type(error).__name__, message_of(error)
     if isinstance(error, SystemExit):
         stop = _Declared(text if isinstance(error.code, str) else f"{name}({text})")
     else:
@@ -301,7 +302,7 @@ def ignored(attempt: Attempt, error: BaseException) -> None:
     elif state == states.REVOKED:
         settle.settle(attempt, replace(endings.revoked(str(result)), store_own=False))
     else:
-        reason = causes.message_of(error) or f"{attempt.name} raised {type(error).__name__}"
+        reason = message_of(error) or f"{attempt.name} raised {type(error).__name__}"
         settle.settle(attempt, replace(endings.stopped(reason, error), store_own=False))
 
 

@@ -71,7 +71,7 @@ class Site:
     @cached_property
     def journal(self) -> Journal | None:
         location = locate(self.app, self.settings)
-        return location and Journal(location, self.namespace)
+        return Journal(location, self.namespace) if location else None
 
     @property
     def store(self) -> Store:

@@ -44,7 +44,7 @@ class Upkeep:
                 prune.prune(site, store)
 
     def _reap(self, trusted: Callable[[], bool]) -> None:
-        site, store = self.site, self.site.store
+        store = self.site.store
         by_run: dict[str, list[Stranded]] = defaultdict(list)
         found = store.stranded(10 * BATCH) if trusted() else []
         if not trusted():
@@ -60,7 +60,7 @@ class Upkeep:
                         self._reap_one(record, stranded)
 
     def _leave(self, record: Record, stranded: Stranded) -> bool:
-        """A worker that has the task gets the first go, since it also has its errbacks and hooks."""
+        """A worker that has the task goes first, since it also has its errbacks and hooks."""
         if stranded.token not in record.tokens:
             return True
         row = record.row(stranded.token)

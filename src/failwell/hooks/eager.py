@@ -1,4 +1,4 @@
-"""Stops, ``allow_failure`` and ``on_end`` for ``.apply()`` and eager mode, which have no journal."""
+"""Stops, ``allow_failure`` and ``on_end`` for ``.apply()`` and eager mode, with no journal."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator

@@ -14,4 +14,5 @@ def mixed(mixin: type, base: type) -> type:
 
 
 def mix_into(instance: Any, mixin: type) -> None:
-    instance.__class__ = mixed(mixin, type(instance))
+    kind: type = type(instance)
+    instance.__class__ = mixed(mixin, kind)

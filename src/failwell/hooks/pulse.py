@@ -43,7 +43,7 @@ class Pulse:
     def spawn_helper(self) -> "subprocess.Popen[bytes]":
         """It ends when its standard input closes, as it does however the worker dies."""
         start = "from failwell.hooks.pulse import serve; serve()"
-        path = os.pathsep.join(filter(None, [*sys.path, os.getcwd()]))
+        path = os.pathsep.join(filter(None, [*sys.path, str(Path.cwd())]))
         data = pickle.dumps(self)
         helper = subprocess.Popen(
             [sys.executable, "-c", start],

@@ -72,6 +72,7 @@ class RequestHooks:
     send_event: Any
 
     _failwell_attempt: Attempt | None = None
+    _failwell_delivery: tuple[Any, str, Any]
     _failwell_requeued = False
     #: The journal knows that this worker has the message.
     failwell_noted = False

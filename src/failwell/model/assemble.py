@@ -256,6 +256,8 @@ class _Assembler:
             state = run_state(head.state)
         except ValueError:
             state, record.damaged = verdict, True
+        # Dismissing a run updates it, so it notes when the run had ended.
+        ended = record.get("dismissed").get("ended")
         if record.damaged:
             self.gaps.append("Part of this run's record is damaged.")
         notes = [f"This report has gaps. {gap}" for gap in dict.fromkeys(self.gaps)]
@@ -268,10 +270,10 @@ class _Assembler:
             cause=min(culprits, key=_ended, default=None),
             tree=tree,
             started=when(head.created) or datetime.now(timezone.utc),
-            ended=None if self.running else when(head.updated),
+            ended=None if self.running else when(ended if isinstance(ended, int) else head.updated),
             parent=record.fields.get("parent"),
             resumes=resumes if isinstance(resumes, int) else 0,
-            dismissed="dismissed" in record.fields,
+            dismissed="dismissed" in record.fields and not self.running,
             gaps=bool(self.gaps),
             notes=notes,
         )

@@ -67,7 +67,7 @@ def describe(
     trace: str | None = None,
     **overrides: Any,
 ) -> Error:
-    found = {
+    found: dict[str, Any] = {
         "type": type(error).__name__,
         "message": message_of(error),
         "traceback": trace and _keep_ends(redactor.scrub(_keep_ends(trace, 10 * TRACEBACK_LENGTH))),

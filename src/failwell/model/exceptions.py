@@ -100,7 +100,7 @@ def _instance(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException
     # Its __init__ takes other arguments than it passes on.
     with suppress(Exception):
         builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins")
-        error = builtin.__new__(kind, *args)  # type: ignore[assignment]
+        error = builtin.__new__(kind, *args)
         error.args = args
         return error
     return None

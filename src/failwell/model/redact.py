@@ -18,7 +18,8 @@ _AS_A_WORD = "pass|pwd|pw|auth|otp|pin|jwt|bearer|dsn|cvv|ssn|signature|creds"
 _SECRET_NAME = re.compile(f"{_ANYWHERE}|(?<![a-z])(?:{_AS_A_WORD})(?![a-z])")
 _URL_PASSWORD = re.compile(r"(://[^/\s:@]{0,256}:)([^\s/]{1,512})(?=@)")
 _ASSIGNED = re.compile(
-    rf"""((?:{_ANYWHERE})\w{{0,20}}(?:=|["']\s?:\s?)["']?)([^\s&,;'"(){{}}]+)|(bearer )([\w.~+/=-]{{8,}})""",
+    rf"""((?:{_ANYWHERE})\w{{0,20}}(?:=|["']\s?:\s?)["']?)([^\s&,;'"(){{}}]+)"""
+    r"|(bearer )([\w.~+/=-]{8,})",
     re.IGNORECASE,
 )
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -128,7 +129,8 @@ class Redactor:
             return repr(shorten(self.scrub(value[:1000]), 60))
         if depth < 3 and isinstance(value, Mapping):
             items = [
-                f"{self._show(key, 3)}: {MASK if self.is_secret(key) else self._show(item, depth + 1)}"
+                f"{self._show(key, 3)}: "
+                + (MASK if self.is_secret(key) else self._show(item, depth + 1))
                 for key, item in islice(value.items(), 5)
             ]
             return "{" + _some(items, len(value)) + "}"

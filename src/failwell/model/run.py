@@ -179,7 +179,8 @@ def _item(item: Step | Fork) -> list[str]:
 
 
 def _step(step: Step) -> list[str]:
-    line = f"{step.task}({step.arguments}) {step.state}" + (", allowed" if step.allowed else "")
+    call = f"{step.task}({step.arguments})" if step.arguments else step.task
+    line = f"{call} {step.state}" + (", allowed" if step.allowed else "")
     if step.error:
         line += f": {shorten(str(step.error), 200)}"
     items = [f"item {item.key}: {shorten(str(item.error), 200)}" for item in step.failed_items[:5]]

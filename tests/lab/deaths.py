@@ -1,0 +1,31 @@
+"""Kills this process at a moment too short to hit from outside."""
+
+import os
+import signal
+
+from celery.canvas import Signature
+
+from failwell.actions import finish, resume
+from failwell.actions.attempt import Attempt
+
+#: What to watch, and whether it gets to run first.
+MOMENTS = {
+    "before closing": (Attempt, "close", False),
+    "before finishing": (finish, "finish", False),
+    "before sending": (finish, "send_handlers", False),
+    "after sending": (Signature, "apply_async", True),
+    "before preparing": (resume._Job, "_prepare", False),
+    "after one message": (resume, "republish", True),
+}
+
+
+def die_at(moment):
+    owner, name, runs_first = MOMENTS[moment]
+    real = getattr(owner, name)
+
+    def deadly(*args, **kwargs):
+        if runs_first:
+            real(*args, **kwargs)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    setattr(owner, name, deadly)

@@ -1,0 +1,100 @@
+"""``cancel``."""
+
+import pytest
+from celery import chord, group
+from celery.exceptions import TaskRevokedError
+
+import failwell
+from lab import Lab
+from support import wait_for
+
+pytestmark = pytest.mark.worker
+
+
+@pytest.fixture(scope="module", params=["redis", "sqlite"])
+def lab(request, servers):
+    with Lab(*servers(request.param)) as lab:
+        lab.main = lab.worker(concurrency=4, args=["-Q", "celery"])
+        yield lab
+
+
+def send(case, workflow):
+    return failwell.on_end(workflow.on_error(case.errback()), case.task("ended")).delay()
+
+
+def check_cancelled(case, result, ran):
+    with pytest.raises(TaskRevokedError):
+        case.app.AsyncResult(result.id).get(timeout=30)
+    assert case.lab.ended(result).state == "cancelled"
+    [ended] = case.wait("ended")
+    assert (ended["summary"]["state"], case.events("errback")) == ("cancelled", [])
+    assert case.names("done") == sorted(ran)
+
+
+def test_a_running_step_finishes_and_no_other_starts(lab):
+    case = lab.case()
+    result = send(case, case.step("a", gate="go") | case.step("b") | case.step("c"))
+    case.wait_started("a")
+    assert lab.cancel(case.id("b")) is True
+    with pytest.raises(failwell.Cancelled):
+        case.result("c").get(timeout=30)
+    case.open()
+    check_cancelled(case, result, "a")
+    assert case.states(lab.report(result)) == {"a": "succeeded", "b": "cancelled", "c": "skipped"}
+    assert lab.cancel(result) is False
+    assert lab.resume(result).get(timeout=30) == "c(b(a()))"
+
+
+@pytest.mark.parametrize("terminate", [False, True])
+def test_a_chord_is_cancelled_without_its_errback_and_resumes(lab, terminate):
+    case = lab.case()
+    header = [case.step("a", gate="go") | case.step("b"), case.step("s")]
+    result = send(case, chord(header, case.step("c")))
+    now = {"a": "running", "b": "pending", "s": "succeeded", "c": "pending"}
+    lab.seen(result, lambda run: case.states(run) == now)
+    wait_for(lambda: case.id("a") in str(lab.app.control.inspect(limit=1).active()))
+    lab.cancel(result, terminate=terminate)
+    if not terminate:
+        case.open()
+    check_cancelled(case, result, "s" if terminate else "as")
+    case.open()
+    assert lab.resume(result).get(timeout=30) == "c([b(a()), s()])"
+
+
+@pytest.mark.parametrize("shape", ["chain", "chord"])
+def test_a_run_that_is_still_queued_never_starts(lab, shape):
+    case = lab.case()
+    first = case.step("a").set(queue=case.name)
+    workflow = first | case.step("b") if shape == "chain" else chord([first], case.step("b"))
+    result = send(case, workflow)
+    lab.cancel(result.id)
+    lab.app.control.add_consumer(case.name)
+    check_cancelled(case, result, "")
+    assert lab.resume(result).get(timeout=30) in ("b(a())", "b([a()])")
+
+
+def test_a_queued_group_is_cancelled_by_its_id(lab):
+    case = lab.case()
+    result = group(case.steps("ab")).apply_async(queue=case.name)
+    lab.cancel(result.id)
+    with pytest.raises(failwell.Cancelled):
+        result.get(timeout=30)
+    lab.app.control.add_consumer(case.name)
+    assert (lab.ended(result).counts, case.names("start")) == ({"cancelled": 2}, [])
+
+
+@pytest.mark.parametrize("waits_for", ["eta", "retry"])
+def test_a_step_that_waits_ends_at_once(lab, waits_for):
+    case = lab.case()
+    first = (
+        case.step("a").set(countdown=3600) if waits_for == "eta" else case.step("a", "slow_retry")
+    )
+    result = send(case, first | case.step("b"))
+    lab.seen(result, lambda run: run.steps[0].state == "pending")
+    lab.cancel(result)
+    check_cancelled(case, result, "")
+    lab.resume(result)
+    # It keeps an ETA that is still ahead.
+    scheduled = lab.app.control.inspect(limit=1).scheduled
+    wait_for(lambda: str(scheduled()).count(f"'id': '{case.id('a')}'") == 2)
+    assert case.names("done") == []

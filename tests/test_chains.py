@@ -1,0 +1,162 @@
+"""What Celery documents about chains and errbacks still holds."""
+
+import pytest
+from celery import chord, group
+from celery.exceptions import ChordError
+
+import failwell
+from lab import Boom, Lab
+
+pytestmark = pytest.mark.worker
+
+
+@pytest.fixture(scope="module")
+def lab(servers):
+    with Lab(*servers("redis")) as lab:
+        lab.main = lab.worker(concurrency=3)
+        yield lab
+
+
+def arithmetic(app, divisor):
+    add, div = app.tasks["lab.add"], app.tasks["lab.div"]
+    return add.s(2, 2) | div.s(divisor) | add.s(10)
+
+
+def test_a_chain_gives_its_value(lab):
+    assert arithmetic(lab.app, 2).delay().get(timeout=30) == 12.0
+
+
+def test_a_failure_reaches_get_as_itself(lab):
+    result = arithmetic(lab.app, 0).delay()
+    with pytest.raises(ZeroDivisionError):
+        result.get(timeout=30)
+    run = lab.ended(result)
+    assert [step.state for step in run.steps] == ["succeeded", "failed", "skipped"]
+    assert (result.state, result.parent.state) == ("FAILURE", "FAILURE")
+    assert (result.parent.parent.state, result.parent.parent.result) == ("SUCCESS", 4)
+
+
+def test_an_errback_on_the_chain_gets_the_failing_request(lab):
+    case = lab.case()
+    result = arithmetic(lab.app, 0).on_error(case.errback()).delay()
+    lab.ended(result)
+    [call] = case.events("errback")
+    assert (call["id"], call["type"]) == (result.parent.id, "ZeroDivisionError")
+    assert "in div" in call["traceback"]
+    assert f"[{result.parent.id}] failed and no errback" not in lab.main.log()
+
+
+def test_an_errback_on_the_last_step_alone_earns_a_hint(lab):
+    case = lab.case()
+    lab.ended((case.step("X", "exception") | case.step("b").on_error(case.errback())).delay())
+    assert case.events("errback") == []
+    [hint] = [line for line in lab.main.log().splitlines() if f"[{case.id('X')}] failed" in line]
+    assert "Put .on_error() on the whole chain" in hint
+
+
+def test_a_failure_keeps_its_full_traceback(lab):
+    case = lab.case()
+    result = case.step("X", "exception").delay()
+    assert "in throw" in lab.ended(result).cause.error.traceback
+    assert "in throw" in result.traceback
+
+
+@pytest.mark.parametrize(("task", "name"), [("bound_errback", "bound"), ("id_errback", "by id")])
+def test_each_kind_of_errback_is_called_once(lab, task, name):
+    case = lab.case()
+    result = (case.step("X", "exception") | case.step("b")).on_error(case.task(task)).delay()
+    [call] = case.wait("errback")
+    assert call["name"] == name
+    assert call.get("id", case.id("X")) == case.id("X")
+    assert len(lab.ended(result).steps) == 2
+
+
+def test_a_groups_errback_runs_for_each_failed_member_and_on_end_once(lab):
+    case = lab.case()
+    members = group([case.step(f"X{n}", "exception") for n in range(5)] + [case.step("s")])
+    run = lab.ended(failwell.on_end(members.on_error(case.errback()), case.task("ended")).delay())
+    assert len(case.events("errback")) == 5
+    [ended] = case.wait("ended")
+    assert ended["summary"] == {
+        "id": run.id,
+        "state": "failed",
+        "counts": {"failed": 5, "succeeded": 1},
+        "cause": {
+            "id": run.cause.id,
+            "task": "lab.step",
+            "state": "failed",
+            "type": "Boom",
+            "message": "it broke",
+        },
+    }
+
+
+def test_on_end_runs_only_for_the_states_that_it_names(lab):
+    case = lab.case()
+    workflow = case.step("a") | case.step("b")
+    failwell.on_end(workflow, case.task("ended", name="bad"), when="Failed, stopped")
+    failwell.on_end(workflow, case.task("ended", name="good"), when=["succeeded"])
+    lab.ended((workflow | case.step("c")).delay())
+    case.wait("ended")
+    assert case.names("ended") == ["good"]
+
+
+def test_a_doomed_chord_answers_at_once_and_calls_its_errback_after_the_last_member(lab):
+    case = lab.case()
+    header = [case.step("slow", gate="go"), case.step("X", "exception")]
+    result = chord(header, case.step("b")).on_error(case.errback()).delay()
+    with pytest.raises(ChordError) as caught:
+        lab.new_app().AsyncResult(result.id).get(timeout=30)
+    assert isinstance(caught.value.__cause__, Boom)
+    assert (case.events("errback"), lab.report(result).state) == ([], "running")
+    case.open()
+    lab.ended(result)
+    assert len(case.events("errback")) == 1
+
+
+@pytest.mark.parametrize("first", ["stop", "exception"])
+def test_a_failure_outranks_a_stop(lab, first):
+    case = lab.case()
+    second = "exception" if first == "stop" else "stop"
+    header = [case.step("early", first), case.step("late", second, gate="go")]
+    result = chord(header, case.step("b")).on_error(case.errback()).delay()
+    case.wait("after_return")
+    case.open()
+    assert lab.ended(result).state == "failed"
+    assert case.result("b").state == "FAILURE"
+    assert [call["cause"] for call in case.events("errback")] == ["Boom"]
+
+
+def test_a_chord_with_a_group_for_a_body_calls_its_errback_once_and_resumes(lab):
+    case = lab.case()
+    workflow = chord([case.step("s"), case.step("X", "exception")], group(case.steps("bc")))
+    result = workflow.on_error(case.errback()).delay()
+    lab.ended(result)
+    assert (case.result("b").state, case.result("c").state) == ("FAILURE", "FAILURE")
+    assert len(case.events("errback")) == 1
+    case.mend()
+    assert lab.resume(result).get(timeout=30) == ["b([s(), X()])", "c([s(), X()])"]
+
+
+def test_a_link_callback_is_part_of_the_run_but_not_its_value(lab):
+    case = lab.case()
+    result = case.step("X", "exception").apply_async(link=case.task("step", name="callback"))
+    lab.ended(result)
+    case.mend()
+    assert lab.resume(result).get(timeout=30) == "X()"
+    assert [step.state for step in lab.ended(result).steps] == ["succeeded", "succeeded"]
+    assert case.names("done") == ["X", "callback"]
+
+
+def test_a_signature_that_is_used_twice_runs_twice(lab):
+    case = lab.case()
+    twice = case.step("a")
+    lab.ended(group(twice, twice).delay())
+    twice.delay()
+    assert len(case.wait("done", 3)) == 3
+
+
+def test_a_task_sees_its_own_headers_and_not_ours(lab):
+    case = lab.case()
+    failwell.allow_failure(case.step("a")).apply_async(headers={"tenant": "acme"}).get(timeout=30)
+    assert case.events("start")[0]["headers"] == {"tenant": "acme"}

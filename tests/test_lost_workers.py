@@ -1,0 +1,145 @@
+"""Workers that die, stall, or only seem to."""
+
+import signal
+
+import pytest
+from celery.exceptions import WorkerLostError
+
+import failwell
+from lab import Lab
+from support import wait_for
+
+pytestmark = pytest.mark.worker
+
+VICTIM = {"args": ["-Q", "victim"]}
+
+
+@pytest.fixture(scope="module")
+def lab(servers):
+    """Its one lasting worker reaps the others, which take from the queue ``victim``."""
+    with Lab(*servers("redis")) as lab:
+        lab.survivor = lab.worker(pool="threads", args=["-Q", "celery"])
+        yield lab
+
+
+def start_on_victim(lab, task="step", queue="victim", **arguments):
+    case = lab.case()
+    step = case.step("X", task=task, **(arguments or {"gate": "go"})).set(queue=queue)
+    result = (step | case.step("b")).on_error(case.errback()).delay()
+    case.wait_started("X")
+    return case, result
+
+
+@pytest.mark.parametrize(
+    ("pool", "how"),
+    [("prefork", signal.SIGKILL), ("prefork", signal.SIGQUIT), ("solo", signal.SIGKILL)],
+)
+def test_a_dead_workers_step_is_lost_and_waits_for_leave_to_run_again(lab, pool, how):
+    with lab.worker(pool=pool, **VICTIM) as victim:
+        case, result = start_on_victim(lab)
+        victim.signal(how)
+        with pytest.raises(WorkerLostError):
+            case.result("b").get(timeout=60)
+    assert case.states(lab.ended(result)) == {"X": "lost", "b": "skipped"}
+    assert (len(case.events("errback")), case.wait("on_failure")[0]["name"]) == (
+        1,
+        "WorkerLostError",
+    )
+    with pytest.raises(failwell.CannotResume, match="rerun_lost=True"):
+        lab.resume(result)
+    assert lab.resume(result, done={case.id("X"): "it went out"}).get(30) == "b(it went out)"
+    assert case.names("start") == ["X", "b"]
+
+
+def test_a_restarted_worker_ends_its_own_lost_steps_within_the_default_lease(servers):
+    with Lab(*servers("redis"), failwell_lease=None) as lab:
+        with lab.worker(name="same@test"):
+            _, result = start_on_victim(lab, queue="celery")
+        lab.worker(name="same@test")
+        assert lab.ended(result).cause.state == "lost"
+
+
+def test_late_and_prefetched_messages_are_left_to_the_broker(lab):
+    with lab.worker(concurrency=1, settings={"worker_prefetch_multiplier": 4}, **VICTIM):
+        late, result = start_on_victim(lab, "late")
+        prefetched = lab.case().step("p").set(queue="victim").delay()
+        lab.seen(prefetched)
+    for waiting in (result, prefetched):
+        run = lab.seen(waiting, lambda run: "Waiting for the broker to redeliver" in str(run))
+        assert (run.state, run.steps[0].state) == ("running", "pending")
+    late.open()
+    lab.redeliver()
+    with lab.worker(pool="solo", **VICTIM):
+        assert (result.get(timeout=30), prefetched.get(timeout=30)) == ("b(X())", "p()")
+        assert [one.state for one in lab.ended(result).steps[0].attempts] == ["lost", "succeeded"]
+    assert late.events("errback") == []
+
+
+def test_retry_on_worker_lost_is_honoured_when_the_whole_worker_dies(lab):
+    with lab.worker(pool="solo", **VICTIM):
+        case, result = start_on_victim(lab, "retry_if_lost")
+    case.open()
+    with lab.worker(pool="solo", **VICTIM):
+        assert result.get(timeout=60) == "b(X())"
+    assert [start["retries"] for start in case.events("start")] == [0, 1, 0]
+
+
+def test_a_step_that_kills_three_whole_workers_is_not_run_again(servers):
+    with Lab(*servers("rabbitmq+redis")) as lab:
+        case = lab.case()
+        for count in (1, 2, 3):
+            with lab.worker(pool="solo", args=["-Q", "idle"]) as victim:
+                if count == 1:
+                    result = case.step("X", "kill_child", "late").delay()
+                lab.app.control.add_consumer("celery")
+                wait_for(lambda: not victim.alive())
+        lab.worker(pool="solo")
+        assert (lab.ended(result).cause.state, case.names("start")) == ("lost", ["X"] * 3)
+
+
+def test_a_busy_worker_is_never_declared_lost(lab):
+    """Each holds the GIL, or drags out a warm shutdown, for three leases."""
+    pools = ["prefork", "threads", "solo", "gevent"]
+    workers = [lab.worker(pool=pool, args=["-Q", pool]) for pool in pools]
+    busy = [start_on_victim(lab, queue=pool, fault="hold_gil", seconds=9) for pool in pools]
+    for worker in workers[:2]:
+        worker.signal(signal.SIGTERM)
+    for case, result in busy:
+        assert result.get(timeout=60) == "b(X())"
+        assert (lab.ended(result).state, case.events("errback")) == ("succeeded", [])
+    for worker in workers:
+        worker.kill()
+
+
+@pytest.mark.parametrize(("pool", "whole_group"), [("prefork", True), ("solo", False)])
+def test_a_worker_that_was_paused_past_its_lease_continues_nothing(lab, pool, whole_group):
+    with lab.worker(pool=pool, **VICTIM) as victim:
+        case, result = start_on_victim(lab)
+        victim.signal(signal.SIGSTOP, group=whole_group)
+        assert lab.ended(result).cause.state == "lost"
+        case.open()
+        victim.signal(signal.SIGCONT, group=whole_group)
+        run = lab.seen(result, lambda run: "finished late" in str(run))
+    assert (run.state, case.names("start"), len(case.events("errback"))) == ("failed", ["X"], 1)
+    assert (case.result("X").state, case.result("b").state) == ("FAILURE", "FAILURE")
+
+
+@pytest.mark.parametrize("moment", ["before finishing", "before sending", "after sending"])
+def test_on_end_is_sent_once_though_the_finishing_worker_dies(lab, moment):
+    with lab.worker(pool="solo", settings={"lab_die": moment}, **VICTIM) as victim:
+        case = lab.case()
+        result = failwell.on_end(case.step("a").set(queue="victim"), case.task("ended")).delay()
+        wait_for(lambda: not victim.alive())
+    case.wait("ended")
+    run = lab.ended(result)
+    store = lab.app.failwell_site.store
+    wait_for(lambda: not store.load(run.id).each("o:"))
+    lab.case().step("probe").delay().get(timeout=30)
+    assert (run.state, len(case.events("ended"))) == ("succeeded", 1)
+
+
+def test_a_worker_that_dies_after_passing_its_result_on_loses_nothing(lab):
+    with lab.worker(pool="solo", settings={"lab_die": "before closing"}, **VICTIM):
+        case, result = start_on_victim(lab, fault=None)
+        assert result.get(timeout=30) == "b(X())"
+    assert (lab.ended(result).state, case.events("errback")) == ("succeeded", [])

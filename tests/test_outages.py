@@ -1,0 +1,168 @@
+"""A journal that is away, and processes that have no failwell."""
+
+import pytest
+from celery import chord, group
+from celery.exceptions import ChordError
+
+import failwell
+from lab import Boom, Lab
+from support import Proxy, Redis, wait_for
+
+pytestmark = pytest.mark.worker
+
+
+@pytest.mark.parametrize(
+    ("server", "fault"), [("redis", "cut"), ("redis", "freeze"), ("postgres", "freeze")]
+)
+def test_tasks_run_through_an_outage_and_the_journal_catches_up(request, servers, server, fault):
+    store = request.getfixturevalue(f"{server}_server")
+    url = store.fresh()
+    with Proxy(store) as proxy, Lab(*servers("redis"), failwell_backend=url) as lab:
+        through = {"failwell_backend": proxy.through(url)}
+        worker = lab.worker(concurrency=3, settings=through, args=["--max-tasks-per-child=2"])
+        spanning = lab.case()
+        slow = (spanning.step("a", gate="go") | spanning.step("b")).delay()
+        lab.seen(slow, lambda run: run.steps[0].state == "running")
+        getattr(proxy, fault)()
+
+        good, bad = lab.case(), lab.case()
+        fine = failwell.on_end(good.step("a") | good.step("b"), good.task("ended")).delay()
+        header = [bad.step("s"), bad.step("X", "exception")]
+        broken = chord(header, bad.step("b")).on_error(bad.errback()).delay()
+        assert fine.get(timeout=60) == "b(a())"
+        bad.wait("errback")
+        wait_for(lambda: not lab.app.failwell_site.store.workers(), what="the lease to run out")
+        assert worker.log().count("is unreachable") == 1
+        proxy.heal()
+
+        assert (lab.ended(fine).state, len(good.wait("ended"))) == ("succeeded", 1)
+        assert bad.states(lab.ended(broken)) == {"s": "succeeded", "X": "failed", "b": "skipped"}
+        bad.mend()
+        assert lab.resume(broken).get(timeout=30) == "b([s(), X()])"
+        # Once a truly lost step has been reaped, the slow one has been looked at too.
+        with lab.worker(pool="solo", args=["-Q", "victim"]):
+            victim = lab.case()
+            lost = victim.step("X", gate="go").set(queue="victim").delay()
+            victim.wait_started("X")
+        wait_for(lambda: lab.ended(lost))
+        spanning.open()
+        assert (slow.get(timeout=30), lab.ended(slow).state) == ("b(a())", "succeeded")
+        assert len(bad.events("errback")) == 1
+
+
+def test_a_run_whose_writes_were_lost_ends_with_gaps(servers, redis_server):
+    url = redis_server.fresh()
+    with Proxy(redis_server) as proxy, Lab(*servers("redis"), failwell_backend=url) as lab:
+        lab.worker(pool="threads", args=["-Q", "celery"])
+        case = lab.case()
+        proxy.cut()
+        # On a host of its own, which takes its buffer with it.
+        cut_off = {"failwell_backend": proxy.through(url)}
+        with lab.worker(pool="solo", settings=cut_off, args=["-Q", "far"]):
+            far = [step.set(queue="far") for step in case.steps("bc")]
+            result = (case.step("a") | far[0] | far[1]).delay()
+            assert result.get(timeout=30) == "c(b(a()))"
+        run = lab.ended(result)
+        assert (run.state, run.counts, run.gaps) == ("succeeded", {"succeeded": 3}, True)
+        assert "This report has gaps" in str(run)
+
+
+@pytest.mark.parametrize("fault", [None, "exception"])
+def test_an_ending_waits_for_a_result_backend_that_is_away(servers, fault):
+    broker, journal = servers("redis")
+    quick = {"retry_policy": {"max_retries": 1}}
+    with (
+        Redis() as results,
+        Lab(
+            broker, results.url, failwell_backend=journal, result_backend_transport_options=quick
+        ) as lab,
+    ):
+        worker = lab.worker()
+        case = lab.case()
+        header = [case.step("X", fault, gate="go")]
+        chord(header, case.step("b")).on_error(case.errback()).delay()
+        case.wait_started("X")
+        results.stop()
+        case.open()
+        wait_for(lambda: "is away" in worker.log())
+        results.start()
+        assert lab.ended(case.id("b")).state == ("failed" if fault else "succeeded")
+        assert lab.new_app().AsyncResult(case.id("b")).state == ("FAILURE" if fault else "SUCCESS")
+        assert (case.names("start").count("X"), len(case.events("errback"))) == (1, bool(fault))
+
+
+class TestRollingDeploy:
+    @pytest.fixture(scope="class")
+    def lab(self, servers):
+        with Lab(*servers("redis")) as lab:
+            lab.worker(args=["-Q", "celery"])
+            lab.worker(install=False, pool="solo", args=["-Q", "old"])
+            yield lab
+
+    def plain_case(self, lab):
+        case = lab.case()
+        case.app = lab.new_app(install=False)
+        return case
+
+    def test_a_chain_from_a_process_without_failwell(self, lab):
+        case = self.plain_case(lab)
+        result = (case.step("a") | case.step("X", "exception") | group(case.steps("bc"))).delay()
+        with pytest.raises(Boom):
+            result.get(timeout=30)
+        assert lab.ended(result.id).counts == {"succeeded": 1, "failed": 1, "skipped": 2}
+        case.mend()
+        assert lab.resume(result.id).get(timeout=30) == ["b(X(a()))", "c(X(a()))"]
+
+    def test_a_chord_from_a_process_without_failwell_is_one_run(self, lab):
+        case = self.plain_case(lab)
+        inner = chord([case.step("s"), case.step("X", "exception")], case.step("b"))
+        late = case.step("t").set(countdown=1) | case.step("u")
+        result = chord([inner, late], case.step("c")).on_error(case.errback()).delay()
+        with pytest.raises(ChordError):
+            case.result("c").get(timeout=30)
+        run = lab.ended(result.id)
+        assert run.counts == {"succeeded": 3, "failed": 1, "skipped": 2}
+        assert len(case.events("errback")) == 1
+        case.mend()
+        assert lab.resume(run.id).get(timeout=30) == "c([b([s(), X()]), u(t())])"
+        assert lab.ended(run.id).state == "succeeded"
+
+    def test_an_id_that_is_used_again_runs_again(self, lab):
+        case = self.plain_case(lab)
+        for count in (1, 2):
+            case.step("a").delay()
+            case.wait("done", count)
+            assert lab.ended(case.id("a")).state == "succeeded"
+
+    def test_a_worker_without_failwell_runs_our_messages(self, lab):
+        case = lab.case()
+        old = failwell.allow_failure(case.step("b")).set(queue="old")
+        result = (case.step("a") | old | case.step("c")).delay()
+        assert result.get(timeout=30) == "c(b(a()))"
+        run = lab.ended(result)
+        assert (run.state, run.counts, run.gaps) == ("succeeded", {"succeeded": 3}, True)
+
+
+def test_a_run_that_stays_silent_is_dropped_with_no_errback(servers):
+    with Lab(*servers("redis"), failwell_keep_silent_for="1s") as lab:
+        worker = lab.worker(pool="threads", args=["-Q", "celery"])
+        case = lab.case()
+        unheard = case.step("b").set(queue="nobody")
+        silent = (case.step("a") | unheard).on_error(case.errback()).delay()
+        waiting = case.step("later").apply_async(countdown=3600)
+        lab.seen(waiting)
+        run_id = lab.seen(silent).id
+        wait_for(lambda: f"Run {run_id} has been silent" in worker.log())
+        wait_for(lambda: not lab.app.failwell_site.store.load(run_id))
+        assert (lab.report(waiting).state, case.events("errback")) == ("running", [])
+
+
+def test_protocol_1_chains_end_and_resume(servers):
+    with Lab(*servers("redis"), task_protocol=1) as lab:
+        lab.worker(pool="solo")
+        case = lab.case()
+        result = (case.step("a") | case.step("X", "exception") | case.step("b")).delay()
+        assert case.states(lab.ended(result)) == {"a": "succeeded", "X": "failed", "b": "skipped"}
+        assert case.result("b").state == "FAILURE"
+        case.mend()
+        assert lab.resume(result).get(timeout=30) == "b(X(a()))"
