@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -28,20 +28,22 @@ _BYTES = {"": 1.0, "b": 1.0} | {
     for power, letter in enumerate("kmg", 1)
     for suffix in ("", "b", "ib")
 }
+#: People write "no limit" as a huge number, which a store may not take.
+_PLENTY = 1e12
 _AMOUNT = r"(\d*\.?\d+)\s*([a-z]*)\s*"
 
 
 def _amount(value: object, units: dict[str, float], expected: str) -> float:
     if isinstance(value, int | float) and not isinstance(value, bool):
-        if value >= 0 and math.isfinite(value):
-            return float(value)
+        if 0 <= value < math.inf:
+            return float(min(value, _PLENTY))
         raise ValueError(expected)
     text = re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", str(value).strip().lower())
     parts = re.findall(_AMOUNT, text)
     whole = re.fullmatch(r"[\d.a-z\s]+", text) and not re.sub(_AMOUNT, "", text)
     if not whole or any(unit not in units or (len(parts) > 1 and not unit) for _, unit in parts):
         raise ValueError(expected)
-    return sum(float(number) * units[unit] for number, unit in parts)
+    return min(round(sum(float(number) * units[unit] for number, unit in parts), 6), _PLENTY)
 
 
 def duration(value: object) -> float:
@@ -95,7 +97,7 @@ def exception_classes(value: object) -> tuple[type[BaseException], ...]:
             name = item.strip()
             try:
                 found = symbol_by_name(name if re.search("[.:]", name) else f"builtins.{name}")
-            except (ImportError, AttributeError, ValueError) as error:
+            except (ImportError, AttributeError, TypeError, ValueError) as error:
                 raise ValueError(f"importable dotted names ({error})") from None
         if not (isinstance(found, type) and issubclass(found, BaseException)):
             raise ValueError(f"exception classes or their dotted names, which {item!r} is not")
@@ -138,7 +140,7 @@ def read(conf: Any, name: str) -> Any:
 class Settings:
     """Every setting but ``stop_on``, whose modules may be importable only once tasks run."""
 
-    backend: str | None = None
+    backend: str | None = field(default=None, repr=False)
     namespace: str | None = None
     redact: tuple[str, ...] = ()
     lease: float = 15.0

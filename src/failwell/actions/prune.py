@@ -1,20 +1,44 @@
 """Keeps the journal within its bounds."""
 
+import time
+from collections import Counter
+from weakref import WeakKeyDictionary
+
 from failwell.actions.site import Site, logger
-from failwell.journal.store import SAVED, STATE, UNSUCCESSFUL, Store
+from failwell.journal.store import SAVED, STATE, UNSUCCESSFUL, Store, Usage
 
 #: Runs dropped in one operation: few enough not to hold up a Redis that is also the broker.
 BATCH = 200
-SUCCEEDED = STATE + "succeeded"
+#: In seconds. A journal that is full drops something at every pruning.
+WARN_EVERY = 60.0
+SUCCEEDED, STOPPED = STATE + "succeeded", STATE + "stopped"
+_CAPPED = "capped"
+
+
+class _Losses:
+    """What the caps have dropped since the last warning."""
+
+    def __init__(self) -> None:
+        self.runs: Counter[str] = Counter()
+        self.quiet_until = 0.0
+
+
+_losses: WeakKeyDictionary[Site, _Losses] = WeakKeyDictionary()
 
 
 def prune(site: Site, store: Store) -> None:
-    settings = site.settings
+    settings, losses = site.settings, _losses.setdefault(site, _Losses())
     _trim(store, SUCCEEDED, settings.keep_succeeded, settings.keep_succeeded_for)
     _trim(store, UNSUCCESSFUL, None, settings.keep_unsuccessful_for)
-    _cap_unsuccessful(store, settings.keep_unsuccessful)
-    _cap_bytes(site, store)
+    losses.runs[_CAPPED] += _cap_unsuccessful(store, settings.keep_unsuccessful)
+    usage = store.usage()
+    budget = settings.byte_budget(usage.maxmemory or 0)
+    if usage.maxmemory is not None:
+        losses.runs += _cap_bytes(store, usage, budget)
     store.tidy(int(settings.keep_silent_for * 1000))
+    if +losses.runs and time.monotonic() >= losses.quiet_until:
+        _warn(losses.runs, settings.keep_unsuccessful, budget)
+        losses.runs, losses.quiet_until = Counter(), time.monotonic() + WARN_EVERY
 
 
 def _trim(store: Store, tag: str, keep: int | None, seconds: float | None = None) -> int:
@@ -25,41 +49,53 @@ def _trim(store: Store, tag: str, keep: int | None, seconds: float | None = None
             return total
 
 
-def _cap_unsuccessful(store: Store, cap: int) -> None:
-    [total], [stopped] = store.count([UNSUCCESSFUL, STATE + "stopped"])
+def _cap_unsuccessful(store: Store, cap: int) -> int:
+    [total], [stopped] = store.count([UNSUCCESSFUL, STOPPED])
     if total <= cap:
-        return
-    dropped = _trim(store, STATE + "stopped", max(0, stopped - (total - cap)))
-    dropped += _trim(store, UNSUCCESSFUL, cap)
-    if dropped:
-        logger.warning(
-            "The journal dropped %d unsuccessful runs, stopped ones first, to keep to %d. They can "
-            "no longer be resumed. Raise failwell_keep_unsuccessful to keep more.",
-            dropped,
-            cap,
-        )
+        return 0
+    dropped = _trim(store, STOPPED, max(0, stopped - (total - cap)))
+    # Otherwise any excess is new, and the next pruning takes it from the stopped runs.
+    return dropped + (_trim(store, UNSUCCESSFUL, cap) if total - stopped > cap else 0)
 
 
-def _cap_bytes(site: Site, store: Store) -> None:
-    usage = store.usage()
-    if usage.maxmemory is None:
-        return
-    budget = site.settings.byte_budget(usage.maxmemory)
+def _cap_bytes(store: Store, usage: Usage, budget: int) -> Counter[str]:
+    lost = Counter({SAVED: store.ration(budget)})
     # Stops short of the limit, to leave room for what comes before the next pruning.
-    target, lost = budget * 0.9, {SAVED: 0, UNSUCCESSFUL: 0, SUCCEEDED: 0}
+    target = budget * 0.9
     while usage.bytes > target:
-        # Messages go first, but not to make room for the records of runs that went well.
-        order = [SAVED, SUCCEEDED] if usage.saved * 2 > usage.bytes else [SUCCEEDED, SAVED]
-        for tag in (*order, UNSUCCESSFUL):
+        for tag in _to_give_up(usage, target):
             [[runs]] = store.count([tag])
             share = (usage.bytes - target) / usage.bytes
             limit = max(1, min(BATCH, int(runs * share / 2)))
             if dropped := store.trim(tag, 0, None, limit, blobs_only=tag == SAVED):
-                lost[tag] += dropped
+                if tag != SUCCEEDED:
+                    lost[SAVED if tag == SAVED else UNSUCCESSFUL] += dropped
                 break
         else:
             break
         usage = store.usage()
+    return lost
+
+
+def _to_give_up(usage: Usage, target: float) -> list[str]:
+    """Messages go first, but not to make room for the records of runs that went well.
+
+    Records never go for the sake of running steps' messages, which will soon be gone.
+    """
+    records = usage.bytes - usage.saved
+    if records <= target / 2:
+        return [SAVED]
+    return [SUCCEEDED, SAVED, *([STOPPED, UNSUCCESSFUL] if records > target else [])]
+
+
+def _warn(lost: Counter[str], cap: int, budget: int) -> None:
+    if lost[_CAPPED]:
+        logger.warning(
+            "The journal dropped %d unsuccessful runs, stopped ones first, to keep to %d. They can "
+            "no longer be resumed. Raise failwell_keep_unsuccessful to keep more.",
+            lost[_CAPPED],
+            cap,
+        )
     if lost[SAVED] or lost[UNSUCCESSFUL]:
         logger.warning(
             "The journal dropped the saved messages of its %d oldest runs, and %d unsuccessful "

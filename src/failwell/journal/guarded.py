@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from failwell.errors import JournalTooNew, JournalUnavailable
-from failwell.journal.locate import Location
+from failwell.journal.locate import Location, identity
 from failwell.journal.spool import Spool
 from failwell.journal.store import Claim, Close, Store, Write
 from failwell.model.redact import one_line
@@ -29,7 +29,7 @@ _TIME = struct.Struct("d")
 class Journal:
     def __init__(self, location: Location, namespace: str) -> None:
         self.location, self.namespace = location, namespace
-        self.spool = Spool(location.label, namespace)
+        self.spool = Spool(identity(location), namespace)
         # When to try again, or 0 while all is well. Pool processes inherit the same memory, so
         # that one of them finds an outage and warns for all.
         self._retry_at = mmap.mmap(-1, _TIME.size)
@@ -57,7 +57,9 @@ class Journal:
         try:
             answer = call(self.quick)
         except JournalUnavailable as error:
-            self._went_down(error)
+            # A try that began during an outage must not start another once that is over.
+            if self.down or not retry_at:
+                self._went_down(error)
             return None
         if retry_at and self.down:
             self._retry_at[:] = _TIME.pack(0)
@@ -93,7 +95,9 @@ class Journal:
         for writes in self.spool.drain():
             try:
                 send(self.store, writes)
-            except ValueError as error:
+            except JournalUnavailable:
+                raise
+            except Exception as error:
                 logger.warning("Dropped a journal write: %s", one_line(error))
 
     def disconnect(self) -> None:

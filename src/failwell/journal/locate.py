@@ -1,13 +1,15 @@
 """Where an app's journal lives. Finding out opens no connection of its own."""
 
+import re
 import ssl
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 from celery.exceptions import ImproperlyConfigured
-from kombu.utils.url import maybe_sanitize_url
 
 from failwell import compat
 from failwell.journal.store import Store
@@ -16,6 +18,8 @@ from failwell.settings import Settings
 HOW_TO_TURN_ON = "Set failwell_backend to a redis:// or postgresql:// URL that all workers share."
 
 _OFF = ("none", "off", "disabled", "false", "0")
+_CLIENT_OPTIONS = ("max_connections", "retry_on_timeout", "decode_responses", "hosts")
+_POSTGRES_DRIVERS = ("psycopg", "psycopg2")
 
 
 class Location(Protocol):
@@ -30,9 +34,9 @@ class Location(Protocol):
 
 @dataclass
 class RedisLocation:
-    params: dict[str, Any]
+    params: dict[str, Any] = field(repr=False)
     #: The transport options, for the key prefix and for Sentinel.
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict, repr=False)
     sentinels: list[tuple[str, int]] = field(default_factory=list)
 
     @property
@@ -43,33 +47,35 @@ class RedisLocation:
         where = (
             params.get("path") or f"{params.get('host', 'localhost')}:{params.get('port', 6379)}"
         )
-        return f"redis://{where}/{db}"
+        tls = "SSL" in getattr(params.get("connection_class"), "__name__", "")
+        return f"{'rediss' if tls else 'redis'}://{where}/{db}"
 
-    def open(self, namespace: str, timeout: float) -> Store:
-        from redis import ConnectionPool, Sentinel
+    def pool(self, timeout: float) -> Any:
+        import redis
         from redis.backoff import NoBackoff
         from redis.retry import Retry
 
-        from failwell.journal.redis import RedisStore
-
-        patience = {"socket_timeout": timeout, "retry": Retry(NoBackoff(), 0)}
+        patience: dict[str, Any] = {"socket_timeout": timeout, "retry": Retry(NoBackoff(), 0)}
         if "path" not in self.params:
             patience["socket_connect_timeout"] = min(timeout, 3)
-        ignored = ("max_connections", "retry_on_timeout", "decode_responses", "hosts")
-        params = {k: v for k, v in self.params.items() if k not in ignored} | patience
-        if self.sentinels:
-            sentinel = Sentinel(  # type: ignore[no-untyped-call]
-                self.sentinels,
-                min_other_sentinels=self.options.get("min_other_sentinels", 0),
-                sentinel_kwargs=(self.options.get("sentinel_kwargs") or {}) | patience,
-                **params,
-            )
-            pool = sentinel.master_for(self.options.get("master_name")).connection_pool  # type: ignore[no-untyped-call]
-        else:
-            pool = ConnectionPool(**params)
+        params = {k: v for k, v in self.params.items() if k not in _CLIENT_OPTIONS} | patience
+        if not self.sentinels:
+            return redis.ConnectionPool(**params)
+        sentinel = redis.Sentinel(
+            self.sentinels,
+            min_other_sentinels=self.options.get("min_other_sentinels", 0),
+            sentinel_kwargs=(self.options.get("sentinel_kwargs") or {}) | patience,
+            **params,
+        )
+        return sentinel.master_for(self.options.get("master_name", "")).connection_pool
+
+    def open(self, namespace: str, timeout: float) -> Store:
+        from failwell.journal.redis import RedisStore
+
         # A colon in the namespace must not reach into another namespace's keys.
         space = namespace.replace("%", "%25").replace(":", "%3A")
-        return RedisStore(pool, f"{self.options.get('global_keyprefix') or ''}failwell:{space}:")
+        prefix = f"{self.options.get('global_keyprefix') or ''}failwell:{space}:"
+        return RedisStore(self.pool(timeout), prefix)
 
 
 @dataclass
@@ -90,6 +96,16 @@ class SqlLocation:
         return SqlStore(Link(self.url, self.connect_args, timeout), namespace)
 
 
+def identity(location: Location) -> str:
+    """Differs between journals, even where their labels are alike. Not for showing."""
+    more: list[object] = []
+    if isinstance(location, RedisLocation):
+        more = [sorted(location.sentinels), location.options.get("global_keyprefix")]
+    elif isinstance(location, SqlLocation):
+        more = [location.url, *map(location.connect_args.get, ("host", "port", "options"))]
+    return f"{location.label} {more}"
+
+
 def namespace(app: Any, settings: Settings) -> str:
     """Apps that share a broker differ in name or in default queue."""
     if settings.namespace:
@@ -105,27 +121,54 @@ def locate(app: Any, settings: Settings) -> Location | None:
 
 
 def _from_url(app: Any, text: str) -> Location:
+    from sqlalchemy.exc import ArgumentError
+
     scheme, separator, rest = text.partition("://")
-    scheme = scheme.lower().removeprefix("db+")
-    url = ("postgresql" if scheme == "postgres" else scheme) + separator + rest
+    scheme = re.sub(r"^postgres\b", "postgresql", scheme.lower().removeprefix("db+"))
+    url = scheme + separator + rest
     try:
         if scheme == "sentinel":
-            from celery.backends.redis import SentinelBackend
-
-            return _from_redis_backend(SentinelBackend(app=app, url=url))
+            return _from_sentinel_url(app, url)
         if scheme in ("redis", "rediss", "unix"):
-            from redis.connection import parse_url
-
-            return RedisLocation(_with_tls_names(dict(parse_url(url))))  # type: ignore[no-untyped-call]
+            return _from_redis_url(url)
         if location := _from_sql(url, {}):
             return location
         problem = "is not a Redis, PostgreSQL or SQLite file URL"
     except ImportError as error:
         problem = f"needs a driver ({error}): install failwell[redis] or failwell[postgres]"
-    except ValueError:
-        problem = "is not a valid URL"
-    shown = maybe_sanitize_url(url) if "@" not in url else f"{scheme}://..."
-    raise ImproperlyConfigured(f"failwell_backend {shown!r} {problem}. {HOW_TO_TURN_ON}")
+    except (ArgumentError, TypeError, ValueError):
+        problem = (
+            "is not a valid URL: check its port, database and options, and %-escape its password"
+        )
+    # In a URL that cannot be read, any part after the scheme may be the password.
+    shown = f" '{scheme}://...'" if separator and re.fullmatch(r"[\w+]+", scheme) else ""
+    raise ImproperlyConfigured(f"failwell_backend{shown} {problem}. {HOW_TO_TURN_ON}")
+
+
+def _from_redis_url(url: str) -> Location:
+    from redis.connection import parse_url
+
+    location = RedisLocation(_with_tls_names(dict(parse_url(url))))
+    parts = urlsplit(url)
+    # redis-py would fall back on localhost and database 0 without a word.
+    if parts.scheme != "unix" and not (parts.hostname and re.fullmatch(r"/?\d*/?", parts.path)):
+        raise ValueError
+    if "@" in parts.fragment:
+        raise ValueError
+    location.pool(1).make_connection()  # Does not connect, but refuses unknown options.
+    return location
+
+
+def _from_sentinel_url(app: Any, url: str) -> Location:
+    from celery.backends.redis import SentinelBackend
+
+    location = _from_redis_backend(SentinelBackend(app=app, url=url))
+    if not location.options.get("master_name"):
+        raise ImproperlyConfigured(
+            "failwell_backend is a Sentinel URL, so result_backend_transport_options needs a "
+            "master_name."
+        )
+    return location
 
 
 def _with_tls_names(params: dict[str, Any]) -> dict[str, Any]:
@@ -142,15 +185,25 @@ def _from_sql(url: str, connect_args: dict[str, Any]) -> Location | None:
     from sqlalchemy import make_url
 
     parsed = make_url(url)
-    if dialect == "sqlite" and ":memory:" in (parsed.database or ":memory:"):
-        return None
-    if parsed.drivername == "postgresql" and compat.importable("psycopg"):
-        parsed = parsed.set(drivername="postgresql+psycopg")
-    parsed.get_dialect().import_dbapi()
+    if dialect == "sqlite":
+        path = parsed.database or ":memory:"
+        in_memory = ":memory:" in path or parsed.query.get("mode") == "memory"
+        if in_memory or parsed.get_driver_name() != "pysqlite":
+            return None
+        if "uri" not in parsed.query:
+            # A task may change the working directory.
+            parsed = parsed.set(database=str(Path(path).absolute()))
+    elif "@" in f"{parsed.host}{parsed.database}":
+        raise ValueError("The PostgreSQL URL's password must be %-escaped.")
+    elif parsed.drivername.partition("+")[2] not in _POSTGRES_DRIVERS:
+        driver = next(filter(compat.importable, _POSTGRES_DRIVERS), _POSTGRES_DRIVERS[0])
+        parsed = parsed.set(drivername=f"postgresql+{driver}")
+    kind = parsed.get_dialect()
+    kind(dbapi=kind.import_dbapi()).create_connect_args(parsed)  # type: ignore[call-arg]
     return SqlLocation(parsed.render_as_string(hide_password=False), connect_args)
 
 
-def _from_redis_backend(backend: Any) -> Location:
+def _from_redis_backend(backend: Any) -> RedisLocation:
     params = dict(backend.connparams)
     options = dict(backend.app.conf.get("result_backend_transport_options") or {})
     return RedisLocation(params, options, [(h["host"], h["port"]) for h in params.get("hosts", ())])
@@ -161,7 +214,9 @@ def _from_results(app: Any) -> Location | None:
     if compat.is_redis(backend):
         return _from_redis_backend(backend)
     if compat.is_sqlalchemy(backend):
-        return _from_sql(str(backend.url), dict(backend.engine_options.get("connect_args", {})))
+        # Results may use a driver that the journal cannot.
+        with suppress(ImportError):
+            return _from_sql(str(backend.url), dict(backend.engine_options.get("connect_args", {})))
     return None
 
 

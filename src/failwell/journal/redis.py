@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Sequence
-from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -25,14 +24,25 @@ from failwell.journal.store import (
 from failwell.model.records import FORMAT, Head, Record, Token, dump
 
 _HEAD = ("state", "created", "updated", "task", "summary")
-_BOOKKEEPING = ("open", "version", "care", "cancelled", "tags", "size")
+_BOOKKEEPING = ("book", "tags", "size", "blob_size")
+_BOOK = re.compile(r"-?\d+ (\d+) (\d+) (\d) -?\d+ -?\d+")
+_REFUSALS = "OOM|READONLY|MISCONF|NOREPLICAS|NOPERM|ACL|can't (run|access)"
+_SEP = "\x1f"
 
 
-@cache
-def _script(name: str) -> Script:
-    parts = ("prelude", name) if name in ("query", "trim") else ("prelude", "run", name)
+def _script(*parts: str) -> Script:
     folder = files("failwell.journal") / "lua"
-    return Script("\n".join((folder / f"{part}.lua").read_text("utf-8") for part in parts))
+    sources = [(folder / f"{part}.lua").read_text("utf-8") for part in ("prelude", *parts)]
+    return Script("\n".join(sources))
+
+
+# Read together, so that upgrading the package under a running worker cannot mix two versions.
+_SCRIPTS = {
+    **{name: _script("run", name) for name in ("claim", "seize", "close")},
+    "update": _script("run", "shed", "update"),
+    "trim": _script("shed", "trim"),
+    "query": _script("query"),
+}
 
 
 def _number(text: object) -> int:
@@ -62,23 +72,24 @@ class RedisStore:
 
     def _run(self, name: str, request: dict[str, Any], *more: bytes) -> Any:
         try:
-            return self._link.run(_script(name), self._prefix, dump(request).encode(), *more)
+            return self._link.run(_SCRIPTS[name], self._prefix, dump(request).encode(), *more)
         except (RedisError, OSError) as error:
             if newer := re.search(r"FAILWELL_FORMAT (\S+)", str(error)):
                 raise JournalTooNew.of(newer[1], FORMAT) from None
-            if re.search("WRONGTYPE|user_script", str(error)) and "OOM" not in str(error):
-                if not re.search("READONLY|MISCONF|NOREPLICAS|ACL", str(error)):
-                    raise ValueError(f"The journal holds a damaged record: {error}") from error
+            # A script's own error: trying again would not help. Redis 6 words its refusals alike.
+            if "user_script" in str(error) and not re.search(_REFUSALS, str(error)):
+                raise ValueError(f"The journal refused a record: {error}") from error
             raise JournalUnavailable(f"{type(error).__name__}: {error}") from error
 
     def _query(self, op: str, **request: Any) -> Any:
         return json.loads(self._run("query", request | {"op": op}).decode(errors="replace"))
 
     def _write(self, name: str, write: Write) -> Any:
-        request = dict(vars(write))
-        more = [request.pop("row").encode()]
-        for blob, value in request.pop("blobs").items():
-            more += (blob.encode(), value)
+        request = {field: value for field, value in vars(write).items() if value}
+        more = [request.pop("row", "").encode()]
+        for blob, value in request.pop("blobs", {}).items():
+            if value:
+                more += (blob.encode(), value)
         return self._run(name, request, *more)
 
     def claim(self, claim: Claim) -> Verdict:
@@ -95,21 +106,24 @@ class RedisStore:
 
     def load(self, run: str) -> Record | None:
         flat, blobs, now = self._query("load", run=run)
-        if not flat:
-            return None
         fields = _pairs(flat)
+        if "state" not in fields:
+            return None
         head = _head(run, *(fields.pop(name, "") for name in _HEAD))
-        _, version, care, cancelled, tags, _ = (fields.pop(name, "") for name in _BOOKKEEPING)
+        book, tags, *_ = [fields.pop(name, "") for name in _BOOKKEEPING]
+        numbers = _BOOK.fullmatch(book)
+        version, care, cancelled = map(int, numbers.groups()) if numbers else (0, 0, 0)
         record = Record(
             head,
-            _number(version),
-            _number(care),
-            cancelled == "1",
+            version,
+            care,
+            cancelled == 1,
             tokens={},
             fields={},
-            tags=[tag for tag in tags.split("\x1f") if tag],
+            tags=[tag for tag in tags.split(_SEP) if tag],
             blobs=set(blobs),
             now=int(now),
+            damaged=not numbers,
         )
         for name, value in fields.items():
             if name.startswith("t:"):
@@ -134,15 +148,16 @@ class RedisStore:
         return {name: value for name, value in zip(names, values, strict=True) if value}
 
     def update(self, run: str, change: Change, version: int | None = None) -> Updated | None:
-        request = vars(change) | {"run": run, "version": version}
+        given = vars(change) | {"run": run, "version": version, "blobs": None}
+        request: dict[str, Any] = {name: one for name, one in given.items() if one is not None}
         request["tokens"] = {name: token.pack() for name, token in change.tokens.items()}
-        blobs = request.pop("blobs")
-        request["forget"] = [name for name, value in blobs.items() if value is None]
-        more = [part for name, value in blobs.items() if value for part in (name.encode(), value)]
+        blobs = change.blobs.items()
+        request["forget"] = [name for name, value in blobs if not value]
+        more = [part for name, value in blobs if value for part in (name.encode(), value)]
         if not (reply := self._run("update", request, b"", *more)):
             return None
-        new_version, opened = json.loads(reply)
-        return Updated(new_version, list(opened))
+        new_version, *opened = reply.decode().split(_SEP)
+        return Updated(int(new_version), sorted(filter(None, opened)))
 
     def find(self, id: str, prefix: bool = False, limit: int = 10) -> list[str]:
         return list(self._query("find", id=id, prefix=prefix, limit=limit))
@@ -191,6 +206,9 @@ class RedisStore:
 
     def tidy(self, age: int) -> None:
         self._query("tidy", age=age)
+
+    def ration(self, budget: int) -> int:
+        return _number(self._query("ration", budget=budget))
 
     def usage(self) -> Usage:
         rows, saved, info = self._query("usage")

@@ -10,6 +10,7 @@ import json
 import os
 import stat
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,8 @@ from failwell.model.records import FORMAT
 from failwell.model.ticket import digest, fresh
 
 MAX_BYTES = 256 * 1024**2
+#: What the smallest file takes on disk.
+_BLOCK = 4096
 
 _KINDS = {"Claim": Claim, "Close": Close}
 
@@ -26,7 +29,6 @@ _KINDS = {"Claim": Claim, "Close": Close}
 class Spool:
     def __init__(self, *identity: str) -> None:
         self._identity = identity
-        self._written = 0
 
     def _folder(self, create: bool = False) -> Path:
         user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
@@ -52,18 +54,29 @@ class Spool:
             for write in writes
         ]
         data, last = json.dumps(entries).encode(), writes[-1]
-        folder = self._folder(create=True)
-        self._written += max(len(data), 4096)
-        if self._written > MAX_BYTES // 64:
-            if sum(max(entry.stat().st_size, 4096) for entry in os.scandir(folder)) > MAX_BYTES:
-                raise OSError(f"{folder} is full")
-            self._written = 0
         name = digest(last.run, last.token, last.turn, last.holder)
+        try:
+            self._write(name, data, isinstance(last, Claim))
+        except FileNotFoundError:
+            # A replay removed the empty folder just then.
+            self._write(name, data, isinstance(last, Claim))
+
+    def _write(self, name: str, data: bytes, is_claim: bool) -> None:
+        folder = self._folder(create=True)
+        # Measured about 64 times as it fills, by lot, since no one process sees all the writes.
+        if int(name, 16) % (MAX_BYTES // 64) < max(len(data), _BLOCK):
+            if not (folder / "full").exists() and _size(folder) + len(data) > MAX_BYTES:
+                (folder / "full").touch()
+        if (folder / "full").exists():
+            raise OSError(f"{folder} is full")
         draft = folder / f"{fresh()}.draft"
-        draft.write_bytes(data)
-        # A close sorts before the claim that it overtakes.
-        draft.replace(folder / f"{int(isinstance(last, Claim))}-{name}.json")
-        if not isinstance(last, Claim):
+        try:
+            draft.write_bytes(data)
+            draft.replace(folder / f"{int(is_claim)}-{name}.json")
+        except OSError:
+            draft.unlink(missing_ok=True)
+            raise
+        if not is_claim:
             (folder / f"1-{name}.json").unlink(missing_ok=True)
 
     def drain(self) -> Iterator[list[Write]]:
@@ -72,15 +85,34 @@ class Spool:
             folder = self._folder()
         except OSError:
             return
-        for path in sorted(folder.glob("*.json")):
-            try:
-                writes = [_revive(*entry) for entry in json.loads(path.read_bytes())]
-            except (OSError, ValueError, TypeError, KeyError):
-                writes = []
-            yield writes
-            path.unlink(missing_ok=True)
+        # Oldest first, and a close before any claim that it overtakes.
+        files = sorted((path.name[0], found.st_mtime, path) for path, found in _files(folder))
+        for _, written, path in files:
+            if path.suffix == ".json":
+                try:
+                    writes = [_revive(*entry) for entry in json.loads(path.read_bytes())]
+                except OSError:
+                    continue
+                except (AttributeError, KeyError, TypeError, ValueError):
+                    writes = []
+                yield writes
+            # A recent draft is still being written.
+            if path.suffix != ".draft" or time.time() - written > 600:
+                path.unlink(missing_ok=True)
         with suppress(OSError):
             folder.rmdir()
+
+
+def _files(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    """Other processes add and remove files meanwhile."""
+    with suppress(FileNotFoundError):
+        for path in folder.iterdir():
+            with suppress(FileNotFoundError):
+                yield path, path.stat()
+
+
+def _size(folder: Path) -> int:
+    return sum(max(found.st_size, _BLOCK) for _, found in _files(folder))
 
 
 def _revive(kind: str, values: dict[str, object]) -> Write:

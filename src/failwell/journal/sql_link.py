@@ -1,155 +1,170 @@
-"""Transactions on PostgreSQL or SQLite, with the tables in place and a limit on the wait."""
+"""Who gets a SQL connection when, and how long they wait for an answer."""
 
 import os
 import queue
+import socket
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
-from concurrent.futures import TimeoutError as FutureTimeout
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
 
-from failwell.errors import JournalTooNew, JournalUnavailable
-from failwell.journal.sql_schema import metadata, notes
-from failwell.model.records import FORMAT
+from failwell.errors import JournalUnavailable
+from failwell.journal.sql_session import Database, Session
 
 T = TypeVar("T")
 
-_SETUP_LOCK = 0x6661696C77656C6C
-_SQLITE_TIMEOUT = 30
+#: The most connections that one store opens to PostgreSQL.
+CONNECTIONS = 8
+#: In seconds, where the URL has no ``timeout``.
+SQLITE_TIMEOUT = 30
+#: A wait is counted in parts, so that time for which this process stood still counts as one.
+_PARTS = 8
+
+# SQLite keeps its locks in the process's memory, so a child that is forked during a transaction
+# would find the file locked for ever.
+_sqlite_turn = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_sqlite_turn.acquire,
+        after_in_parent=_sqlite_turn.release,
+        after_in_child=_sqlite_turn.release,
+    )
 
 
 class Link:
+    """Safe across threads and forks."""
+
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
-        self._url, self._options, self._timeout = sa.make_url(url), options, timeout
-        self.postgres = self._url.get_backend_name() == "postgresql"
-        self.insert: Any = postgresql.insert if self.postgres else sqlite.insert
-        self.clock: Any = sa.literal_column(
-            "CAST(extract(epoch FROM clock_timestamp()) * 1000 AS BIGINT)"
-            if self.postgres
-            else "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)"
-        )
-        self._ready = False
-        self._engine = self._create_engine()
-        self._start_process()
-
-    def _start_process(self) -> None:
-        self._pid = os.getpid()
-        self._runners: list[queue.SimpleQueue[Any]] = []
-        self._one_at_a_time = threading.RLock()
-
-    def _create_engine(self) -> sa.Engine:
-        connect = dict(self._options)
-        if self.postgres:
-            connect.setdefault("connect_timeout", 5)
-            if self._url.get_driver_name() == "psycopg":
-                # A pooler in transaction mode cannot keep prepared statements.
-                connect.setdefault("prepare_threshold", None)
-            return sa.create_engine(
-                self._url, connect_args=connect, pool_size=3, max_overflow=7, hide_parameters=True
-            )
-        if "timeout" not in self._url.query:
-            connect.setdefault("timeout", _SQLITE_TIMEOUT)
-        connect |= {"check_same_thread": False, "isolation_level": None}
-        return sa.create_engine(
-            self._url, connect_args=connect, poolclass=sa.StaticPool, hide_parameters=True
+        database = self.database = Database(sa.make_url(url), options)
+        self._pool = (
+            _PostgresPool(database, timeout) if database.postgres else _SqlitePool(database)
         )
 
-    def run(self, work: Callable[[sa.Connection], T], write: bool = True) -> T:
-        """Runs ``work`` in a transaction of its own. It must be safe to repeat."""
-        if self._pid != os.getpid():
-            self._engine.dispose(close=False)
-            self._start_process()
-        try:
-            if not self.postgres:
-                # A busy file is no outage, so only SQLite's own timeout applies.
-                with self._one_at_a_time:
-                    return self._transact(work, write)
-            patience = self._timeout if self._ready else max(self._timeout, 0.95)
-            return self._within(patience, lambda: self._transact_twice(work, write))
-        except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
-            cause = getattr(error, "orig", error)
-            first_line = str(cause).strip().partition("\n")[0]
-            if isinstance(error, sa.exc.DataError):
-                raise ValueError(f"The journal refused a record: {first_line}") from error
-            self._ready = self._ready and not isinstance(error, sa.exc.ProgrammingError)
-            raise JournalUnavailable(f"{type(cause).__name__}: {first_line}") from error
+    def run(self, work: Callable[[Session], T]) -> T:
+        """``work`` must be safe to repeat."""
+        return self._pool.run(work)
 
-    def _transact_twice(self, work: Callable[[sa.Connection], T], write: bool) -> T:
-        try:
-            return self._transact(work, write)
-        except sa.exc.DBAPIError as error:
-            if not error.connection_invalidated and "deadlock" not in str(error.orig):
-                raise
-        return self._transact(work, write)
+    def disconnect(self) -> None:
+        self._pool.disconnect()
 
-    def _transact(self, work: Callable[[sa.Connection], T], write: bool) -> T:
-        if not self._ready:
-            self._set_up()
-        with self._engine.begin() as connection:
-            if not self.postgres:
-                connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
-            return work(connection)
 
-    def _set_up(self) -> None:
-        with self._engine.begin() as connection:
-            if not sa.inspect(connection).has_table(notes.name):
-                # Many workers may get here at once.
-                connection.exec_driver_sql(
-                    f"SELECT pg_advisory_xact_lock({_SETUP_LOCK})"
-                    if self.postgres
-                    else "BEGIN IMMEDIATE"
-                )
-                for table in metadata.sorted_tables:
-                    connection.execute(sa.schema.CreateTable(table, if_not_exists=True))
-                    for index in table.indexes:
-                        connection.execute(sa.schema.CreateIndex(index, if_not_exists=True))
-                row = {"space": "", "kind": "format", "name": "", "number": FORMAT}
-                connection.execute(self.insert(notes).on_conflict_do_nothing(), row)
-            self.check_format(connection)
-        self._ready = True
+class _SqlitePool:
+    """One connection. A busy file is no outage, so only SQLite's own timeout applies."""
 
-    def check_format(self, connection: sa.Connection) -> None:
-        where = (notes.c.space == "", notes.c.kind == "format")
-        found = connection.scalar(sa.select(notes.c.number).where(*where))
-        if found not in (None, FORMAT):
-            self._ready = False
-            raise JournalTooNew.of(found, FORMAT)
+    def __init__(self, database: Database) -> None:
+        database.options.setdefault("timeout", SQLITE_TIMEOUT)
+        database.options |= {"check_same_thread": False, "isolation_level": None}
+        self._session, self._pid = Session(database), os.getpid()
 
-    def _within(self, seconds: float, call: Callable[[], T]) -> T:
-        """The drivers have no read timeout, so a frozen server is waited for in another thread.
+    def run(self, work: Callable[[Session], T]) -> T:
+        with _sqlite_turn:
+            if self._pid != os.getpid():
+                self.disconnect()
+                self._pid = os.getpid()
+            return self._session.run(work, again=lambda error: "locked" not in str(error))
 
-        The threads are daemons: an executor's would keep the process from exiting.
-        """
-        try:
-            jobs = self._runners.pop()
-        except IndexError:
-            jobs = queue.SimpleQueue()
-            threading.Thread(target=self._serve, args=(jobs,), daemon=True).start()
-        future: Future[T] = Future()
-        jobs.put((call, future))
-        try:
-            return future.result(seconds)
-        except FutureTimeout:
-            raise JournalUnavailable(f"no answer in {seconds:g} s") from None
+    def disconnect(self) -> None:
+        with _sqlite_turn:
+            self._session.close()
+
+
+class _Runner:
+    """A connection with a thread of its own, because the drivers have no read timeout."""
+
+    def __init__(self, database: Database, idle: "queue.LifoQueue[_Runner]") -> None:
+        self.session, self._idle = Session(database), idle
+        self._jobs: queue.SimpleQueue[Any] | None = None
+        #: Where the job in hand is answered; ``None`` once nobody waits for it.
+        self._reply: queue.SimpleQueue[Any] | None = None
+
+    def start(self, work: Callable[[Session], Any]) -> "queue.SimpleQueue[Any]":
+        if self._jobs is None:
+            self._jobs = queue.SimpleQueue()
+            # A daemon: an executor's thread would keep the process from exiting.
+            threading.Thread(target=self._serve, args=(self._jobs,), daemon=True).start()
+        reply = self._reply = queue.SimpleQueue()
+        self._jobs.put((work, reply))
+        return reply
 
     def _serve(self, jobs: "queue.SimpleQueue[Any]") -> None:
         while job := jobs.get():
-            call, future = job
+            work, reply = job
+            outcome: tuple[Any, BaseException | None]
             try:
-                result = call()
+                outcome = self.session.run(work, again=lambda _: self._reply is not None), None
             except BaseException as error:
-                self._runners.append(jobs)
-                future.set_exception(error)
-            else:
-                self._runners.append(jobs)
-                future.set_result(result)
+                outcome = None, error
+            self._reply = None
+            self._idle.put(self)
+            reply.put(outcome)
+
+    def abandon(self, reply: "queue.SimpleQueue[Any]") -> None:
+        """Frees the thread from a silent server. One that is still setting up is left to finish."""
+        if self._reply is not reply:
+            return
+        self._reply, session = None, self.session
+        with suppress(OSError, AttributeError, session.database.driver.Error):
+            if session.ready:
+                with socket.socket(fileno=socket.dup(session.connection.fileno())) as line:
+                    line.shutdown(socket.SHUT_RDWR)
+
+    def stop(self) -> None:
+        jobs, self._jobs = self._jobs, None
+        if jobs is not None:
+            jobs.put(None)
+        self.session.close()
+
+
+class _PostgresPool:
+    """Gives up when the server has been silent for ``timeout``, however long the work takes."""
+
+    def __init__(self, database: Database, timeout: float) -> None:
+        database.options.setdefault("connect_timeout", 10)
+        database.options.setdefault("client_encoding", "utf8")
+        self.database, self._timeout = database, timeout
+        self._start_process()
+
+    def _start_process(self) -> None:
+        """Both drivers leave a connection open when a forked child drops its copy."""
+        self._idle: queue.LifoQueue[_Runner] = queue.LifoQueue()
+        self._runners = [_Runner(self.database, self._idle) for _ in range(CONNECTIONS)]
+        for runner in self._runners:
+            self._idle.put(runner)
+        self._pid = os.getpid()
+
+    def run(self, work: Callable[[Session], T]) -> T:
+        if self._pid != os.getpid():
+            self._start_process()
+        runner = self._wait(self._idle, self._runners)
+        reply = runner.start(work)
+        try:
+            result, error = self._wait(reply, [runner])
+        except JournalUnavailable:
+            runner.abandon(reply)
+            raise
+        if error is not None:
+            raise error
+        return result  # type: ignore[no-any-return]
+
+    def _wait(self, source: Any, runners: list[_Runner]) -> Any:
+        silent, heard = 0, None
+        while silent < _PARTS:
+            try:
+                return source.get(timeout=self._timeout / _PARTS)
+            except queue.Empty:
+                before, heard = heard, sum(runner.session.answers for runner in runners)
+                silent = silent + 1 if heard == before else 1
+        raise JournalUnavailable(f"no answer in {self._timeout:g} s")
 
     def disconnect(self) -> None:
-        runners, self._runners = self._runners, []
-        for jobs in runners:
-            jobs.put(None)
-        self._engine.dispose()
-        self._ready = False
+        if self._pid != os.getpid():
+            self._start_process()
+        idle = []
+        with suppress(queue.Empty):
+            while True:
+                idle.append(self._idle.get_nowait())
+        for runner in idle:
+            runner.stop()
+            self._idle.put(runner)

@@ -26,9 +26,10 @@ def _table(name: str, keys: str, *rest: Any) -> Table:
     return Table(f"failwell_{name}", metadata, *key_columns, *rest)
 
 
-def _partial(name: str, column: str) -> Index:
+def _partial(name: str, column: str, *columns: str) -> Index:
+    """Only a statement that asks about ``column`` can use it, so no other is misled by it."""
     where = text(f"{column} IS NOT NULL")
-    return Index(name, "space", column, postgresql_where=where, sqlite_where=where)
+    return Index(name, "space", *(columns or [column]), postgresql_where=where, sqlite_where=where)
 
 
 runs = _table(
@@ -37,6 +38,8 @@ runs = _table(
     Column("state", Text),
     Column("open", Integer),
     Column("version", Integer),
+    # Moves on with every write, where ``version`` does only with activity.
+    Column("revision", BigInteger, nullable=False),
     Column("care", Integer),
     Column("cancelled", Boolean),
     Column("created", BigInteger),
@@ -58,12 +61,12 @@ entries = _table(
     Column("boot", Text),
     _partial("failwell_entries_deadline", "deadline"),
 )
-ids = _table("ids", "id run", Index("failwell_ids_run", "space", "run"))
+ids = _table("ids", "id run", Index("failwell_ids_run", "run"))
 tags = _table(
     "tags",
     "run tag",
     Column("at", BigInteger),
-    Index("failwell_tags_at", "space", "tag", "at", "run"),
+    _partial("failwell_tags_at", "at", "tag", "at", "run"),
 )
 #: Everything that belongs to no run: the format, workers, forbidden ids, causes and counters.
 notes = _table("notes", "kind name", Column("value", Text), Column("number", BigInteger))

@@ -148,7 +148,7 @@ class Store(Protocol):
         """
 
     def close(self, close: Close) -> bool:
-        """Opens the children's tokens and closes this one. True if the caller must finish the run."""
+        """Opens the children's tokens and closes this one. True if the caller must end the run."""
 
     def load(self, run: str) -> Record | None: ...
 
@@ -193,12 +193,21 @@ class Store(Protocol):
     def trim(
         self, tag: str, keep: int | None, age: int | None, limit: int, blobs_only: bool = False
     ) -> int:
-        """Drops a tag's oldest runs, or their blobs, beyond ``keep`` or ``age``. Says how many."""
+        """Drops a tag's oldest runs, or their blobs, beyond ``keep`` or ``age``. Says how many.
+
+        A run that is running stays.
+        """
 
     def drop(self, run: str) -> None: ...
 
     def tidy(self, age: int) -> None:
         """Forgets forbidden ids older than ``age``, and dead workers that hold nothing."""
+
+    def ration(self, budget: int) -> int:
+        """From now on, an ending that takes Redis over ``budget`` bytes drops the oldest blobs.
+
+        Says how many runs have lost theirs that way since the last call.
+        """
 
     def usage(self) -> Usage: ...
 

@@ -1,29 +1,27 @@
-local row = row_name(A.token, A.turn)
-local packed, fenced, old_row = open_run('t:' .. A.token, 'x:' .. A.sender, row)
+-- The request leaves out whatever is empty, false or 0. ARGV[3] is the row.
+
+local turn, nonce = A.turn or 0, A.nonce or ''
+local row = ('a:%s:%d'):format(A.token, turn % 20)
+local packed, fenced, old_row, task = open_run('t:' .. A.token, 'x:' .. (A.sender or ''), row, 'task')
 local token = token_of(packed)
-local same = token and token.turn == A.turn and token
+local same = token and token.turn == turn and token
 
 if same and same.holder == A.holder and same.status ~= 'waiting' then
-  return verdict(is_busy(same), same)
+  return verdict(same.boot, same.boot and same.deaths)
 end
-if fenced or (token and token.turn > A.turn) or (same and same.status == 'closed') then
+if fenced or (token and token.turn > turn) or (same and same.status == 'closed') then
   return verdict(false)
 end
 local deaths = same and same.deaths or ''
-if same and is_busy(same) then
-  if A.waiting then return verdict(true, same) end
-  if not A.redeliverable or same.nonce ~= A.nonce then return verdict(false) end
-  deaths = (deaths == '' and '' or deaths .. ' ') .. boot_of(same.holder)
+if same and same.boot then
+  if A.waiting then return verdict(true, deaths) end
+  if not A.redeliverable or same.nonce ~= nonce then return verdict(false) end
+  deaths = (deaths == '' and '' or deaths .. ' ') .. same.boot
 end
 
-local new = {
-  turn = A.turn, status = A.waiting and 'waiting' or 'held',
-  holder = A.holder, nonce = A.nonce, deaths = deaths,
-}
-set_token(A.token, token, new)
+set_token(A.token, packed, token, turn, A.waiting and 'waiting' or 'held', A.holder, nonce, deaths)
 put(row, ARGV[3], old_row)
-put_blobs()
-if #A.tags > 0 and A.task ~= '' then call('HSETNX', KEY, 'task', A.task) end
-apply_write(A.token)
+if A.task and not task then put('task', A.task) end
+apply_write()
 save_run(true)
-return verdict(true, new)
+return verdict(true, deaths)

@@ -1,50 +1,52 @@
-local row, attempt = row_name(A.token, A.turn), A.token .. ':' .. A.turn
+-- The request leaves out whatever is empty, false or 0. ARGV[3] is the row.
+
+local turn, status = A.turn or 0, A.status
+local row, attempt = ('a:%s:%d'):format(A.token, turn % 20), ('%s:%d'):format(A.token, turn)
 local packed, fenced, old_row = open_run('t:' .. A.token, 'x:' .. attempt, row)
 local token = token_of(packed)
-local releasing = A.status == 'released' or A.status == 'crashed'
+local same = token and token.turn == turn and token or token_of('0|queued|||')
+local mine, releasing = same.holder == A.holder, status == 'released' or status == 'crashed'
 
-local function decide()
-  if token and token.turn > A.turn then return fenced and 'late' or 'old' end
-  local same = token and token.turn == A.turn and token
-    or {status = 'queued', holder = '', nonce = '', deaths = ''}
-  local mine = same.holder == A.holder
-  if mine and (not is_open(same) or (releasing and same.status == 'queued')) then return 'repeat' end
-  if not mine and same.holder ~= '' and releasing then return 'repeat' end
-  if not mine and (same.status == 'closed' or same.status == 'ending') then return 'late' end
-  if A.status == 'retried' then
-    return 'new', {turn = A.turn + 1, status = 'queued', holder = '', nonce = '', deaths = ''}
-  end
-  local deaths = same.deaths
-  if A.status == 'crashed' then deaths = (deaths == '' and '' or deaths .. ' ') .. '!' end
-  return 'new', {
-    turn = A.turn, status = releasing and 'queued' or A.status,
-    holder = A.holder, nonce = same.nonce, deaths = deaths,
-  }
+local closing = 'new'
+if token and token.turn > turn then
+  closing = fenced and 'late' or 'old'
+elseif mine then
+  if not same.open or (releasing and same.status == 'queued') then closing = 'repeat' end
+elseif releasing and same.holder ~= '' then
+  closing = 'repeat'
+elseif same.status == 'closed' or same.status == 'ending' then
+  closing = 'late'
 end
 
-local closing, new = decide()
 if closing == 'late' then
   put_new('late:' .. attempt, '{}')
   save_run(false)
   return 0
 end
-if closing ~= 'repeat' then
-  if new then
-    set_token(A.token, token, new)
-    if not A.keep_message then put_blob('m:' .. A.token, nil) end
-    if A.count ~= '' then call('HINCRBY', P .. 'counters', A.count, 1) end
+if closing == 'new' then
+  if status == 'retried' then
+    set_token(A.token, packed, token, turn + 1, 'queued', '', '', '')
+  else
+    local deaths = same.deaths
+    if status == 'crashed' then deaths = (deaths == '' and '' or deaths .. ' ') .. '!' end
+    if releasing then status = 'queued' end
+    set_token(A.token, packed, token, turn, status, A.holder, same.nonce, deaths)
   end
+  if not A.keep_message then put_blob('m:' .. A.token, nil) end
+  if A.count then call('HINCRBY', P .. 'counters', A.count, '1') end
+end
+if closing ~= 'repeat' then
   -- An overtaken attempt must not take the slot of one that came 20 turns later.
-  if new or token.turn - A.turn < 20 then put(row, ARGV[3], old_row) end
-  for child, child_row in pairs(A.children) do
-    if call('HSETNX', KEY, 't:' .. child, '0|queued|||') == 1 then
-      run.open = run.open + 1
-      grown = grown + cost(64)
-      put(row_name(child, 0), child_row)
+  if closing == 'new' or token.turn - turn < 20 then put(row, ARGV[3], old_row) end
+  if A.children then
+    for child, child_row in pairs(A.children) do
+      if put_new('t:' .. child, '0|queued|||') then
+        run.open = run.open + 1
+        put('a:' .. child .. ':0', child_row)
+      end
     end
   end
-  put_blobs()
-  apply_write('close ' .. attempt)
+  apply_write()
   if run.open == 0 then
     if run.care == 0 and not run.cancelled then
       set_state('succeeded')
@@ -52,7 +54,7 @@ if closing ~= 'repeat' then
     else
       if run.state ~= 'running' then set_state('running') end
       -- The sweep finishes the run if the caller cannot.
-      call('ZADD', P .. 'due', now + (run.care == 2 and 500 or A.lease / 3), ID)
+      call('ZADD', P .. 'due', now + (run.care == 2 and 500 or (A.lease or 0) / 3), ID)
     end
   end
   save_run(true)

@@ -1,8 +1,9 @@
 -- Shared by every operation. ARGV[1] is the key prefix, ARGV[2] the request as JSON.
 --
 -- format       string  the journal's format
--- run:ID       hash    state, open, version, created, updated, care, cancelled, task, summary,
---                      tags, size; t:TOKEN (packed token), i:NAME (indexed ids); and the fields
+-- run:ID       hash    state, created, updated, task, summary, tags; book (see run.lua); size and
+--                      blob_size (its part of `usage`); t:TOKEN (packed token); i:DIGEST (indexed
+--                      ids); and the fields
 -- saved:ID     hash    the run's blobs
 -- ids          zset    "id SEP run", in lexical order, for exact and prefix look-ups
 -- tag:TAG      zset    runs by the time of their last change of state
@@ -13,19 +14,32 @@
 -- forbidden    zset    cancelled ids that no run has shown yet
 -- causes       hash    cause to info
 -- counters     hash    endings by state and task
--- usage        hash    rows, saved: estimated bytes
+-- usage        hash    rows, saved: estimated bytes; budget; shed: runs that lost their blobs to it
+-- scrub        string  a cursor in `ids`, while that may have entries of evicted runs
 
-local call, P, A = redis.call, ARGV[1], cjson.decode(ARGV[2])
-local SEP, FORMAT = '\31', '1'
--- What Redis spends on an entry beyond its text.
-local FIELD_COST, INDEX_COST = 96, 150
+local P, A, SEP, FORMAT = ARGV[1], cjson.decode(ARGV[2]), '\31', '1'
+local try = redis.pcall
 
-local format = call('GET', P .. 'format')
-if format and format ~= FORMAT then return redis.error_reply('FAILWELL_FORMAT ' .. format) end
+local format = try('GET', P .. 'format')
+if format and format ~= FORMAT then
+  if type(format) == 'table' and not format.err:find('WRONGTYPE') then return format end
+  return redis.error_reply('FAILWELL_FORMAT ' .. (type(format) == 'string' and format or '?'))
+end
 
-local clock = call('TIME')
+local clock = try('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
-local NOW = string.format('%d', now)
+
+-- Deletes what Redis cannot work on, so that one damaged key stops nothing else.
+local function call(command, key, ...)
+  local reply = try(command, key, ...)
+  if type(reply) ~= 'table' or not reply.err then return reply end
+  if reply.err:find('WRONGTYPE') then
+    try('DEL', key)
+  elseif command == 'HINCRBY' and reply.err:find('not an integer') then
+    try('HDEL', key, (...))
+  end
+  return redis.call(command, key, ...)
+end
 
 local function split(text)
   local parts = {}
@@ -33,27 +47,14 @@ local function split(text)
   return parts
 end
 
-local function cost(length) return length + math.floor(length / 4) + FIELD_COST end
-
--- A key of the wrong type reads as missing, so one bad record stops nothing else.
-local function try(...)
-  local reply = redis.pcall(...)
-  if type(reply) == 'table' and reply.err then return {} end
-  return reply
-end
-
+-- `boot` is set while the token is held or ending.
 local function token_of(text)
   if not text then return nil end
-  local turn, status, holder, nonce, deaths = string.match(text, '^(%d+)|(%a+)|([^|]*)|([^|]*)|(.*)$')
+  local turn, status, holder, nonce, deaths = text:match('^(%d+)|([^|]*)|([^|]*)|([^|]*)|([^|]*)$')
   if not turn then return nil end
-  return {turn = tonumber(turn), status = status, holder = holder, nonce = nonce, deaths = deaths}
-end
-
-local function is_busy(token) return token.status == 'held' or token.status == 'ending' end
-local function is_open(token) return token.status ~= 'closed' and token.status ~= 'returnable' end
-local function boot_of(holder) return string.match(holder, '^[^.]*') end
-
-local function head_of(id)
-  local v = try('HMGET', P .. 'run:' .. id, 'state', 'created', 'updated', 'task', 'summary')
-  return {id, v[1] or '', v[2] or '', v[3] or '', v[4] or '', v[5] or ''}
+  local boot = (status == 'held' or status == 'ending') and holder:match('^[^.]*')
+  return {
+    turn = tonumber(turn), status = status, holder = holder, nonce = nonce, deaths = deaths,
+    boot = boot, open = boot or status == 'queued' or status == 'waiting',
+  }
 end

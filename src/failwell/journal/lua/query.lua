@@ -1,11 +1,16 @@
 -- The operations that edit no run. Each returns one JSON value, which is quick to parse.
 
-local op = {}
+local op, NOW = {}, ('%d'):format(now)
+
+local function head_of(id)
+  local v = call('HMGET', P .. 'run:' .. id, 'state', 'created', 'updated', 'task', 'summary')
+  return {id, v[1] or '', v[2] or '', v[3] or '', v[4] or '', v[5] or ''}
+end
 
 function op.now() return NOW end
 
 function op.load()
-  return {try('HGETALL', P .. 'run:' .. A.run), try('HKEYS', P .. 'saved:' .. A.run), NOW}
+  return {call('HGETALL', P .. 'run:' .. A.run), call('HKEYS', P .. 'saved:' .. A.run), NOW}
 end
 
 function op.find()
@@ -16,7 +21,7 @@ function op.find()
     local entries = call('ZRANGEBYLEX', P .. 'ids', last, '(' .. first .. '\255', 'LIMIT', 0, 500)
     for _, entry in ipairs(entries) do
       local id = string.match(entry, '[^\31]*$')
-      if not seen[id] and #found < A.limit and call('EXISTS', P .. 'run:' .. id) == 1 then
+      if not seen[id] and #found < A.limit and call('HEXISTS', P .. 'run:' .. id, 'state') == 1 then
         found[#found + 1] = id
       end
       seen[id], last = true, '(' .. entry
@@ -52,10 +57,10 @@ end
 function op.stranded()
   local found = {}
   for _, boot in ipairs(call('ZRANGEBYSCORE', P .. 'leases', '-inf', NOW)) do
-    for _, entry in ipairs(try('SRANDMEMBER', P .. 'held:' .. boot, A.limit - #found)) do
+    for _, entry in ipairs(call('SRANDMEMBER', P .. 'held:' .. boot, A.limit - #found)) do
       local id, name = unpack(split(entry))
-      local token = name and token_of(try('HMGET', P .. 'run:' .. id, 't:' .. name)[1])
-      if token and is_busy(token) and boot_of(token.holder) == boot then
+      local token = name and token_of(call('HMGET', P .. 'run:' .. id, 't:' .. name)[1])
+      if token and token.boot == boot then
         found[#found + 1] = {id, name, token.holder}
       else
         call('SREM', P .. 'held:' .. boot, entry)
@@ -115,10 +120,10 @@ function op.count()
 end
 
 function op.causes()
-  local found, entries = {}, try('HGETALL', P .. 'causes')
+  local found, entries = {}, call('HGETALL', P .. 'causes')
   for i = 1, #entries, 2 do
     local key = P .. 'tag:cause:' .. entries[i]
-    local first = try('ZRANGE', key, 0, 0, 'WITHSCORES')[2]
+    local first = call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]
     if first then
       local last = call('ZRANGE', key, -1, -1, 'WITHSCORES')[2]
       found[#found + 1] = {entries[i], entries[i + 1], call('ZCARD', key), first, last}
@@ -127,21 +132,43 @@ function op.causes()
   return found
 end
 
-function op.counters() return try('HGETALL', P .. 'counters') end
+function op.counters() return call('HGETALL', P .. 'counters') end
 
 function op.tidy()
   call('ZREMRANGEBYSCORE', P .. 'forbidden', '-inf', now - A.age)
   for _, boot in ipairs(call('ZRANGEBYSCORE', P .. 'leases', '-inf', NOW)) do
-    if call('EXISTS', P .. 'held:' .. boot) == 0 then
+    if call('SCARD', P .. 'held:' .. boot) == 0 then
       call('ZREM', P .. 'leases', boot)
       call('HDEL', P .. 'workers', boot)
     end
   end
+  local cursor = call('GET', P .. 'scrub')
+  if cursor then
+    local page = call('ZSCAN', P .. 'ids', cursor:match('^%d+$') or 0, 'COUNT', 2000)
+    for i = 1, #page[2], 2 do
+      local id = page[2][i]:match('[^\31]*$')
+      if call('EXISTS', P .. 'run:' .. id) == 0 then call('ZREM', P .. 'ids', page[2][i]) end
+    end
+    if page[1] == '0' then call('DEL', P .. 'scrub') else call('SET', P .. 'scrub', page[1]) end
+  end
   return true
 end
 
+function op.ration()
+  local shed = call('HGET', P .. 'usage', 'shed')
+  call('HDEL', P .. 'usage', 'shed')
+  call('HSET', P .. 'usage', 'budget', A.budget)
+  return shed
+end
+
 function op.usage()
-  local sizes, info = try('HMGET', P .. 'usage', 'rows', 'saved'), try('INFO', 'memory')
+  local sizes = call('HMGET', P .. 'usage', 'rows', 'saved')
+  for i, part in ipairs({'rows', 'saved'}) do
+    -- The count went missing, and runs that it had covered were dropped since.
+    if (tonumber(sizes[i]) or 0) < 0 then call('HDEL', P .. 'usage', part); sizes[i] = false end
+  end
+  -- Some hosted servers refuse INFO.
+  local info = try('INFO', 'memory')
   return {sizes[1] or '0', sizes[2] or '0', type(info) == 'string' and info or ''}
 end
 

@@ -1,152 +1,165 @@
 -- One run being edited: `open_run`, then any edits, then `save_run`.
 
-local ID, KEY, SAVED = A.run, P .. 'run:' .. A.run, P .. 'saved:' .. A.run
-local run, writes, grown, saved_grown = nil, {}, 0, 0
+local ID, KEY, SAVED, NOW = A.run, P .. 'run:' .. A.run, P .. 'saved:' .. A.run, ('%d'):format(now)
+local run, writes = nil, {}
 
--- Returns the stored values of up to three more fields.
+-- Returns the stored values of up to four more fields.
 local function open_run(...)
-  local v = call('HMGET', KEY, 'state', 'open', 'version', 'care', 'cancelled', 'tags', 'size', ...)
+  local v = call('HMGET', KEY, 'state', 'book', ...)
+  local open, version, care, cancelled, grown, saved_grown =
+    (v[2] or ''):match('^(-?%d+) (%d+) (%d+) (%d) (-?%d+) (-?%d+)$')
   run = {
-    state = v[1], open = tonumber(v[2]) or 0, version = tonumber(v[3]) or 0,
-    care = tonumber(v[4]) or 0, cancelled = v[5] == '1', tags = v[6] or '',
-    size = tonumber(v[7]) or 0,
+    state = v[1], open = tonumber(open) or 0, version = tonumber(version) or 0,
+    care = tonumber(care) or 0, cancelled = cancelled == '1', tags = false,
+    -- The bytes that `usage` has yet to hear of.
+    grown = tonumber(grown) or 0, saved_grown = tonumber(saved_grown) or 0,
   }
-  return v[8], v[9], v[10]
+  return v[3], v[4], v[5], v[6]
 end
 
-local function set(name, value)
-  writes[#writes + 1] = name
-  writes[#writes + 1] = value
-  if #writes >= 1000 then call('HSET', KEY, unpack(writes)); writes = {} end
-end
+-- What Redis spends on an entry, roughly.
+local function cost(length) return length + (length - length % 8) / 8 + 96 end
 
 local function put(name, value, old)
-  grown = grown + cost(#value) - (old and cost(#old) or 0)
-  set(name, value)
+  run.grown = run.grown + cost(#value) - (old and cost(#old) or 0)
+  local n = #writes
+  writes[n + 1], writes[n + 2] = name, value
+  if n >= 1000 then call('HSET', KEY, unpack(writes)); writes = {} end
 end
 
 local function put_new(name, value)
-  if call('HSETNX', KEY, name, value) == 1 then grown = grown + cost(#value) end
+  if call('HSETNX', KEY, name, value) == 0 then return false end
+  run.grown = run.grown + cost(#value)
+  return true
 end
 
 local function put_blob(name, value)
-  local old = call('HSTRLEN', SAVED, name)
-  if old > 0 then saved_grown = saved_grown - cost(old) end
-  if value then
-    call('HSET', SAVED, name, value)
-    saved_grown = saved_grown + cost(#value)
-  elseif old > 0 then
-    call('HDEL', SAVED, name)
+  local old = 0
+  if not value or call('HSETNX', SAVED, name, value) == 0 then
+    old = call('HSTRLEN', SAVED, name)
+    if value then call('HSET', SAVED, name, value) elseif old > 0 then call('HDEL', SAVED, name) end
   end
+  run.saved_grown = run.saved_grown + (value and cost(#value) or 0) - (old > 0 and cost(old) or 0)
 end
 
--- Blobs are binary, so they follow the request as name and value.
-local function put_blobs()
-  for i = 4, #ARGV, 2 do put_blob(ARGV[i], ARGV[i + 1]) end
-end
-
-local function set_token(name, old, new)
-  local was, is = old and is_busy(old) and boot_of(old.holder), is_busy(new) and boot_of(new.holder)
-  if was and was ~= is then call('SREM', P .. 'held:' .. was, ID .. SEP .. name) end
-  if is then
-    call('SADD', P .. 'held:' .. is, ID .. SEP .. name)
+-- `was` is the token as it is stored, and `old` the same, parsed.
+local function set_token(name, was, old, turn, status, holder, nonce, deaths)
+  local boot = (status == 'held' or status == 'ending') and holder:match('^[^.]*')
+  if old and old.boot and old.boot ~= boot then
+    call('SREM', P .. 'held:' .. old.boot, ID .. SEP .. name)
+  end
+  if boot then
+    call('SADD', P .. 'held:' .. boot, ID .. SEP .. name)
     -- A claim is a sign of life too.
-    call('ZADD', P .. 'leases', now + A.lease, is)
+    call('ZADD', P .. 'leases', ('%d'):format(now + (A.lease or 0)), boot)
   end
-  run.open = run.open + (is_open(new) and 1 or 0) - (old and is_open(old) and 1 or 0)
-  if not old then grown = grown + cost(64) end
-  set('t:' .. name, new.turn .. '|' .. new.status .. '|' .. new.holder .. '|' .. new.nonce .. '|' .. new.deaths)
+  if boot or status == 'queued' or status == 'waiting' then run.open = run.open + 1 end
+  if old and old.open then run.open = run.open - 1 end
+  put('t:' .. name, ('%d|%s|%s|%s|%s'):format(turn, status, holder, nonce, deaths), was)
+end
+
+local function tags_of_run()
+  run.tags = run.tags or run.state and call('HGET', KEY, 'tags') or ''
+  return run.tags
+end
+
+local function add_tags(tags)
+  local old = tags_of_run()
+  for _, tag in ipairs(tags) do
+    if not (run.tags .. SEP):find(SEP .. tag .. SEP, 1, true) then
+      run.tags = run.tags .. SEP .. tag
+      run.grown = run.grown + 150
+      call('ZADD', P .. 'tag:' .. tag, NOW, ID)
+    end
+  end
+  if run.tags ~= old then put('tags', run.tags, old) end
 end
 
 local function set_state(state)
-  if run.state then
-    call('ZREM', P .. 'tag:state:' .. run.state, ID)
-    if run.state ~= 'running' then
-      call('ZREM', P .. 'tag:unsuccessful', ID)
-      call('ZREM', P .. 'tag:saved', ID)
+  local old, tag = run.state, P .. 'tag:'
+  call('ZADD', tag .. 'all', NOW, ID)
+  if old then call('ZREM', tag .. 'state:' .. old, ID) end
+  if old and old ~= 'running' then
+    call('ZREM', tag .. 'unsuccessful', ID)
+    call('ZREM', tag .. 'saved', ID)
+  end
+  call('ZADD', tag .. 'state:' .. state, NOW, ID)
+  put('state', state, old)
+  run.state = state
+  if state == 'running' then return end
+  for _, name in ipairs(split(tags_of_run())) do call('ZADD', tag .. name, NOW, ID) end
+  if state == 'succeeded' then
+    for _, name in ipairs(call('HKEYS', SAVED)) do put_blob(name, nil) end
+  else
+    call('ZADD', tag .. 'unsuccessful', NOW, ID)
+    if call('HLEN', SAVED) > 0 then call('ZADD', tag .. 'saved', NOW, ID) end
+  end
+end
+
+local function add_ids(ids)
+  ids[#ids + 1] = ID
+  if call('ZCARD', P .. 'forbidden') > 0 then
+    for _, id in ipairs(ids) do
+      if call('ZREM', P .. 'forbidden', id) == 1 then run.cancelled = true end
     end
   end
-  run.state = state
-  set('state', state)
-  call('ZADD', P .. 'tag:state:' .. state, NOW, ID)
-  call('ZADD', P .. 'tag:all', NOW, ID)
-  if state == 'running' then return end
-  for _, tag in ipairs(split(run.tags)) do call('ZADD', P .. 'tag:' .. tag, NOW, ID) end
-  if state ~= 'succeeded' then
-    call('ZADD', P .. 'tag:unsuccessful', NOW, ID)
-    if call('EXISTS', SAVED) == 1 then call('ZADD', P .. 'tag:saved', NOW, ID) end
-  elseif call('EXISTS', SAVED) == 1 then
-    for _, name in ipairs(call('HKEYS', SAVED)) do put_blob(name, nil) end
-  end
-end
-
-local function add_tag(tag)
-  if string.find(SEP .. run.tags .. SEP, SEP .. tag .. SEP, 1, true) then return end
-  run.tags = run.tags .. SEP .. tag
-  grown = grown + INDEX_COST + #tag
-  set('tags', run.tags)
-  call('ZADD', P .. 'tag:' .. tag, NOW, ID)
-end
-
-local function add_ids(name, ids)
   local text = table.concat(ids, SEP)
-  if call('HSETNX', KEY, 'i:' .. name, text) == 0 then return end
-  local any_forbidden = call('EXISTS', P .. 'forbidden') == 1
+  if not put_new('i:' .. redis.sha1hex(text):sub(1, 16), text) then return end
   for first = 1, #ids, 500 do
     local entries = {}
     for i = first, math.min(first + 499, #ids) do
       entries[#entries + 1] = '0'
       entries[#entries + 1] = ids[i] .. SEP .. ID
-      if any_forbidden and call('ZREM', P .. 'forbidden', ids[i]) == 1 then
-        run.cancelled = true
-        set('cancelled', '1')
-      end
     end
     call('ZADD', P .. 'ids', unpack(entries))
   end
-  grown = grown + 2 * cost(#text) + #ids * INDEX_COST
+  run.grown = run.grown + #text + #ids * (#ID + 110)
 end
 
--- Creates the run, or reopens one that has an open token again.
-local function keep_running()
+-- The parts that the writes of a step share. Creates the run, or reopens one with an open token.
+local function apply_write()
+  -- Blobs are binary, so they follow the request as name and value.
+  for i = 4, #ARGV, 2 do put_blob(ARGV[i], ARGV[i + 1]) end
+  if A.tags then add_tags(A.tags) end
+  if A.ids or not run.state then add_ids(A.ids or {}) end
   if not run.state then
     if not format then call('SET', P .. 'format', FORMAT) end
-    set('created', NOW)
-    grown = grown + 1400
-    table.insert(A.ids, ID)
-  elseif run.state == 'running' or run.open == 0 then
-    return
+    put('created', NOW)
+    run.grown = run.grown + 1100
   end
-  set_state('running')
-  call('ZADD', P .. 'due', now + A.lease, ID)
-end
-
--- The parts that a claim and a close share.
-local function apply_write(name)
-  keep_running()
-  for field, value in pairs(A.fields) do put_new(field, value) end
-  for _, tag in ipairs(A.tags) do add_tag(tag) end
-  if #A.ids > 0 then add_ids(name, A.ids) end
-  if A.care > run.care then run.care = A.care; set('care', A.care) end
+  if not run.state or (run.state ~= 'running' and run.open ~= 0) then
+    set_state('running')
+    call('ZADD', P .. 'due', ('%d'):format(now + (A.lease or 0)), ID)
+  end
+  if A.fields then
+    for name, value in pairs(A.fields) do put_new(name, value) end
+  end
+  if A.care and A.care > run.care then run.care = A.care end
 end
 
 local function save_run(active)
+  -- A running step's message is soon gone again, so small changes wait until they add up.
+  if run.state ~= 'running' or math.abs(run.grown) + math.abs(run.saved_grown) > 8192 then
+    if run.grown ~= 0 then
+      call('HINCRBY', KEY, 'size', run.grown)
+      call('HINCRBY', P .. 'usage', 'rows', run.grown)
+    end
+    if run.saved_grown ~= 0 then
+      call('HINCRBY', KEY, 'blob_size', run.saved_grown)
+      call('HINCRBY', P .. 'usage', 'saved', run.saved_grown)
+    end
+    run.grown, run.saved_grown = 0, 0
+  end
+  if active then run.version = run.version + 1 end
+  local book = ('%d %d %d %d %d %d'):format(
+    run.open, run.version, run.care, run.cancelled and 1 or 0, run.grown, run.saved_grown)
   if active then
-    run.version = run.version + 1
-    set('version', run.version)
-    set('updated', NOW)
+    call('HSET', KEY, 'book', book, 'updated', NOW, unpack(writes))
+  else
+    call('HSET', KEY, 'book', book, unpack(writes))
   end
-  set('open', run.open)
-  if grown ~= 0 then
-    set('size', run.size + grown)
-    call('HINCRBY', P .. 'usage', 'rows', grown)
-  end
-  if #writes > 0 then call('HSET', KEY, unpack(writes)) end
-  if saved_grown ~= 0 then call('HINCRBY', P .. 'usage', 'saved', saved_grown) end
 end
 
-local function verdict(granted, token)
-  return (granted and '1' or '0') .. (run.cancelled and '1' or '0') .. (token and token.deaths or '')
+local function verdict(granted, deaths)
+  return (granted and '1' or '0') .. (run.cancelled and '1' or '0') .. (deaths or '')
 end
-
-local function row_name(token, turn) return 'a:' .. token .. ':' .. (turn % 20) end

@@ -1,49 +1,53 @@
-local null = cjson.null
-open_run()
-if not run.state or (A.version ~= null and A.version ~= run.version) then return false end
+-- The request leaves out what is to stay as it is.
 
-for name, packed in pairs(A.tokens) do
-  set_token(name, token_of(call('HGET', KEY, 't:' .. name)), token_of(packed))
+local summary = open_run('summary')
+if not run.state or (A.version and A.version ~= run.version) then return false end
+
+for name, packed in pairs(A.tokens or {}) do
+  local was, new = call('HGET', KEY, 't:' .. name), token_of(packed)
+  set_token(name, was, token_of(was), new.turn, new.status, new.holder, new.nonce, new.deaths)
 end
-for name, value in pairs(A.fields) do
+for name, value in pairs(A.fields or {}) do
   local old = call('HGET', KEY, name)
-  if value ~= null then
+  if value ~= cjson.null then
     put(name, value, old)
   elseif old then
     call('HDEL', KEY, name)
-    grown = grown - cost(#old)
+    run.grown = run.grown - cost(#old)
   end
 end
-for _, name in ipairs(A.forget) do put_blob(name, nil) end
-put_blobs()
-if A.summary ~= null then put('summary', A.summary, call('HGET', KEY, 'summary')) end
-if A.cancelled ~= null then set('cancelled', A.cancelled and '1' or '0') end
-if A.care ~= null then set('care', A.care) end
+for _, name in ipairs(A.forget or {}) do put_blob(name, nil) end
+for i = 4, #ARGV, 2 do put_blob(ARGV[i], ARGV[i + 1]) end
+if A.summary then put('summary', A.summary, summary) end
+if A.cancelled ~= nil then run.cancelled = A.cancelled end
+run.care = A.care or run.care
 
 local opened = {}
-if A.causes ~= null then
-  local kept = {}
-  for _, tag in ipairs(split(run.tags)) do
-    local cause = string.match(tag, '^cause:(.*)')
+if A.causes then
+  local old, added = tags_of_run(), {}
+  run.tags = ''
+  for _, tag in ipairs(split(old)) do
+    local cause = tag:match('^cause:(.*)')
     if not cause or A.causes[cause] then
-      kept[#kept + 1] = tag
+      run.tags = run.tags .. SEP .. tag
     else
       call('ZREM', P .. 'tag:' .. tag, ID)
-      if call('EXISTS', P .. 'tag:' .. tag) == 0 then call('HDEL', P .. 'causes', cause) end
+      if call('ZCARD', P .. 'tag:' .. tag) == 0 then call('HDEL', P .. 'causes', cause) end
     end
   end
-  run.tags = table.concat(kept, SEP)
-  set('tags', run.tags)
+  if run.tags ~= old then put('tags', run.tags, old) end
   for cause, info in pairs(A.causes) do
-    if call('EXISTS', P .. 'tag:cause:' .. cause) == 0 then opened[#opened + 1] = cause end
+    if call('ZCARD', P .. 'tag:cause:' .. cause) == 0 then opened[#opened + 1] = cause end
     call('HSET', P .. 'causes', cause, info)
-    add_tag('cause:' .. cause)
+    added[#added + 1] = 'cause:' .. cause
   end
+  add_tags(added)
 end
 
-if A.state ~= null then set_state(A.state) end
-if A.due ~= null then
+if A.state then set_state(A.state) end
+if A.due then
   if A.due < 0 then call('ZREM', P .. 'due', ID) else call('ZADD', P .. 'due', now + A.due, ID) end
 end
-save_run(A.version ~= null)
-return cjson.encode({run.version, opened})
+save_run(A.version)
+if A.state and A.state ~= 'running' then keep_to_budget() end
+return run.version .. SEP .. table.concat(opened, SEP)

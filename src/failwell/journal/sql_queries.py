@@ -1,0 +1,251 @@
+"""The journal on PostgreSQL or SQLite: the operations that span runs."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any
+
+import sqlalchemy as sa
+
+from failwell.journal.sql_edit import SEP
+from failwell.journal.sql_link import Link
+from failwell.journal.sql_schema import entries, ids, metadata, notes, runs, tags
+from failwell.journal.sql_session import Session
+from failwell.journal.sql_statements import HEAD, TOKEN
+from failwell.journal.store import CAUSE, SAVED, CauseEntry, Stranded, Usage
+from failwell.model.records import Head, Token, dump
+
+_HEAD = [runs.c[name] for name in ("run", *HEAD)]
+_LAST_CHARACTER = "\U0010ffff"
+_NEVER = 2**62
+
+
+def head_of(row: Sequence[Any]) -> Head:
+    run, state, created, updated, task, summary = row
+    created, updated = (time if isinstance(time, int) else 0 for time in (created, updated))
+    return Head(run, str(state or ""), created, updated, str(task or ""), str(summary or ""))
+
+
+def _starts(column: Any, prefix: str) -> Any:
+    return sa.and_(column >= prefix, column <= prefix + _LAST_CHARACTER)
+
+
+@contextmanager
+def _writing(db: Session) -> Iterator[None]:
+    with db.transaction():
+        db.check_format()
+        yield
+
+
+class SqlQueries:
+    def __init__(self, link: Link, space: str) -> None:
+        self.link, self.space = link, space
+        self.sql, self.postgres = link.database.sql, link.database.postgres
+        self.clock = sa.select(sa.literal_column(self.sql.clock, sa.BigInteger)).scalar_subquery()
+
+    def _of(self, table: Any, *where: Any, **equal: Any) -> Any:
+        matches = [table.c[name] == value for name, value in equal.items()]
+        return sa.and_(table.c.space == self.space, *matches, *where)
+
+    def _ask(self, statement: str, **parameters: Any) -> list[Any]:
+        return self.link.run(lambda db: db.ask(statement, {"space": self.space, **parameters}))
+
+    def _query(self, statement: Any) -> list[Any]:
+        return self.link.run(lambda db: db.execute(statement))
+
+    def _write(self, *statements: Any, **parts: Any) -> None:
+        def work(db: Session) -> None:
+            with _writing(db):
+                for name, value in parts.items():
+                    db.ask(db.sql.alone(name), {"space": self.space, name: dump(value)})
+                for statement in statements:
+                    db.execute(statement)
+
+        self.link.run(work)
+
+    def find(self, id: str, prefix: bool = False, limit: int = 10) -> list[str]:
+        if not prefix:
+            return [run for (run,) in self._ask(self.sql.find, id=id, limit=limit)]
+        some = (
+            sa.select(ids.c.run)
+            .where(self._of(ids, _starts(ids.c.id, id)))
+            .limit(10_000)
+            .subquery()
+        )
+        return [run for (run,) in self._query(sa.select(some.c.run).distinct().limit(limit))]
+
+    def forbid(self, ids: Sequence[str], forbidden: bool = True) -> None:
+        names = sorted(set(ids))
+        if forbidden:
+            self._write(notes=[{"kind": "forbidden", "name": id, "later": 0} for id in names])
+        else:
+            self._write(allowed=names)
+
+    def beat(self, boot: str, info: str, lease: int) -> None:
+        held = self._of(entries, entries.c.deadline.is_not(None), boot=boot)
+        let_go = [] if lease else [entries.update().where(held).values(deadline=0)]
+        self._write(
+            *let_go, notes=[{"kind": "worker", "name": boot, "value": info, "later": lease}]
+        )
+
+    def _live(self) -> Any:
+        return self._of(notes, notes.c.number > self.clock, kind="worker")
+
+    def workers(self) -> dict[str, str]:
+        rows = self._query(sa.select(notes.c.name, notes.c.value).where(self._live()))
+        return {boot: str(info) for boot, info in rows}
+
+    def stranded(self, limit: int) -> list[Stranded]:
+        dead = entries.c.boot.not_in(sa.select(notes.c.name).where(self._live()))
+        where = self._of(entries, entries.c.deadline <= self.clock, dead)
+        query = sa.select(entries.c.run, entries.c.name, entries.c.value).where(where)
+        # At random, so that tokens which cannot be reaped do not hide the rest.
+        rows = self._query(query.order_by(sa.func.random()).limit(limit))
+        return [
+            Stranded(run, name[len(TOKEN) :], str(value).split("|")[2])
+            for run, name, value in rows
+            if str(value).count("|") == len(Token._fields) - 1
+        ]
+
+    def due(self, limit: int, hold: int) -> list[Head]:
+        query = sa.select(*_HEAD).where(self._of(runs, runs.c.due <= self.clock))
+        query = query.order_by(runs.c.due).limit(limit)
+
+        def work(db: Session) -> list[Head]:
+            if not db.execute(query):
+                return []
+            with _writing(db):
+                heads = [
+                    head_of(row) for row in db.execute(query.with_for_update(skip_locked=True))
+                ]
+                db.execute(self._touch([head.id for head in heads]).values(due=self.clock + hold))
+            return heads
+
+        return self.link.run(work)
+
+    def _touch(self, chosen: list[str]) -> Any:
+        """An edit that read one of these runs before now will have to read it again."""
+        where = self._of(runs, runs.c.run.in_(chosen))
+        return runs.update().where(where).values(revision=runs.c.revision + 1)
+
+    def tagged(
+        self, tags: Sequence[str], since: int = 0, limit: int = 50, offset: int = 0
+    ) -> list[Head]:
+        if len(tags) > 1:
+            # Walks the smallest index.
+            tags = [tag for _, tag in sorted(zip(self.count(tags, [since]), tags, strict=True))]
+        page = self._newest(tags, since).limit(limit).offset(offset).subquery()
+        query = sa.select(*_HEAD).where(self._of(runs, run=page.c.run))
+        rows = self._query(query.order_by(page.c.at.desc(), page.c.run.desc()))
+        return [head for head in map(head_of, rows) if head.state]
+
+    def _newest(self, names: Sequence[str], since: int) -> Any:
+        query = sa.select(tags.c.run, tags.c.at)
+        query = query.where(self._of(tags, tags.c.at >= since, tag=names[0]))
+        for name in names[1:]:
+            other = tags.alias()
+            query = query.where(sa.exists().where(self._of(other, run=tags.c.run, tag=name)))
+        return query.order_by(tags.c.at.desc(), tags.c.run.desc())
+
+    def count(self, tags: Sequence[str], edges: Sequence[int] = (0,)) -> list[list[int]]:
+        spans = [(tag, *span) for tag in tags for span in pairwise([*edges, _NEVER])]
+        ranges = [
+            {"n": n, "tag": tag, "low": int(low), "high": int(high)}
+            for n, (tag, low, high) in enumerate(spans)
+        ]
+        counts = (number for _, number in sorted(self._ask(self.sql.count, ranges=dump(ranges))))
+        return [[next(counts) for _ in edges] for _ in tags]
+
+    def causes(self) -> list[CauseEntry]:
+        columns = (tags.c.tag, sa.func.count(), sa.func.min(tags.c.at), sa.func.max(tags.c.at))
+        where = self._of(tags, _starts(tags.c.tag, CAUSE), tags.c.at.between(0, _NEVER))
+        rows = self._query(sa.select(*columns).where(where).group_by(tags.c.tag))
+        info = self._notes("cause", notes.c.value)
+        return [
+            CauseEntry(cause := tag[len(CAUSE) :], str(info.get(cause, "")), number, first, last)
+            for tag, number, first, last in rows
+        ]
+
+    def _notes(self, kind: str, column: Any) -> dict[str, Any]:
+        return dict(self._query(sa.select(notes.c.name, column).where(self._of(notes, kind=kind))))
+
+    def counters(self) -> dict[str, int]:
+        totals: Counter[str] = Counter()
+        for name, number in self._notes("counter", notes.c.number).items():
+            totals[name.partition(SEP)[0]] += number if isinstance(number, int) else 0
+        return dict(totals)
+
+    def trim(
+        self, tag: str, keep: int | None, age: int | None, limit: int, blobs_only: bool = False
+    ) -> int:
+        where = self._of(tags, tags.c.at >= 0, tag=tag)
+        oldest = sa.select(tags.c.run).where(where).order_by(tags.c.at, tags.c.run).limit(limit)
+        searches = [] if age is None else [oldest.where(tags.c.at <= self.clock - age)]
+        if keep is not None:
+            # One statement, because a count would be stale once another worker has pruned.
+            newest = sa.select(tags.c.at, tags.c.run).where(where).correlate(None)
+            edge = newest.order_by(tags.c.at.desc(), tags.c.run.desc()).limit(1)
+            edge = edge.offset(min(keep, 2**31 - 1))
+            beyond = sa.tuple_(tags.c.at, tags.c.run) <= edge.scalar_subquery()
+            searches.append(oldest.where(beyond))
+
+        def work(db: Session) -> int:
+            found = max((db.execute(search) for search in searches), key=len, default=[])
+            if not (doomed := [run for (run,) in found]):
+                return 0
+            lock = sa.select(runs.c.run, runs.c.state).where(self._of(runs, runs.c.run.in_(doomed)))
+            with _writing(db):
+                states = dict(db.execute(lock.order_by(runs.c.run).with_for_update()))
+                # A run that has been resumed stays. The leftovers of one that has no row go.
+                chosen = [run for run in doomed if states.get(run) != "running"]
+                # Another worker may have pruned them while this one waited for the lock.
+                still = sa.select(tags.c.run).where(self._of(tags, tags.c.run.in_(chosen), tag=tag))
+                chosen = [run for (run,) in db.execute(still)]
+                for statement in self._drop_blobs(chosen) if blobs_only else self._drop(chosen):
+                    db.execute(statement)
+            return len(chosen)
+
+        return self.link.run(work)
+
+    def _drop_blobs(self, chosen: list[str]) -> list[Any]:
+        blobs = self._of(entries, entries.c.run.in_(chosen), entries.c.blob.is_not(None))
+        saved = self._of(tags, tags.c.run.in_(chosen), tag=SAVED)
+        return [self._touch(chosen), entries.delete().where(blobs), tags.delete().where(saved)]
+
+    def _drop(self, chosen: list[str]) -> list[Any]:
+        tables = (runs, entries, ids, tags)
+        return [table.delete().where(self._of(table, table.c.run.in_(chosen))) for table in tables]
+
+    def drop(self, run: str) -> None:
+        self._write(*self._drop([run]))
+
+    def tidy(self, age: int) -> None:
+        in_use = sa.exists().where(self._of(tags, tags.c.at >= 0, tag=CAUSE + notes.c.name))
+        stale = sa.or_(
+            sa.and_(notes.c.kind == "forbidden", notes.c.number <= self.clock - age),
+            sa.and_(notes.c.kind == "worker", notes.c.number <= self.clock),
+            # A cause that has just been met again has a new number, so it stays.
+            sa.and_(
+                notes.c.kind == "cause", notes.c.number <= self.clock - min(age, 60_000), ~in_use
+            ),
+        )
+        self._write(notes.delete().where(self._of(notes, stale)))
+
+    def ration(self, budget: int) -> int:
+        return 0
+
+    def usage(self) -> Usage:
+        if self.postgres:
+            sizes = " + ".join(f"pg_total_relation_size('{name}')" for name in metadata.tables)
+            return Usage(self._ask(f"SELECT {sizes}")[0][0])
+        # The whole file: adding up the journal's rows would read them all.
+        pages = "pragma_page_count, pragma_freelist_count, pragma_page_size"
+        used = "(page_count - freelist_count) * page_size"
+        return Usage(self._ask(f"SELECT {used} FROM {pages}")[0][0])
+
+    def now(self) -> int:
+        return int(self._ask(self.sql.now)[0][0])
+
+    def disconnect(self) -> None:
+        self.link.disconnect()

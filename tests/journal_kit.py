@@ -1,0 +1,151 @@
+"""Real journals of each kind, short ways to write to them, and a look behind the interface."""
+
+import itertools
+import json
+import multiprocessing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import redis
+import sqlalchemy as sa
+from celery import Celery
+
+from failwell.journal.locate import locate
+from failwell.journal.store import Change, Claim, Close
+from failwell.model import records
+from failwell.settings import Settings
+
+KINDS = ("redis", "postgres", "sqlite")
+HOUR = 3_600_000
+_TABLES = ("runs", "entries", "ids", "tags", "notes")
+_numbers = itertools.count()
+_shared_databases = {}
+
+
+def location_of(url):
+    app = Celery(broker="memory://", set_as_current=False)
+    return locate(app, Settings(backend=url))
+
+
+class Place(ExitStack):
+    """An empty journal. Making a PostgreSQL database is slow, so only ``own`` ones get theirs."""
+
+    def __init__(self, request, kind, own=False):
+        super().__init__()
+        self.kind, self.namespace = kind, f"app{next(_numbers)}"
+        if kind == "sqlite":
+            self.url = f"sqlite:///{request.getfixturevalue('tmp_path')}/{self.namespace}.db"
+        elif kind == "postgres" and not own:
+            server = request.getfixturevalue("postgres_server")
+            if server not in _shared_databases:
+                _shared_databases[server] = server.fresh()
+            self.url = _shared_databases[server]
+        else:
+            self.url = request.getfixturevalue(f"{kind}_server").fresh()
+        self.location = location_of(self.url)
+        self.prefix = f"failwell:{self.namespace}:"
+        self.store = self.open()
+
+    def open(self, namespace=None):
+        store = self.location.open(namespace or self.namespace, 60)
+        self.callback(store.disconnect)
+        return store
+
+    def redis(self):
+        return self.enter_context(redis.Redis.from_url(self.url))
+
+    def sql(self, statement, **parameters):
+        with sa.create_engine(self.url, poolclass=sa.NullPool).begin() as connection:
+            result = connection.execute(sa.text(statement), {"space": self.namespace, **parameters})
+            return result.all() if result.returns_rows else None
+
+    def contents(self):
+        """Everything that is stored for this namespace."""
+        if self.kind == "redis":
+            client = self.redis()
+            names = client.keys(self.prefix + "*")
+            return {name.decode().removeprefix(self.prefix): client.dump(name) for name in names}
+        query = "SELECT * FROM failwell_{} WHERE space = :space"
+        rows = {table: sorted(map(str, self.sql(query.format(table)))) for table in _TABLES}
+        return {table: found for table, found in rows.items() if found}
+
+    def leftovers(self):
+        """What is stored, apart from the totals that outlive their runs."""
+        found = self.contents()
+        if all("'counter'" in note for note in found.get("notes", ())):
+            found.pop("notes", None)
+        return sorted(found.keys() - {"format", "counters", "usage"})
+
+
+def row(token, state, **more):
+    return json.dumps({"id": token, "task": "shop.pay", "state": state, **more})
+
+
+def claim(run="run", token="a", turn=0, holder="boot.1", **more):
+    more.setdefault("lease", HOUR)
+    return Claim(run, token, turn, holder, row(token, "running", turn=turn), **more)
+
+
+def close(run="run", token="a", turn=0, holder="boot.1", children="", state="succeeded", **more):
+    more.setdefault("lease", HOUR)
+    rows = {child: row(child, "queued") for child in children}
+    return Close(run, token, turn, holder, row(token, state, turn=turn), children=rows, **more)
+
+
+def end(store, run, state="failed", message=b"message", cause="boom", task="shop.pay"):
+    """A run of one step, from its claim to its ending. Returns the causes that it opened."""
+    about = {"ids": [f"{run}-step"], "tags": [f"task:{task}"], "task": task}
+    store.claim(claim(run, blobs={"m:a": message}, **about))
+    if state == "succeeded":
+        store.close(close(run, count=f"succeeded {task}"))
+        return []
+    options = {"care": records.FINISH, "keep_message": True, "count": f"{state} {task}"}
+    store.close(close(run, state=state, **options))
+    change = Change(state=state, summary="{}", due=-1, causes={cause: f"about {cause}"})
+    return store.update(run, change).opened
+
+
+def next_millisecond(store):
+    """Runs are ordered by the store's clock, so tests of order need it to have moved."""
+    before = store.now()
+    while store.now() == before:
+        pass
+    return before + 1
+
+
+def ids(heads):
+    return [head.id for head in heads]
+
+
+def in_threads(work, count):
+    barrier = threading.Barrier(count)
+
+    def start(number):
+        barrier.wait(60)
+        return work(number)
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(start, range(count)))
+
+
+def in_processes(work, count):
+    """Forked, as a worker's pool is."""
+    context = multiprocessing.get_context("fork")
+    barrier, answers = context.Barrier(count), context.Queue()
+
+    def start(number):
+        try:
+            barrier.wait(60)
+            answers.put((number, work(number), None))
+        except BaseException as error:
+            answers.put((number, None, repr(error)))
+
+    processes = [context.Process(target=start, args=(n,), daemon=True) for n in range(count)]
+    for process in processes:
+        process.start()
+    found = sorted(answers.get(timeout=90) for _ in processes)
+    for process in processes:
+        process.join()
+    assert [error for *_, error in found if error] == []
+    return [answer for _, answer, _ in found]

@@ -1,0 +1,111 @@
+"""The three stores give the same answers to any sequence of operations."""
+
+import itertools
+from contextlib import ExitStack
+from dataclasses import replace
+
+from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import strategies as st
+
+from failwell.journal.store import CRASHED, RELEASED, RETRIED, Change
+from failwell.model.records import CLOSED, OPEN, RETURNABLE, Token
+from journal_kit import HOUR, KINDS, Place, claim, close
+
+RUNS = ["r1", "r2"]
+STATES = ["running", "succeeded", "failed", "stopped"]
+TAGS = ["all", "unsuccessful", "saved", "task:t", "cause:c", *(f"state:{one}" for one in STATES)]
+HOLDERS = ["live.1", "live.2", "dead.1"]
+
+
+def lease_of(holder):
+    """A worker has one lease. These are never near the present, so the clocks do not matter."""
+    return 0 if holder.startswith("dead") else HOUR
+
+
+def operation(random):
+    """Drawn from few names, so that operations collide."""
+    pick = random.choice
+
+    def some(*values):
+        return [value for value in values if random.random() < 0.25]
+
+    run, token, turn, holder = (
+        pick([*RUNS, "r1"]),
+        pick("aab"),
+        pick([0, 0, 0, 1, 21]),
+        pick(HOLDERS),
+    )
+    write = {
+        "fields": dict.fromkeys(some("f", "g"), pick("12")),
+        "blobs": dict.fromkeys(some("m:a", "m:b", "v:a"), pick([b"1", b"22"])),
+        "ids": some("x", "y"),
+        "tags": some("task:t"),
+        "care": pick([0, 0, 0, 0, 0, 1, 2]),
+        "lease": lease_of(holder),
+    }
+    kind = pick(["claim"] * 5 + ["close"] * 6 + ["seize"] * 2 + ["update"] * 3 + ["other"])
+    if kind == "claim":
+        write |= {"task": pick(["", "t", "u"]), "nonce": pick("nnm"), "sender": pick(["", "a:0"])}
+        write |= dict.fromkeys(some("waiting", "redeliverable"), True)
+        return kind, claim(run, token, turn, holder, **write)
+    if kind == "close":
+        write["status"] = pick([CLOSED, CLOSED, CLOSED, RETURNABLE, RETRIED, RELEASED, CRASHED])
+        write |= {"keep_message": pick([True, False]), "count": pick(["", "failed t"])}
+        return kind, close(run, token, turn, holder, some(*"ab".replace(token, "")), **write)
+    if kind == "seize":
+        return kind, run, token, turn, holder, lease_of(holder), pick([None, None, "", *HOLDERS])
+    if kind == "update":
+        change = Change(pick([None, *STATES]), pick([None, "", "why"]), pick([None, True, False]))
+        change.care, change.due, change.lease = pick([None, 0]), pick([None, -1]), lease_of(holder)
+        change.tokens = dict.fromkeys(some(*"ab"), Token(turn, pick([*OPEN, CLOSED]), holder))
+        change.fields = dict.fromkeys(some("f", "g"), pick(["3", None]))
+        change.blobs = dict.fromkeys(some("m:a", "v:a"), pick([b"333", None]))
+        change.causes = pick([None, dict.fromkeys(some("c", "c", "d"), pick("ij"))])
+        return kind, run, change, pick([None, None, 1, 2, 3])
+    return pick(
+        [
+            ("drop", run),
+            ("forbid", some("x", "y", run), pick([True, True, False])),
+            ("trim", pick(TAGS), 0, None, 9, pick([True, False])),
+        ]
+    )
+
+
+def view(store):
+    found = [store.count(TAGS), store.counters(), sorted(store.stranded(99))]
+    found += [sorted(store.find("x")), sorted(cause[:3] for cause in store.causes())]
+    for record in filter(None, map(store.load, RUNS)):
+        head = replace(record.head, created=0, updated=0)
+        found += [replace(record, head=head, now=0, tags=sorted(record.tags))]
+        found += [store.blobs(head.id, sorted(record.blobs))]
+    return found
+
+
+def test_the_stores_agree(request):
+    numbers = itertools.count()
+    with ExitStack() as stack:
+        places = [stack.enter_context(Place(request, kind)) for kind in KINDS]
+
+        @seed(3)
+        @settings(max_examples=40, deadline=None, database=None, suppress_health_check=HealthCheck)
+        @given(st.randoms(use_true_random=True))
+        def check(random):
+            namespace = f"agreement{next(numbers)}"
+            operations = [operation(random) for _ in range(30)]
+            histories = []
+            for place in places:
+                store, history = place.open(namespace), []
+                for number, (name, *arguments) in enumerate(operations, 1):
+                    history.append((name, arguments, getattr(store, name)(*arguments)))
+                    if number % 10 == 0:
+                        history += view(store)
+                store.drop("r1")
+                store.drop("r2")
+                if place.kind == "redis":
+                    assert store.usage()[:2] == (0, 0)
+                store.disconnect()
+                histories.append(history)
+            for on_redis, on_postgres, on_sqlite in zip(*histories, strict=False):
+                assert on_redis == on_postgres == on_sqlite
+
+        check()

@@ -1,0 +1,396 @@
+"""What every store promises, one operation at a time."""
+
+import pytest
+
+from failwell.errors import JournalTooNew
+from failwell.journal.store import CRASHED, RELEASED, RETRIED, Change, Stranded, Verdict
+from failwell.model import records
+from failwell.model.records import CLOSED, ENDING, HELD, QUEUED, RETURNABLE, WAITING, Token
+from journal_kit import HOUR, KINDS, Place, claim, close, end, ids, next_millisecond, row
+
+ME, OTHER = "boot.1", "other.1"
+
+
+@pytest.fixture(params=KINDS)
+def place(request):
+    with Place(request, request.param) as place:
+        yield place
+
+
+@pytest.fixture
+def store(place):
+    return place.store
+
+
+def with_token(store, run, token):
+    store.claim(claim(run, "keeps-it-open"))
+    if token:
+        store.update(run, Change(tokens={"a": token}, lease=HOUR))
+
+
+def test_a_claim_makes_the_run(store):
+    before = store.now()
+    about = {"ids": ["step"], "tags": ["task:shop.pay"], "task": "shop.pay", "nonce": "n"}
+    verdict = store.claim(claim(fields={"parent": "zoë"}, blobs={"m:a": b"\0\xff"}, **about))
+    record = store.load("run")
+    assert verdict == Verdict(True, False, "")
+    assert (record.head.state, record.head.task, record.version) == ("running", "shop.pay", 1)
+    assert before <= record.head.created == record.head.updated <= record.now
+    assert record.tokens == {"a": Token(0, HELD, ME, "n")}
+    assert record.fields == {"parent": "zoë", "a:a:0": row("a", "running", turn=0)}
+    assert (record.tags, record.blobs, record.damaged) == (["task:shop.pay"], {"m:a"}, False)
+    assert store.blobs("run", ["m:a", "m:none"]) == {"m:a": b"\0\xff"}
+    assert store.find("step") == store.find("run") == ["run"]
+
+
+def test_an_unknown_run(place, store):
+    assert store.load("run") is store.update("run", Change(state="failed")) is None
+    assert (store.find("run"), store.blobs("run", ["m:a"]), store.blobs("run", [])) == ([], {}, {})
+    store.drop("run")
+    assert place.leftovers() == []
+
+
+def test_claims(store):
+    held = Token(0, HELD, OTHER, "n")
+    mine = Token(0, HELD, ME, "n")
+    cases = [
+        (None, {}, True, mine),
+        (Token(), {"waiting": True}, True, Token(0, WAITING, ME, "n")),
+        (Token(0, WAITING, ME), {}, True, mine),
+        (Token(0, WAITING, OTHER), {}, True, mine),
+        (Token(0, RETURNABLE, OTHER), {}, True, mine),
+        (Token(0, QUEUED, OTHER, "n", "!"), {}, True, mine._replace(deaths="!")),
+        (Token(0, CLOSED, OTHER, "n", "!"), {"turn": 1}, True, mine._replace(turn=1)),
+        (held, {"redeliverable": True}, True, mine._replace(deaths="other")),
+        (held, {"waiting": True}, True, held),
+        (held, {}, False, held),
+        (held._replace(nonce="twin"), {"redeliverable": True}, False, None),
+        (Token(0, CLOSED, ME), {}, False, None),
+        (Token(0, CLOSED, OTHER), {"redeliverable": True}, False, None),
+        (Token(1), {}, False, None),
+    ]
+    for number, (before, options, granted, after) in enumerate(cases):
+        run = f"run{number}"
+        with_token(store, run, before)
+        for _ in ("once", "again"):
+            verdict = store.claim(claim(run, nonce="n", **options))
+            assert (verdict.granted, store.load(run).tokens["a"]) == (granted, after or before), run
+        assert verdict.deaths == (after.deaths if granted else "")
+
+
+def test_seizures(store):
+    cases = [
+        (None, None, True),
+        (Token(0, HELD, ME), None, True),
+        (Token(0, HELD, OTHER), None, True),
+        (Token(0, HELD, OTHER), OTHER, True),
+        (Token(0, HELD, OTHER), "third.1", False),
+        (Token(0, ENDING, OTHER), None, False),
+        (Token(0, ENDING, OTHER), OTHER, True),
+        (Token(), "", True),
+        (Token(0, RETURNABLE, OTHER), None, True),
+        (Token(0, RETURNABLE, OTHER), OTHER, False),
+        (Token(0, CLOSED, ME), None, False),
+        (Token(1), None, False),
+    ]
+    for number, (before, take_from, granted) in enumerate(cases):
+        run = f"run{number}"
+        with_token(store, run, before)
+        for _ in ("once", "again"):
+            assert store.seize(run, "a", 0, ME, HOUR, take_from).granted == granted, run
+        record = store.load(run)
+        assert record.tokens["a"] == (Token(0, ENDING, ME) if granted else before)
+        assert ("x:a:0" in record.fields) == (granted and take_from is not None)
+
+
+def test_closes(store):
+    held = Token(0, HELD, ME, "n")
+    cases = [
+        (held, CLOSED, Token(0, CLOSED, ME, "n"), False),
+        (None, CLOSED, Token(0, CLOSED, ME), False),
+        (held, RETURNABLE, Token(0, RETURNABLE, ME, "n"), False),
+        (held, RETRIED, Token(1), False),
+        (held, RELEASED, Token(0, QUEUED, ME, "n"), False),
+        (held._replace(deaths="!"), CRASHED, Token(0, QUEUED, ME, "n", "! !"), False),
+        (Token(0, HELD, OTHER), CLOSED, Token(0, CLOSED, ME), False),
+        (Token(0, HELD, OTHER), RELEASED, None, False),
+        (Token(1, HELD, OTHER), RETRIED, None, False),
+        (Token(0, ENDING, OTHER), CLOSED, None, True),
+        (Token(0, CLOSED, OTHER), CLOSED, None, True),
+    ]
+    for number, (before, status, after, late) in enumerate(cases):
+        run = f"run{number}"
+        with_token(store, run, before)
+        for _ in ("once", "again"):
+            assert store.close(close(run, status=status, children="b", count=run)) is False
+        record = store.load(run)
+        assert (record.tokens["a"], "late:a:0" in record.fields) == (after or before, late), run
+        assert store.counters().get(run, 0) == (1 if after else 0)
+        assert not (late and "b" in record.tokens)
+
+
+def test_a_chain_succeeds_by_itself_and_keeps_no_blobs(store):
+    store.claim(claim(blobs={"m:a": b"1", "c:x": b"2"}))
+    store.close(close(children="b"))
+    assert (store.load("run").head.state, store.load("run").blobs) == ("running", {"c:x"})
+    store.claim(claim(token="b", blobs={"m:b": b"3"}))
+    assert store.close(close(token="b", keep_message=True, blobs={"v:b": b"4"})) is False
+    assert (store.load("run").head.state, store.load("run").blobs) == ("succeeded", set())
+    assert store.count(["state:running", "state:succeeded", "unsuccessful"]) == [[0], [1], [0]]
+
+
+def test_repeating_a_write_changes_nothing(place, store):
+    first = claim(ids=["x"], tags=["task:t"], fields={"f": "1"}, blobs={"m:a": b"1"})
+    last = close(token="b", care=records.FINISH, count="failed t")
+    for write in (first, close(children="b", ids=["y"], count="succeeded t"), last):
+        send = store.claim if write is first else store.close
+        answer, stored = send(write), place.contents()
+        assert (send(write), place.contents()) == (answer, stored)
+    assert answer is True
+
+
+def test_a_child_may_close_before_its_parent(store):
+    store.claim(claim())
+    store.claim(claim(token="b"))
+    store.close(close(token="b"))
+    assert store.load("run").head.state == "running"
+    store.close(close(children="b"))
+    record = store.load("run")
+    assert (record.head.state, record.row("b")["state"]) == ("succeeded", "succeeded")
+
+
+def test_a_late_parent_reopens_a_run_that_seemed_over(store):
+    store.close(close(token="b"))
+    assert store.load("run").head.state == "succeeded"
+    store.close(close(children="bc"))
+    assert store.count(["state:running", "state:succeeded"]) == [[1], [0]]
+
+
+def test_who_finishes_a_run(store):
+    assert store.close(close("finish", care=records.FINISH, lease=0)) is True
+    assert store.close(close("sweep", care=records.SWEEP)) is False
+    store.claim(claim("cancelled"))
+    store.update("cancelled", Change(cancelled=True))
+    assert store.claim(claim("cancelled")) == Verdict(True, True)
+    assert store.close(close("cancelled")) is True
+    assert store.count(["state:running"]) == [[3]]
+    assert "finish" in ids(store.due(10, HOUR))
+
+
+def test_what_a_fenced_attempt_sent_does_not_run(store):
+    store.claim(claim())
+    store.seize("run", "a", 0, OTHER, HOUR, take_from=ME)
+    assert not store.claim(claim(token="b", sender="a:0")).granted
+    assert store.claim(claim(token="c", sender="a:0:x")).granted
+    store.close(close(holder=OTHER, status=RETRIED))
+    store.close(close(children="b"))
+    record = store.load("run")
+    assert ("late:a:0" in record.fields, "b" in record.tokens) == (True, False)
+
+
+def test_a_step_keeps_its_last_twenty_attempts(store):
+    for turn in (*range(25), 2):
+        store.close(close(turn=turn, status=RETRIED))
+    turns = sorted(one["turn"] for one in store.load("run").each(records.ROW).values())
+    assert turns == list(range(5, 25))
+
+
+def test_fields_and_the_task_are_set_once(store):
+    store.claim(claim(fields={"parent": "first"}))
+    store.claim(claim(token="b", fields={"parent": "second"}, task="one"))
+    store.claim(claim(token="c", task="two"))
+    record = store.load("run")
+    assert (record.fields["parent"], record.head.task) == ("first", "one")
+
+
+def test_a_wide_close(store):
+    children = [f"child{number}" for number in range(3000)]
+    store.close(close(children=children, ids=children))
+    assert len(store.load("run").tokens) == 3001
+    assert store.find("child2999") == store.find("child", prefix=True) == ["run"]
+    store.drop("run")
+    assert store.find("child", prefix=True) == []
+
+
+def test_an_update_needs_the_version_that_it_names(store):
+    store.claim(claim(fields={"x": "1", "y": "2"}, blobs={"m:a": b"1", "m:b": b"2"}))
+    assert store.update("run", Change(fields={"y": "3"})).version == 1
+    change = Change(summary="why", care=2, fields={"x": None}, blobs={"m:a": None, "m:b": b"33"})
+    assert store.update("run", change, 0) is None
+    assert store.update("run", change, 1).version == 2
+    assert store.update("run", change, 1) is None
+    record = store.load("run")
+    assert (record.head.summary, record.care, record.fields["y"]) == ("why", 2, "3")
+    assert "x" not in record.fields
+    assert store.blobs("run", ["m:a", "m:b"]) == {"m:b": b"33"}
+
+
+def test_a_resume_takes_a_run_out_of_reach_of_pruning(store):
+    end(store, "run")
+    assert store.count(["unsuccessful", "saved"]) == [[1], [1]]
+    store.update("run", Change(state="running", tokens={"a": Token(1)}, care=0))
+    assert store.count(["unsuccessful", "saved", "cause:boom"]) == [[0], [0], [1]]
+    assert store.trim("cause:boom", 0, 0, 10) == 0
+    store.close(close(turn=1))
+    assert store.load("run").head.state == "succeeded"
+
+
+def test_a_cause_opens_once_until_it_has_no_runs(store):
+    assert (end(store, "one"), end(store, "two"), end(store, "three", cause="new")) == (
+        ["boom"],
+        [],
+        ["new"],
+    )
+    boom, _ = sorted(store.causes())
+    assert (boom.id, boom.info, boom.runs) == ("boom", "about boom", 2)
+    assert store.load("one").head.created <= boom.first <= boom.last <= store.now()
+    store.drop("one")
+    store.update("two", Change(causes={}))
+    assert [cause.id for cause in store.causes()] == ["new"]
+    assert end(store, "four") == ["boom"]
+
+
+def test_find(store):
+    store.claim(claim("one", ids=["ab", "abc", "é%_*"]))
+    store.claim(claim("two", ids=["abc", "Abd"]))
+    assert store.find("ab") == store.find("é%", prefix=True) == ["one"]
+    assert sorted(store.find("abc")) == sorted(store.find("a", prefix=True)) == ["one", "two"]
+    assert len(store.find("abc", limit=1)) == len(store.find("a", True, 1)) == 1
+    assert store.find("a") == store.find("%", prefix=True) == store.find("*", prefix=True) == []
+
+
+def test_a_forbidden_id_cancels_the_run_that_shows_it(store):
+    store.forbid(["x", "y", "z", "old", "by-run"])
+    store.forbid(["y"], forbidden=False)
+    assert store.claim(claim("one", ids=["x"])).cancelled
+    assert store.claim(claim("by-run")).cancelled
+    assert not store.claim(claim("two", ids=["x", "y"])).cancelled
+    store.tidy(HOUR)
+    assert store.close(close("two", ids=["z"])) is True
+    store.tidy(0)
+    assert not store.claim(claim("three", ids=["old"])).cancelled
+
+
+def test_only_a_dead_workers_steps_are_stranded(store):
+    store.claim(claim(token="live", holder="live.1", lease=0))
+    store.beat("live", "here", HOUR)
+    store.claim(claim(token="unbeaten", holder="new.1"))
+    store.claim(claim(token="waiting", holder="dead.1", waiting=True, lease=0))
+    store.claim(claim(token="lost", holder="dead.2", lease=0))
+    store.claim(claim(token="done", holder="dead.3", lease=0))
+    store.close(close(token="done", holder="dead.3"))
+    store.tidy(0)
+    assert store.workers() == {"live": "here"}
+    assert store.stranded(10) == [Stranded("run", "lost", "dead.2")]
+    store.beat("live", "here", 0)
+    assert store.workers() == {}
+    assert (len(store.stranded(10)), len(store.stranded(1))) == (2, 1)
+
+
+def test_due_hands_a_run_out_once(store):
+    for run, lease in (("one", 0), ("two", 0), ("later", HOUR), ("never", 0)):
+        store.claim(claim(run, lease=lease))
+    store.update("never", Change(due=-1))
+    assert sorted(ids(store.due(1, HOUR)) + ids(store.due(9, HOUR))) == ["one", "two"]
+    assert store.due(9, HOUR) == []
+    store.update("later", Change(due=0))
+    assert store.due(9, HOUR) == [store.load("later").head]
+
+
+def test_listings(store):
+    times = []
+    for number, state in enumerate(["failed", "stopped", "failed", "succeeded", "failed"]):
+        times.append(next_millisecond(store))
+        end(store, f"r{number}", state, task="odd" if number % 2 else "even")
+    assert ids(store.tagged(["all"])) == ["r4", "r3", "r2", "r1", "r0"]
+    assert ids(store.tagged(["unsuccessful"], limit=2, offset=1)) == ["r2", "r1"]
+    assert ids(store.tagged(["all"], since=times[3])) == ["r4", "r3"]
+    assert store.tagged(["task:odd", "cause:boom"]) == [store.load("r1").head]
+    three = ["all", "task:even", "state:failed"]
+    assert ids(store.tagged(three, since=times[1], offset=1)) == ["r2"]
+    assert store.tagged(["all", "task:none"]) == store.tagged(["all"], limit=0) == []
+    counts = store.count(["all", "state:failed", "none"], [times[1], times[3]])
+    assert counts == [[2, 2], [1, 1], [0, 0]]
+    assert store.counters() == {"failed even": 3, "stopped odd": 1, "succeeded odd": 1}
+
+
+def test_trim(store):
+    for number in range(6):
+        next_millisecond(store)
+        end(store, f"r{number}")
+    assert store.trim("unsuccessful", 6, HOUR, 10) == store.trim("all", 10**12, 10**15, 10) == 0
+    assert store.trim("unsuccessful", 3, None, 2) == 2
+    assert store.trim("unsuccessful", 3, HOUR, 10) == 1
+    assert store.trim("saved", 2, None, 10, blobs_only=True) == 1
+    kept = {run: store.load(run).blobs for run in ids(store.tagged(["all"]))}
+    assert kept == {"r3": set(), "r4": {"m:a"}, "r5": {"m:a"}}
+    assert store.trim("unsuccessful", 100, 0, 10) == 3
+
+
+def test_nothing_is_left_after_pruning(place, store):
+    store.beat("boot", "info", HOUR)
+    store.forbid(["never-seen"])
+    for state in ("succeeded", "failed", "stopped"):
+        end(store, state, state, message=b"x" * 20_000)
+    store.update("succeeded", Change(blobs={"c:late": b"checkpoint"}))
+    store.update("failed", Change(state="running", tokens={"a": Token(1)}))
+    store.claim(claim("failed", turn=1, ids=["new"], blobs={"m:a": b"smaller"}))
+    store.claim(claim("running", ids=["x"], tags=["task:t"], blobs={"m:a": b"x" * 20_000}))
+    assert store.usage().bytes > 40_000
+    store.trim("saved", 0, None, 10, blobs_only=True)
+    store.trim("all", 0, None, 10)
+    store.drop("running")
+    store.drop("failed")
+    store.beat("boot", "info", 0)
+    store.tidy(0)
+    assert place.leftovers() == []
+    if place.kind == "redis":
+        assert store.usage()[:2] == (0, 0)
+
+
+def test_namespaces_do_not_see_each_other(place, store):
+    other = place.open(place.namespace + ":run")
+    end(other, "run")
+    other.claim(claim("held", lease=0))
+    other.beat("live", "", HOUR)
+    other.forbid(["x"])
+    assert [store.find("run"), store.tagged(["all"]), store.causes()] == [[], [], []]
+    assert [store.stranded(9), store.due(9, 0), store.workers(), store.counters()] == [
+        [],
+        [],
+        {},
+        {},
+    ]
+    assert not store.claim(claim("held", ids=["x"])).cancelled
+    assert end(store, "run") == ["boom"]
+    assert store.trim("unsuccessful", 0, None, 9) == 1
+    assert other.blobs("run", ["m:a"]) == {"m:a": b"message"}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_newer_format_is_refused_and_left_alone(request, kind):
+    with Place(request, kind, own=True) as place:
+        end(place.store, "run")
+        place.store.claim(claim("held", lease=0))
+        if kind == "redis":
+            place.redis().set(place.prefix + "format", 2)
+        else:
+            place.sql("UPDATE failwell_notes SET number = 2 WHERE kind = 'format'")
+        before, fresh = place.contents(), place.open()
+        for store in (place.store, fresh):
+            for call, *arguments in [
+                (store.claim, claim("new")),
+                (store.close, close("held")),
+                (store.seize, "held", "a", 0, ME, HOUR),
+                (store.update, "run", Change(cancelled=True)),
+                (store.beat, "boot", "", HOUR),
+                (store.forbid, ["x"]),
+                (store.due, 9, HOUR),
+                (store.trim, "all", 0, 0, 9),
+                (store.drop, "run"),
+                (store.tidy, 0),
+                (fresh.load, "run"),
+            ]:
+                with pytest.raises(JournalTooNew, match=r"format 2.*Upgrade"):
+                    call(*arguments)
+        assert place.contents() == before
