@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from failwell.actions.finish import EXPECTED
 from failwell.actions.site import Site
@@ -13,8 +13,11 @@ from failwell.model.assemble import when
 from failwell.model.records import Head
 from failwell.model.states import RUN_STATES, run_state
 
-HOUR = 3_600_000
 KINDS = ("failed", "lost", "item", "allowed", *EXPECTED)
+
+_MINUTE = 60_000
+_BARS = 24
+_BAR_MINUTES = (1, 5, 30, 60, 6 * 60, 24 * 60)
 
 
 @dataclass
@@ -39,6 +42,12 @@ class Cause:
         return _jsonable(self) | {"expected": self.expected}
 
 
+class Histogram(NamedTuple):
+    #: Runs, oldest first. The last bar ends now.
+    bars: list[int]
+    seconds_a_bar: int
+
+
 @dataclass
 class Listed:
     """What a listing knows about a run, without loading it."""
@@ -55,7 +64,10 @@ class Listed:
     @property
     def why(self) -> str:
         cause = self.cause or {}
-        return ": ".join(filter(None, (cause.get("type"), cause.get("message"))))
+        what = cause.get("type")
+        if what and cause["task"] != self.task:
+            what += f" in {cause['task']}"
+        return ": ".join(filter(None, (what, cause.get("message"))))
 
     def as_dict(self) -> dict[str, Any]:
         return _jsonable(self)
@@ -112,14 +124,17 @@ def causes(site: Site) -> list[Cause]:
     return sorted(found, key=lambda cause: (cause.expected, -cause.runs, cause.id))
 
 
-def histograms(site: Site, shown: Sequence[Cause], hours: int = 24) -> dict[str, list[int]]:
-    """Each cause's runs in each of the last hours, oldest first."""
+def histograms(site: Site, shown: Sequence[Cause], longest: int = 60) -> dict[str, Histogram]:
+    """They share one scale: the finest that shows every run, up to ``longest`` minutes a bar."""
     if not shown:
         return {}
     now = site.store.now()
-    edges = [now - ago * HOUR for ago in range(hours, 0, -1)]
+    age = now - min(cause.first.timestamp() * 1000 if cause.first else now for cause in shown)
+    minutes = next((m for m in _BAR_MINUTES if age < _BARS * m * _MINUTE), longest)
+    minutes = min(minutes, longest)
+    edges = [now - ago * minutes * _MINUTE for ago in range(_BARS, 0, -1)]
     counts = site.store.count([CAUSE + cause.id for cause in shown], edges)
-    return {cause.id: list(bars) for cause, bars in zip(shown, counts, strict=True)}
+    return {one.id: Histogram(bars, minutes * 60) for one, bars in zip(shown, counts, strict=True)}
 
 
 def _listed(head: Head) -> Listed:

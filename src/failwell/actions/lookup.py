@@ -22,7 +22,7 @@ class Ambiguous(FailwellError, LookupError):
 
     def __init__(self, typed: str, what: str, matches: Sequence[str]) -> None:
         self.matches = sorted(matches)
-        some = ", ".join(self.matches[:3]) + (", ..." if len(matches) > 3 else "")
+        some = ", ".join(self.matches[:3]) + (" and others" if len(matches) > 3 else "")
         super().__init__(f"{_shown(typed)} fits more than one {what}: {some}. Type more of it.")
 
 

@@ -9,6 +9,11 @@ from failwell.model.redact import one_line
 KINDS = {"item": "failed items", "allowed": "allowed failure"}
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_PLUMBING = re.compile(
+    r'(?:^  File "[^"\n]*[/\\](?:celery|kombu|billiard|failwell[/\\](?:hooks|actions))[/\\]'
+    r'(?:\w+[/\\])?\w+\.py", line .*\n(?:    .*\n)*)+',
+    re.MULTILINE,
+)
 _SPANS = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
 
 
@@ -48,6 +53,17 @@ def size(number: float) -> str:
             return f"{number:.0f} {unit}"
         number /= 1024
     return f"{number:.1f} GB"
+
+
+def own_frames(traceback: str) -> str:
+    """A traceback without Celery's and failwell's frames, unless it has no others."""
+
+    def folded(frames: re.Match[str]) -> str:
+        number = len(re.findall("^  File ", frames[0], re.MULTILINE))
+        return f"  ... {count(number, 'frame')} in Celery\n"
+
+    short = _PLUMBING.sub(folded, traceback)
+    return short if '\n  File "' in short else traceback
 
 
 def lines(text: str) -> str:

@@ -134,9 +134,10 @@ def runs(
 
 @click.command()
 @click.argument("id")
+@click.option("--full", is_flag=True, help="Keep Celery's own frames in the traceback.")
 @json_option
 @with_site
-def show(site: Site, id: str, as_json: bool) -> None:
+def show(site: Site, id: str, full: bool, as_json: bool) -> None:
     """Show a run's steps, its traceback and what to do next.
 
     ID is that of a run, a task or a group, or the start of one. A cause's id shows its latest run.
@@ -154,7 +155,7 @@ def show(site: Site, id: str, as_json: bool) -> None:
         out.line(text)
     out.line(one_line(_facts(out, run)), "dim")
     if run.cause:
-        _explain(out, run.cause)
+        _explain(out, run.cause, full)
     _advise(out, site, record, run, own_causes)
 
 
@@ -179,7 +180,7 @@ def _facts(out: Output, run: Run) -> str:
     return ", ".join(str(fact) for fact in facts if fact)
 
 
-def _explain(out: Output, step: Step) -> None:
+def _explain(out: Output, step: Step, full: bool) -> None:
     heading = f"{step.task}[{step.id}] {step.state}"
     heading += f" on {step.worker}" if step.worker else ""
     heading += f" after {len(step.attempts)} attempts" if len(step.attempts) > 1 else ""
@@ -190,7 +191,8 @@ def _explain(out: Output, step: Step) -> None:
     out.line()
     out.line(one_line(heading), "bold")
     if error:
-        out.line((error.traceback or str(error)).rstrip())
+        text = error.traceback or str(error)
+        out.line((text if full else phrases.own_frames(text)).rstrip())
 
 
 def _advise(out: Output, site: Site, record: Record, run: Run, own_causes: list[str]) -> None:
@@ -206,11 +208,10 @@ def _advise(out: Output, site: Site, record: Record, run: Run, own_causes: list[
         flags = ["--rerun-lost"] * way.rerun_lost + ["--rerun-expired"] * way.rerun_expired
         label = "If its lost step is safe to repeat" if way.rerun_lost else "Go on from there"
         advice.append((label, ["resume", run.id, *flags]))
-        if way.rerun_lost:
-            lost = [
-                word for s in run.steps if s.state == "lost" for word in ("--done", s.id + "=VALUE")
-            ]
-            advice.append(("If it had done its work", ["resume", run.id, *lost[:6], *flags[1:]]))
+        lost = [step for step in run.steps if step.state == "lost" and step.halts]
+        if way.rerun_lost and len(lost) == 1:
+            done = ["--done", f"{lost[0].id}=VALUE", *flags[1:]]
+            advice.append(("If it had done its work", ["resume", run.id, *done]))
         if own_causes:
             advice.append(("Resume all like it", ["resume", "--cause", own_causes[0], *flags]))
     if own_causes and run.state != "running":

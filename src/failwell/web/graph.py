@@ -14,7 +14,7 @@ WIDTH, HEIGHT = 184, 52
 _ACROSS, _DOWN, _MARGIN = 44, 12, 6
 _LETTERS = 20
 #: A group shows this many rows, and a group inside it half as many.
-_ROWS = 8
+_ROWS = 6
 #: A chain longer than this folds its stretches of like steps.
 _LONG = 8
 
@@ -130,7 +130,7 @@ def _shortened(branch: Branch) -> list[Step | Fork | _Folded]:
 
 def _group(fork: Fork, numbers: Mapping[str, int], rows: int) -> _Block:
     shown, hidden = fold(fork, rows)
-    parts = [_chain(branch, numbers, max(3, rows // 2)) for branch in shown]
+    parts = [_chain(branch, numbers, _ROWS // 2) for branch in shown]
     parts += [_box(_Folded(hidden), numbers)] if hidden else []
     block = _Block()
     for position, part in enumerate(parts):

@@ -68,7 +68,7 @@ def cause(id: str) -> str:
     return page(
         "cause.html",
         cause=found,
-        bars=browse.histograms(site, [found])[found.id],
+        bars=browse.histograms(site, [found], longest=24 * 60)[found.id],
         example=example,
         error=example and lookup.error_of(example, found),
         resuming=bool(browse.runs(site, browse.Filter(["running"], cause=found.id), limit=1)),
@@ -125,11 +125,13 @@ def run(id: str, refusal: str = "") -> str:
     record = lookup.record(site, id)
     found = report.view(site, record)
     steps = _worth_listing(found)
+    numbers = {step.id: number for number, step in enumerate(steps, 1)}
     return page(
         "run.html",
         run=found,
         steps=steps,
-        graph=graph.draw(found.tree, {step.id: number for number, step in enumerate(steps, 1)}),
+        numbers=numbers,
+        graph=graph.draw(found.tree, numbers),
         causes=[tag.removeprefix(CAUSE) for tag in record.tags if tag.startswith(CAUSE)],
         way=None if found.state in ("running", "succeeded") else bulk.way_on(site, record),
         did=bulk.PAST.get(request.args.get("did", "")),

@@ -59,8 +59,9 @@ def set_up(web: Flask) -> None:
         "trim_blocks": True,
         "lstrip_blocks": True,
     }
-    helpers = (phrases.ago, phrases.kind, phrases.short_id, shorten, reworded)
+    helpers = (phrases.ago, phrases.kind, phrases.short_id, phrases.span, phrases.own_frames)
     web.jinja_env.filters.update({helper.__name__: helper for helper in helpers})
+    web.jinja_env.filters.update(shorten=shorten, reworded=reworded)
     web.jinja_env.filters.update(counted=phrases.count, number="{:,}".format)
     web.jinja_env.globals.update(took=phrases.took, PAST=bulk.PAST)
     web.register_error_handler(HTTPException, _http_error)

@@ -26,6 +26,13 @@ function openLinkedStep() {
   if (step instanceof HTMLDetailsElement) step.open = true;
 }
 
+// A graph can be wider than the window.
+function showWhatWentWrong() {
+  const node = document.querySelector(".node:is(.failed, .lost, .stopped, .running)");
+  const graph = node?.closest(".graph");
+  graph?.scrollBy(node.getBoundingClientRect().right - graph.getBoundingClientRect().right + 8, 0);
+}
+
 // Keeps a running run or bulk action up to date, and loads its page anew when it ends.
 async function follow(region) {
   const busy = document.hidden || !getSelection().isCollapsed;
@@ -40,7 +47,7 @@ async function follow(region) {
 }
 
 function replace(region, fresh) {
-  for (const step of fresh.querySelectorAll("details")) {
+  for (const step of fresh.querySelectorAll("details[id]")) {
     step.open = document.getElementById(step.id)?.open ?? step.open;
   }
   const scrolled = region.querySelector(".graph")?.scrollLeft;
@@ -60,6 +67,7 @@ addEventListener("DOMContentLoaded", () => {
   theme.hidden = false;
   theme.addEventListener("click", switchTheme);
   openLinkedStep();
+  showWhatWentWrong();
   const region = document.querySelector("[data-live]");
   if (region) setTimeout(follow, 500, region);
 });

@@ -1,0 +1,201 @@
+"""Times every page and listing on a journal full of unsuccessful runs.
+
+A real worker ends a few workflows badly, and the database itself copies those runs. Each figure
+is one whole request or command inside this process, with its queries but without Python's start.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import statistics
+import sys
+import time
+from types import SimpleNamespace
+
+import redis
+import sqlalchemy as sa
+from celery import chain
+from click.testing import CliRunner
+
+from failwell.actions import browse
+from failwell.actions.site import Site
+from failwell.cli import failwell as command
+from failwell.journal.sql_schema import metadata
+from failwell.web import wsgi_app
+from lab import Lab
+from support import Postgres, Redis
+
+TARGET_MS = 200
+#: The copies end within the last 20 hours, so the histograms have to count every one.
+SPREAD_MS = 20 * 3600 * 1000
+TASKS = ("step", "late", "retry_if_lost", "unsaved", "silent")
+FAULTS = ("exception", "quota", "exit", "retries", "reject", "stop")
+
+_COPY_IN_REDIS = """
+local run, prefix, ids = ARGV[1], ARGV[2], cjson.decode(ARGV[3])
+for n = tonumber(ARGV[4]), tonumber(ARGV[5]) do
+  local hash = redis.sha1hex(run .. n)
+  local copy = string.sub(hash, 1, 8) .. string.sub(run, 9, 24) .. string.sub(hash, 9, 20)
+  local age = tonumber(string.sub(hash, 21, 27), 16) % tonumber(ARGV[6])
+  for _, kind in ipairs({'run:', 'saved:'}) do
+    redis.call('COPY', prefix .. kind .. run, prefix .. kind .. copy)
+  end
+  for _, tag in ipairs(KEYS) do
+    redis.call('ZADD', tag, redis.call('ZSCORE', tag, run) - age, copy)
+  end
+  for _, id in ipairs(ids) do
+    redis.call('ZADD', prefix .. 'ids', 0, (id == run and copy or hash .. id) .. '\\31' .. copy)
+  end
+end
+"""
+
+
+def copy_in_redis(url, shares):
+    with redis.Redis.from_url(url, socket_timeout=600) as client:
+        prefix = "failwell:lab:"
+        tags = list(client.scan_iter(f"{prefix}tag:*"))
+        ids = [entry.decode().split("\x1f") for entry in client.zrange(f"{prefix}ids", 0, -1)]
+        for run, copies in shares.items():
+            own_tags = [tag for tag in tags if client.zscore(tag, run) is not None]
+            own_ids = json.dumps([id for id, owner in ids if owner == run])
+            for first in range(1, copies + 1, 5000):
+                arguments = run, prefix, own_ids, first, min(first + 4999, copies), SPREAD_MS
+                client.eval(_COPY_IN_REDIS, len(own_tags), *own_tags, *arguments)
+
+
+def copy_in_postgres(url, shares):
+    age = f"abs(hashtext(run || n)::bigint) % {SPREAD_MS}"
+    changed = {
+        "run": "md5(run || n)::uuid::text",
+        "id": "md5(id || n)::uuid::text",
+        **{column: f"{column} - {age}" for column in ("at", "created", "updated")},
+    }
+    engine = sa.create_engine(url, isolation_level="AUTOCOMMIT")
+    with engine.connect() as db:
+        for table in metadata.sorted_tables:
+            if "run" in table.c:
+                names = [f'"{column.name}"' for column in table.c]
+                values = [changed.get(name.strip('"'), name) for name in names]
+                insert = sa.text(
+                    f"INSERT INTO {table.name} ({', '.join(names)}) SELECT {', '.join(values)} "
+                    f"FROM {table.name}, generate_series(1, :copies) AS n WHERE run = :run"
+                )
+                db.execute(insert, [{"run": run, "copies": n} for run, n in shares.items()])
+        # As autovacuum would have done while the journal grew.
+        db.execute(sa.text("VACUUM ANALYZE"))
+    engine.dispose()
+
+
+def fill(lab, url, size):
+    """Half of the runs have one cause, as after an outage. The others share the rest."""
+    results = []
+    with lab.worker():
+        for task, fault in itertools.product(TASKS, FAULTS):
+            case = lab.case()
+            workflow = chain(case.step("a"), case.step("b", fault, task), case.step("c"))
+            results.append(workflow.delay())
+        outage, *others = [lab.ended(result).id for result in results]
+    copies = size - len(results)
+    shares = dict.fromkeys(others, copies // 2 // len(others))
+    shares[outage] = copies - sum(shares.values())
+    (copy_in_redis if url.startswith("redis") else copy_in_postgres)(url, shares)
+    site = Site.of(lab.app)
+    assert sum(browse.totals(site).values()) == size
+    assert sum(cause.runs for cause in browse.causes(site)) == size
+
+
+def subjects(app):
+    """Each page and listing by name, as a function that fails unless it works."""
+    site = Site.of(app)
+    cause = browse.causes(site)[0].id
+    run = browse.runs(site, browse.Filter(cause=cause), limit=10)[-1].id
+    client = wsgi_app(app, authorize=lambda request: True).test_client()
+
+    def get(path):
+        response = client.get(path, follow_redirects=True)
+        assert response.status_code == 200, response.text
+
+    def type_in(line):
+        # As on a terminal, where there is more to lay out than in a pipe.
+        options = {"obj": SimpleNamespace(app=app), "env": {"FORCE_COLOR": "1"}}
+        result = CliRunner().invoke(command, line.split(), **options)
+        assert result.exit_code == 0, result.output
+
+    pages = (
+        "/",
+        "/causes/{cause}",
+        "/runs",
+        "/runs?page=200",
+        "/runs?state=failed&task=lab.step&since=12h",
+        "/runs?state=stopped&cause={cause}",
+        "/runs/{run}",
+        "/search?id={prefix}",
+        "/metrics",
+    )
+    lines = (
+        "causes",
+        "causes --json",
+        "runs",
+        "runs --state failed,stopped --since 12h",
+        "runs --cause {cause} --task lab.step --json",
+        "runs --cause {cause} --task lab.late",
+        "show {prefix}",
+        "show {cause}",
+    )
+    ids = {"cause": cause, "run": run, "prefix": run[:8]}
+    return {f"GET {path}": (get, path.format(**ids)) for path in pages} | {
+        line: (type_in, line.format(**ids)) for line in lines
+    }
+
+
+def measure(url, broker, size, rounds):
+    with Lab(broker, broker, failwell_backend=url) as lab:
+        fill(lab, url, size)
+        times = {}
+        for name, (call, argument) in subjects(lab.app).items():
+            call(argument)  # Connects, and compiles the templates.
+            times[name] = []
+            for _ in range(rounds):
+                started = time.perf_counter()
+                call(argument)
+                times[name].append((time.perf_counter() - started) * 1000)
+        return times
+
+
+def parse(argv):
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.listings", description=__doc__)
+    parser.add_argument("--runs", type=int, default=100_000, help="the journal's size")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--store", choices=("redis", "postgres"), action="append")
+    parser.add_argument("--smoke", action="store_true", help="a tiny size; no target")
+    options = parser.parse_args(argv)
+    if options.smoke:
+        options.runs, options.rounds = 300, 1
+    if options.runs < 100 or options.rounds < 1:
+        parser.error("--runs must be at least 100, and --rounds at least 1")
+    return options
+
+
+def main(argv=None):
+    """Returns 1 if any median misses the target."""
+    options = parse(argv)
+    # Celery lets these outrank an app's own settings, which would send the load to a real broker.
+    for variable in [name for name in os.environ if name.startswith("CELERY_")]:
+        del os.environ[variable]
+    found = {}
+    for store in options.store or ("redis", "postgres"):
+        with Redis() as broker, (Redis if store == "redis" else Postgres)() as server:
+            found[store] = measure(server.url, broker.url, options.runs, options.rounds)
+    print(f"{options.runs:,} unsuccessful runs; median (worst) of {options.rounds}, in ms")
+    print(f"{'':50}" + "".join(f"{store:>16}" for store in found))
+    for name in next(iter(found.values())):
+        cells = [f"{statistics.median(t[name]):.0f} ({max(t[name]):.0f})" for t in found.values()]
+        print(f"{name:50}" + "".join(f"{cell:>16}" for cell in cells))
+    slowest = max(statistics.median(one) for times in found.values() for one in times.values())
+    print(f"The slowest median is {slowest:.0f} ms; the target is under {TARGET_MS} ms.")
+    return int(slowest >= TARGET_MS and not options.smoke)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
