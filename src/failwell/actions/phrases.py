@@ -10,8 +10,8 @@ KINDS = {"item": "failed items", "allowed": "allowed failure"}
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _PLUMBING = re.compile(
-    r'(?:^  File "[^"\n]*[/\\](?:celery|kombu|billiard|failwell[/\\](?:hooks|actions))[/\\]'
-    r'(?:\w+[/\\])?\w+\.py", line .*\n(?:    .*\n)*)+',
+    r'(?:^  File "[^"\n]*(?:-packages/(?:celery|kombu|billiard)|/failwell/(?:hooks|actions))/'
+    r".*\n(?:    .*\n)*)+",
     re.MULTILINE,
 )
 _SPANS = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
