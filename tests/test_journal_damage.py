@@ -9,10 +9,11 @@ from failwell.model.assemble import assemble
 from journal_kit import HOUR, KINDS, Place, claim, close, end, ids
 
 GARBAGE = ["", "garbage", "-1", "1e999", "|||||", "[]", '{"id": 1}', "[" * 5000]
-SHARED_KEYS = (
-    "ids due leases workers held:dead forbidden causes counters usage scrub tag:all tag:saved "
-    "tag:unsuccessful tag:state:running tag:state:failed tag:cause:boom tag:task:shop.pay"
-).split()
+SHARED_KEYS = [
+    *("ids", "due", "leases", "workers", "held:dead", "forbidden", "causes", "counters", "usage"),
+    *("scrub", "tag:all", "tag:saved", "tag:unsuccessful", "tag:state:running", "tag:state:failed"),
+    *("tag:cause:boom", "tag:task:shop.pay"),
+]
 
 
 def fill(store):

@@ -26,7 +26,7 @@ _SECONDS = {
 _BYTES = {"": 1.0, "b": 1.0} | {
     letter + suffix: 1024.0**power
     for power, letter in enumerate("kmg", 1)
-    for suffix in ("", "b", "ib")
+    for suffix in ("", "b", "i", "ib")
 }
 #: People write "no limit" as a huge number, which a store may not take.
 _PLENTY = 1e12
@@ -39,6 +39,7 @@ def _amount(value: object, units: dict[str, float], expected: str) -> float:
             return float(min(value, _PLENTY))
         raise ValueError(expected)
     text = re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", str(value).strip().lower())
+    text = re.sub(r"(?<=[a-z]),(?=\s*\d)", " ", text)
     parts = re.findall(_AMOUNT, text)
     whole = re.fullmatch(r"[\d.a-z\s]+", text) and not re.sub(_AMOUNT, "", text)
     if not whole or any(unit not in units or (len(parts) > 1 and not unit) for _, unit in parts):

@@ -148,7 +148,8 @@ def _from_url(app: Any, text: str) -> Location:
 def _from_redis_url(url: str) -> Location:
     from redis.connection import parse_url
 
-    location = RedisLocation(_with_tls_names(dict(parse_url(url))))
+    params = parse_url(url)  # type: ignore[no-untyped-call]
+    location = RedisLocation(_with_tls_names(params))
     parts = urlsplit(url)
     # redis-py would fall back on localhost and database 0 without a word.
     if parts.scheme != "unix" and not (parts.hostname and re.fullmatch(r"/?\d*/?", parts.path)):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
-from redis.exceptions import RedisError
+from redis.exceptions import RedisError, ResponseError
 
 from failwell.errors import JournalTooNew, JournalUnavailable
 from failwell.journal.redis_link import Link, Script
@@ -26,7 +26,7 @@ from failwell.model.records import FORMAT, Head, Record, Token, dump
 _HEAD = ("state", "created", "updated", "task", "summary")
 _BOOKKEEPING = ("book", "tags", "size", "blob_size")
 _BOOK = re.compile(r"-?\d+ (\d+) (\d+) (\d) -?\d+ -?\d+")
-_REFUSALS = "OOM|READONLY|MISCONF|NOREPLICAS|NOPERM|ACL|can't (run|access)"
+_REFUSAL = re.compile("OOM|maxmemory|READONLY|MISCONF|NOREPLICAS|NOPERM|ACL|can't (run|access)")
 _SEP = "\x1f"
 
 
@@ -77,7 +77,8 @@ class RedisStore:
             if newer := re.search(r"FAILWELL_FORMAT (\S+)", str(error)):
                 raise JournalTooNew.of(newer[1], FORMAT) from None
             # A script's own error: trying again would not help. Redis 6 words its refusals alike.
-            if "user_script" in str(error) and not re.search(_REFUSALS, str(error)):
+            text = str(error)
+            if type(error) is ResponseError and "user_script" in text and not _REFUSAL.search(text):
                 raise ValueError(f"The journal refused a record: {error}") from error
             raise JournalUnavailable(f"{type(error).__name__}: {error}") from error
 

@@ -48,7 +48,10 @@ class Link:
             except exceptions.ConnectionError:
                 # The server closed it while it was idle, and most likely its fellows too.
                 self.disconnect()
-        return self._exchange(self._pool.connection_class(**self._pool.connection_kwargs), command)
+        connection = self._pool.connection_class(**self._pool.connection_kwargs)
+        # Sending would connect too, but without asking Sentinel where the master is.
+        connection.connect()
+        return self._exchange(connection, command)
 
     def _exchange(self, connection: Any, command: list[bytes]) -> Any:
         try:

@@ -34,7 +34,8 @@ class Spool:
         user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
         folder = Path(tempfile.gettempdir(), f"failwell-{digest(FORMAT, user, *self._identity)}")
         if create:
-            folder.mkdir(mode=0o700, exist_ok=True)
+            with suppress(FileExistsError):
+                folder.mkdir(mode=0o700)
         # It holds messages, and the temporary folder is shared with other users.
         found = folder.lstat()
         if hasattr(os, "getuid") and (
@@ -55,11 +56,11 @@ class Spool:
         ]
         data, last = json.dumps(entries).encode(), writes[-1]
         name = digest(last.run, last.token, last.turn, last.holder)
-        try:
-            self._write(name, data, isinstance(last, Claim))
-        except FileNotFoundError:
-            # A replay removed the empty folder just then.
-            self._write(name, data, isinstance(last, Claim))
+        for _ in range(5):
+            # A replay may remove the empty folder just then.
+            with suppress(FileNotFoundError):
+                return self._write(name, data, isinstance(last, Claim))
+        return self._write(name, data, isinstance(last, Claim))
 
     def _write(self, name: str, data: bytes, is_claim: bool) -> None:
         folder = self._folder(create=True)
@@ -99,8 +100,9 @@ class Spool:
             # A recent draft is still being written.
             if path.suffix != ".draft" or time.time() - written > 600:
                 path.unlink(missing_ok=True)
-        with suppress(OSError):
-            folder.rmdir()
+        if files:
+            with suppress(OSError):
+                folder.rmdir()
 
 
 def _files(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:

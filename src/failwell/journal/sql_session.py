@@ -152,7 +152,8 @@ class Session:
                 time.sleep(0.05)
             elif not self._send(self.sql.has_tables):
                 for table in metadata.sorted_tables:
-                    indexes = [CreateIndex(index, if_not_exists=True) for index in table.indexes]
-                    for part in (CreateTable(table, if_not_exists=True), *indexes):
+                    parts: list[Any] = [CreateTable(table, if_not_exists=True)]
+                    parts += [CreateIndex(index, if_not_exists=True) for index in table.indexes]
+                    for part in parts:
                         self._send(str(part.compile(dialect=self.database.dialect)))
                 self.ask(self.sql.set_format, {"format": FORMAT})
