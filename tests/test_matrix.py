@@ -38,7 +38,7 @@ class Outcomes:
 def outcomes(request, servers):
     with Lab(*servers(request.param)) as lab:
         matrix = Matrix(lab)
-        matrix.run_on_workers(lifetime=3 if "rabbitmq" in request.param else 0)
+        matrix.run_on_workers()
         yield Outcomes(matrix)
 
 

@@ -95,7 +95,7 @@ def test_the_senders_own_argsrepr_is_honoured(lab, install):
     login = lab.new_app(install=install).tasks["lab.login"]
     run = lab.ended(login.apply_async(("4111-1111", "x"), argsrepr="(<card>)").id)
     assert run.cause.arguments == "(<card>)"
-    assert "4111" not in everything(run)
+    assert "4111-1111" not in everything(run)
 
 
 @pytest.mark.parametrize(

@@ -197,7 +197,8 @@ def test_a_broker_that_is_down_changes_nothing(lab, redis_server):
 def test_a_step_that_could_not_send_its_successor_is_not_run_again(servers, redis_server):
     broker, backend = servers("redis")
     with Proxy(redis_server) as proxy, Lab(broker, backend) as lab:
-        lab.worker(settings={"broker_write_url": proxy.through(broker)})
+        impatient = {"broker_transport_options": {"max_retries": 1}}
+        lab.worker(settings={"broker_write_url": proxy.through(broker)} | impatient)
         case = lab.case()
         proxy.cut()
         result = (case.step("a") | case.step("b")).delay()

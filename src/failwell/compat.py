@@ -13,6 +13,7 @@ from celery.app.trace import trace_ok_t
 from celery.backends.base import Backend, DisabledBackend
 from celery.local import Proxy
 from celery.utils.objects import Bunch, mro_lookup
+from kombu.utils.encoding import bytes_to_str, ensure_bytes
 from kombu.utils.imports import symbol_by_name
 
 __all__ = ["symbol_by_name", "trace_ok_t"]
@@ -176,6 +177,26 @@ def counts_chords(backend: Any) -> bool:
 def fresh_meta(backend: Any, task_id: str) -> dict[str, Any]:
     """A stored result, past every cache."""
     return dict(backend._get_task_meta_for(task_id))
+
+
+def is_stock_redis(backend: Any) -> bool:
+    return bool(plain_type(backend).__module__ == "celery.backends.redis")
+
+
+def redis_result(
+    backend: Any, task_id: str, result: Any, state: str, trace: Any, request: Any
+) -> tuple[bytes, int]:
+    """What Celery would store under a task's key, and for how many seconds; 0 for ever."""
+    meta = backend._get_result_meta(result=result, state=state, traceback=trace, request=request)
+    value = backend.encode(meta | {"task_id": bytes_to_str(task_id)})
+    expires = backend.expires
+    if state == "FAILURE":
+        expires = getattr(backend, "failure_expires", expires)
+    return ensure_bytes(value), int(expires or 0)
+
+
+def redis_overwrite(backend: Any, key: bytes, value: bytes, state: str) -> None:
+    backend._set_with_state(key, value, state)
 
 
 def redis_parts(backend: Any, group: str) -> Iterator[tuple[str, int | None, str, Any]]:

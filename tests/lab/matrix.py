@@ -1,7 +1,6 @@
 """Every shape with every fault: how to cause each, and what must come of it."""
 
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta, timezone
 
 import pytest
 from celery.exceptions import ChordError
@@ -28,10 +27,6 @@ class Fault:
     @property
     def run(self):
         return {"lost": "failed"}.get(self.step, self.step)
-
-
-def seconds_from_now(seconds):
-    return (datetime.now(timezone.utc) + timedelta(seconds=seconds)).isoformat()
 
 
 FAULTS = {
@@ -71,14 +66,12 @@ class Cell:
             return self.case.step(name)
         signature = self.case.step(name, fault.does, fault.task).set(**fault.options)
         if self.fault_name == "expired":
-            # It expires in the worker's hands, so RabbitMQ cannot drop it unseen.
-            signature.set(
-                expires=seconds_from_now(self.lifetime), eta=seconds_from_now(self.lifetime + 0.1)
-            )
+            past = "2020-01-01T00:00:00+00:00"
+            if self.lab.settings["broker_url"].startswith(("amqp", "pyamqp")):
+                # As a header alone, or RabbitMQ would drop it before any worker saw it.
+                return signature.set(headers={"expires": past})
+            return signature.set(expires=past)
         return signature
-
-    #: In seconds: how long the message of an expiring step lives.
-    lifetime = 0
 
     def submit(self):
         case = self.case
@@ -195,14 +188,13 @@ class Matrix:
     def of(self, fault):
         return [cell for (_, name), cell in self.cells.items() if name == fault]
 
-    def run_on_workers(self, lifetime=0):
+    def run_on_workers(self):
         lab, control = self.lab, self.lab.app.control
         self.worker = lab.worker(concurrency=len(SHAPES) + 2, args=["-Q", "celery"])
         doomed = lab.worker(pool="threads", concurrency=len(SHAPES), args=["-Q", "doomed"])
         revoked = [cell.ids["X"] for cell in self.of("revoked")]
         assert len(control.revoke(revoked, reply=True, limit=2, timeout=30)) == 2
-        for cell in [*self.of("expired"), *self.of("terminated"), *self.of("worker_killed")]:
-            cell.lifetime = lifetime
+        for cell in self.of("terminated") + self.of("worker_killed"):
             cell.submit()
         for cell in self.of("terminated") + self.of("worker_killed"):
             cell.case.wait_started("X")

@@ -159,7 +159,8 @@ class Attempt(Parent):
         self.verdict = journal.ask(lambda store: store.claim(claim))
         if self.verdict is None:
             if keep:
-                journal.keep([claim])
+                # By the time of its replay, any other holder is a later one, not a dead one.
+                journal.keep([replace(claim, redeliverable=False)])
             return True
         if self.verdict.granted and self._chords_planned:
             if len(self.site.planned) > 1000:
@@ -342,7 +343,8 @@ class Attempt(Parent):
         if phase is Phase.RETRY and message.id == self.id:
             if tickets.OWN_REPR in own.flags:
                 message.headers.update({k: self.request[k] for k in ("argsrepr", "kwargsrepr")})
-            flags = own.flags.replace(tickets.PLAN, "")
+            # A plan that the journal has not confirmed goes along: the retry may overtake it.
+            flags = own.flags if self.verdict is None else own.flags.replace(tickets.PLAN, "")
             return own._replace(turn=own.turn + 1, nonce=fresh(4), sender=sender, flags=flags)
         if self.joining:
             join = digest(self.joining)

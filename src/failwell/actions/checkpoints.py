@@ -59,13 +59,13 @@ class Checkpoints:
         self._pending.append((loop, key))
         # The thread may not get its turn while the task keeps the GIL or the hub.
         if time.monotonic() - self._flushed > 1.5 * INTERVAL:
-            self._flush()
+            self.flush()
 
     def _keep_flushing(self) -> None:
         while not self._closed.wait(INTERVAL):
-            self._flush()
+            self.flush()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         with self._lock:
             self._flushed = time.monotonic()
             if not self._pending or (self._journal.down and not self._closed.is_set()):
@@ -84,7 +84,7 @@ class Checkpoints:
 
     def close(self) -> None:
         self._closed.set()
-        self._flush()
+        self.flush()
 
 
 def _read(run: str, names: list[str], store: Any) -> dict[str, bytes]:

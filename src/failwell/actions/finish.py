@@ -125,11 +125,3 @@ def send_handlers(site: Site, store: Store, record: Record) -> None:
                 logger.exception("Could not send an on_end handler of run %s", run_id)
     sent = Change(fields=dict.fromkeys(records.OUTBOX + ending for ending in outbox))
     store.update(run_id, sent)
-
-
-def end_skipped(site: Site, store: Store, run_id: str, ending: endings.Ending) -> None:
-    """Ends a run's skipped steps by its plan, for want of a message that names them."""
-    record = store.load(run_id)
-    for step in assemble(record).run.steps if record else ():
-        if step.state == "skipped":
-            results.store_by_id(site, step.id, step.task, ending.state, ending.error)

@@ -14,7 +14,7 @@ from uuid import UUID
 from celery import current_app
 
 from failwell import compat
-from failwell.actions import running, saving
+from failwell.actions import alerts, running, saving
 from failwell.actions.attempt import Attempt
 from failwell.actions.checkpoints import Checkpoints, Key, after_commit, django_connections
 from failwell.actions.site import Site, logger
@@ -252,6 +252,8 @@ class Loop(Generic[T]):
             *map(one_line, (self._who(), label, type(error).__name__, text)),
             exc_info=error if first else None,
         )
+        if first:
+            alerts.capture(error)
 
     def _own_key(self, item: Item[T]) -> object:
         """The key as the caller would write it: a UUID stays a UUID."""

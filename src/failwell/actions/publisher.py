@@ -1,14 +1,16 @@
 """The publisher of a group or chord, which keeps the run open until every member is out."""
 
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from failwell.actions import finish
 from failwell.actions.sending import Outgoing, Parent, Sender, now, sender_for, sending_as
 from failwell.actions.site import Site
-from failwell.journal.guarded import send
+from failwell.errors import JournalUnavailable
+from failwell.journal.guarded import Journal, send
 from failwell.journal.store import Claim, Close, Write, key
 from failwell.model import causes, records
 from failwell.model import ticket as tickets
@@ -76,10 +78,27 @@ class Publisher(Parent):
         must_finish = journal.ask(lambda store: send(store, writes))
         if must_finish is None:
             journal.keep(writes)
+            _replay_when_back(journal)
         elif error is not None and not self.children:
             journal.ask(lambda store: store.drop(ticket.run))
         elif must_finish:
             journal.ask(lambda store: finish.finish(self.site, store, ticket.run))
+
+
+def _replay_when_back(journal: Journal) -> None:
+    """Only workers replay by themselves, and this host may have none."""
+
+    def replay() -> None:
+        while True:
+            time.sleep(1)
+            with suppress(JournalUnavailable):
+                if journal.ask(lambda store: store.now()):
+                    journal.replay()
+                    return
+
+    name = f"failwell_replay_{id(journal)}"
+    if all(thread.name != name for thread in threading.enumerate()):
+        threading.Thread(target=replay, name=name, daemon=True).start()
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from celery import signals, states
 from celery.exceptions import WorkerLostError
 
 from failwell import compat
-from failwell.actions import endings, results, running, settle
+from failwell.actions import alerts, endings, results, running, settle
 from failwell.actions.attempt import Attempt, Phase
 from failwell.actions.endings import Ending
 from failwell.actions.sending import sending_as
@@ -168,6 +168,8 @@ def _declare_lost(attempt: Attempt, crashes: int) -> None:
         logger.error("Task %s[%s] is lost: %s", *names, exc_info=(type(error), error, None))
     if not settle.settle(attempt, ending):
         return
+    if not crashes:
+        alerts.capture(error)
     running.run_hooks(attempt, ending, einfo)
     if task is not None:
         call = {"task_id": attempt.id, "args": context.args, "kwargs": context.kwargs}

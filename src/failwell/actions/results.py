@@ -1,6 +1,6 @@
 """Celery's results of steps other than the one that is running."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from celery import states
@@ -75,11 +75,18 @@ def stand_in_id(step_id: str) -> str:
     return f"{step_id}.failwell"
 
 
-def successes(backend: Any, step_ids: Iterable[str]) -> dict[str, Any]:
-    metas = {step_id: meta_of(backend, step_id) for step_id in step_ids}
-    return {
-        name: meta["result"] for name, meta in metas.items() if meta["status"] == states.SUCCESS
-    }
+def _metas(backend: Any, step_ids: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """The results that exist. Their errors are left as they are stored."""
+    if not compat.is_redis(backend):
+        found = {step_id: meta_of(backend, step_id) for step_id in step_ids}
+        return {name: meta for name, meta in found.items() if meta["status"] != states.PENDING}
+    stored = backend.mget([backend.get_key_for_task(one) for one in step_ids]) if step_ids else ()
+    return {name: backend.decode(one) for name, one in zip(step_ids, stored, strict=True) if one}
+
+
+def successes(backend: Any, step_ids: Sequence[str]) -> dict[str, Any]:
+    metas = _metas(backend, step_ids).items()
+    return {name: meta["result"] for name, meta in metas if meta["status"] == states.SUCCESS}
 
 
 def restore(backend: Any, values: Mapping[str, Any], tick: Callable[[], None]) -> None:
@@ -92,6 +99,11 @@ def restore(backend: Any, values: Mapping[str, Any], tick: Callable[[], None]) -
             backend.expire(backend.get_key_for_task(step_id), backend.expires)
 
 
-def forget_failure(backend: Any, step_id: str) -> None:
-    if meta_of(backend, step_id)["status"] not in (states.SUCCESS, states.PENDING):
+def forget_failures(backend: Any, step_ids: Sequence[str]) -> None:
+    metas = _metas(backend, step_ids).items()
+    failed = [name for name, meta in metas if meta["status"] != states.SUCCESS]
+    if compat.is_redis(backend) and failed:
+        backend.client.delete(*map(backend.get_key_for_task, failed))
+        return
+    for step_id in failed:
         backend.forget(step_id)

@@ -6,6 +6,7 @@ twice on the way runs once.
 """
 
 import time
+from collections import defaultdict
 from typing import Any
 
 from celery.result import GroupResult
@@ -34,7 +35,7 @@ JOB = "resuming"
 def resume(site: Site, reference: Any, options: Options) -> Any:
     """Returns a fresh result object for the workflow's final value."""
     record = report.require(site, reference)
-    if job := _job_under_way(record):
+    if job := job_under_way(record):
         record = _take_over(site, record, job)
         return _final_result(site, record, assemble(record))
     plan = resume_plan.plan(site, record, options)
@@ -59,7 +60,7 @@ def _check_broker(producer: Any) -> None:
 def _decide(site: Site, record: Record, plan: Plan) -> dict[str, Any]:
     run = plan.assembly.run
     count = run.resumes + 1
-    name, holder = f"resume{count}", f"{fresh()}.0"
+    name, holder = f"resume{count}", site.passing_holder()
     bad = [step for step in run.steps if step.state != "succeeded" and not plan.redo]
     job: dict[str, Any] = {
         "token": name,
@@ -87,7 +88,7 @@ def _decide(site: Site, record: Record, plan: Plan) -> dict[str, Any]:
     return job
 
 
-def _job_under_way(record: Record) -> dict[str, Any] | None:
+def job_under_way(record: Record) -> dict[str, Any] | None:
     job = record.get(JOB)
     token = record.tokens.get(job.get("token", ""))
     return job if token and token.open else None
@@ -97,7 +98,7 @@ def _take_over(site: Site, record: Record, job: dict[str, Any]) -> Record:
     """Waits to see whether the resume that is under way is alive, and completes it if not."""
     store, run = site.store, record.head.id
     deadline = time.monotonic() + LEASE / 1000 + 1
-    while time.monotonic() < deadline and _job_under_way(record):
+    while time.monotonic() < deadline and job_under_way(record):
         stranded = any(one[:2] == (run, job["token"]) for one in store.stranded(10_000))
         if stranded and complete(site, store, record):
             return record
@@ -108,7 +109,7 @@ def _take_over(site: Site, record: Record, job: dict[str, Any]) -> Record:
 
 def complete(site: Site, store: Store, record: Record) -> bool:
     """Carries out a resume whose holder is gone. False if somebody else got there first."""
-    job, run, holder = record.get(JOB), record.head.id, f"{fresh()}.0"
+    job, run, holder = record.get(JOB), record.head.id, site.passing_holder()
     name = job["token"]
     if not store.seize(run, name, 0, holder, LEASE, record.tokens[name].holder).granted:
         return False
@@ -168,12 +169,17 @@ class _Job:
             return
         site, accept = self.site, self.site.accept | {self.site.app.backend.content_type}
         joins = [name for name in self.blobs if name.startswith(records.JOIN)]
+        by_backend: dict[Any, list[str]] = defaultdict(list)
         for step_id, task in self.job["forget"]:
-            self._renew()
             backend = results.backend_for(site, task)
-            results.forget_failure(backend, step_id)
+            by_backend[backend].append(step_id)
             if joins and not compat.is_redis(backend):
-                results.forget_failure(backend, results.stand_in_id(step_id))
+                by_backend[backend].append(results.stand_in_id(step_id))
+        for backend, ids in by_backend.items():
+            batch = 1000 if compat.is_redis(backend) else 5
+            for start in range(0, len(ids), batch):
+                self._renew()
+                results.forget_failures(backend, ids[start : start + batch])
         for name in joins:
             chords.restore(site, unpack_value(self.blobs[name], accept), self._renew)
         if saved := self.blobs.get(records.RESULTS):

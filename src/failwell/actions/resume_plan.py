@@ -65,6 +65,10 @@ def plan(site: Site, record: Record, options: Options) -> Plan:
     for token, step in tokens.items():
         if problem := _problem(site, record, chosen, token, step, options, done):
             raise refuse(f"its step {step.task}[{step.id}] {problem}")
+    if any(records.MESSAGE + name not in blobs for name in polling):
+        raise refuse(
+            "the task that joins its chord has no saved message. Start the workflow again."
+        )
     return chosen
 
 

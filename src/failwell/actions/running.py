@@ -18,7 +18,7 @@ from celery.exceptions import (
 from kombu.exceptions import EncodeError
 
 from failwell import compat
-from failwell.actions import endings, results, settle
+from failwell.actions import alerts, endings, results, settle
 from failwell.actions.attempt import Attempt, Phase
 from failwell.actions.endings import Ending
 from failwell.actions.site import Site, logger
@@ -79,7 +79,9 @@ def crashed_out(attempt: Attempt, crashes: int) -> Ending:
     attempt.row["crashed_out"] = True
     text = f"Its process died {crashes} times, so it is not run again (failwell_max_crashes)."
     error = WorkerLostError(text)
-    logger.error("Task %s[%s] is lost. %s", one_line(attempt.name), one_line(attempt.id), text)
+    names = map(one_line, (attempt.name, attempt.id, text))
+    logger.error("Task %s[%s] is lost. %s", *names, exc_info=(type(error), error, None))
+    alerts.capture(error)
     return endings.lost(error)
 
 
@@ -220,12 +222,17 @@ def run_hooks(attempt: Attempt, ending: Ending, einfo: Any) -> None:
         task.request_stack.pop()
 
 
-def returned(attempt: Attempt, value: Any) -> None:
-    """Decides whether the workflow goes on with the body's value. Raises if it does not."""
+def insist(attempt: Attempt) -> None:
+    """Raises ``Halt`` unless the step is still this attempt's to go on from."""
     if not attempt.commit():
         if not attempt.over:
             settle.came_late(attempt)
         raise Halt
+
+
+def returned(attempt: Attempt, value: Any) -> None:
+    """Decides whether the workflow goes on with the body's value. Raises if it does not."""
+    insist(attempt)
     attempt.returned = [value]
     context, request = attempt.context, attempt.request
     if context.chain or context.callbacks:
@@ -276,7 +283,9 @@ def rejected(attempt: Attempt, reject: Reject) -> None:
         return
     if isinstance(reject.reason, BaseException):
         reject.__cause__ = reject.__cause__ or reject.reason
-    ending = replace(endings.failed(reject, causes.format_traceback(reject)), returnable=True)
+    ending = endings.failed(reject, causes.format_traceback(reject))
+    # A poll that has already failed its chord must not come back and fail it again.
+    ending.returnable = attempt.name != canvas.UNLOCK
     if settle.settle(attempt, ending):
         run_hooks(attempt, ending, None)
 

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from failwell.actions import saving
 from failwell.actions.site import Site
 from failwell.journal.store import key
 from failwell.model import records
@@ -91,9 +92,10 @@ class Parent(Sender):
         row = first_row(ticket, message.id, message.task, message.headers, message.embed)
         if message.perishable:
             row["expires"] = message.headers.get("expires")
-            saved = message.perishable().pack()
-            if not self.site.unsaved_tasks and len(saved) <= self.site.settings.max_message_bytes:
-                self.blobs[records.MESSAGE + ticket.token] = saved
+            request = message.embed | {"task": message.task}
+            saved, remarks = saving.message_to_keep(self.site, message.perishable(), request)
+            self.blobs[records.MESSAGE + ticket.token] = saved
+            row |= remarks
         self.children[ticket.token] = dump(row | {"state": "queued"})
         if tickets.PLAN in ticket.flags or len(self.children) > 1:
             self.child_ids.append(key(message.id))

@@ -12,19 +12,20 @@ from celery.canvas import maybe_signature
 from kombu.exceptions import EncodeError
 
 from failwell import compat
-from failwell.actions import chords, endings, errbacks, finish, results
+from failwell.actions import chords, endings, errbacks, results
 from failwell.actions.attempt import Attempt, Phase
 from failwell.actions.endings import Ending
 from failwell.actions.sending import sending_as
 from failwell.actions.site import logger
 from failwell.journal.store import Change
 from failwell.model import canvas, causes, marks, records
+from failwell.model.assemble import assemble
 from failwell.model.exceptions import flatten
 from failwell.model.marks import Scope
 from failwell.model.message import pack_value
 from failwell.model.records import dump
 from failwell.model.redact import one_line
-from failwell.model.ticket import digest, fresh
+from failwell.model.ticket import digest
 
 #: In milliseconds: when to try again after the result backend or the broker was away.
 LATER = 2000
@@ -59,9 +60,6 @@ def settle(attempt: Attempt, ending: Ending) -> bool:
         logger.exception("Could not pass on the end of %s[%s]", attempt.name, attempt.id)
     status = records.RETURNABLE if ending.returnable and not allowed else records.CLOSED
     attempt.close(ending.step, status, keep_message=not allowed)
-    if attempt.row.get("blind") and attempt.site.journal:
-        site, run = attempt.site, attempt.ticket.run
-        attempt.site.journal.ask(lambda store: finish.end_skipped(site, store, run, ending))
     return True
 
 
@@ -87,6 +85,11 @@ def _end_workflow(attempt: Attempt, ending: Ending) -> None:
         # Nothing else would ever end its chord.
         with chords.join_of(site, context.args[0], context.args[1], context.kwargs.get("result")):
             chords.fail(site, backend, context.args[1], error)
+    if "blind" in attempt.row and site.journal:
+        record = site.journal.ask(lambda store: store.load(attempt.ticket.run))
+        # No message names the later steps, but the plan does.
+        for step in assemble(record).after(attempt.id) if record else ():
+            results.store_by_id(site, step.id, step.task, ending.state, error)
     if not attempt.join_error:
         chords.pass_on(site, walk.leaves, ending.state, error, trace, own=(context, stored))
     if not ending.calls_errbacks or attempt.cancelled or attempt.join_error:
@@ -189,7 +192,10 @@ def put_off(attempt: Attempt, ending: Ending | None, dispatched: bool = False) -
         attempt.row["loops"] = loops
     attempt.row.setdefault("deaths", len(attempt.verdict.deaths.split()) if attempt.verdict else 0)
     attempt.row["dispatched"] = dispatched
-    attempt.holder, attempt.care = f"{fresh()}.0", records.SWEEP if dispatched else attempt.care
+    attempt.holder, attempt.care = (
+        attempt.site.passing_holder(),
+        records.SWEEP if dispatched else attempt.care,
+    )
     if ending is None:
         keep_value(attempt)
         if records.VALUE + token not in attempt.blobs:

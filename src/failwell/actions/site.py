@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import os
 from functools import cached_property
 from typing import Any
 
@@ -36,7 +35,6 @@ class Site:
         #: The tasks with ``resumable=False``.
         self.unsaved_tasks: set[str] = set()
         self._deliveries = itertools.count()
-        self._own_boot = (0, "")
         compat.on_conf_update(app, self.reconfigure)
 
     @classmethod
@@ -91,8 +89,7 @@ class Site:
         """Names one delivery to this worker."""
         return f"{self.boot}.{next(self._deliveries)}"
 
-    def passing_holder(self) -> str:
+    @staticmethod
+    def passing_holder() -> str:
         """Holds a token for a moment, with no heartbeat: its lease runs out if it dies."""
-        if self._own_boot[0] != os.getpid():
-            self._own_boot = (os.getpid(), fresh())
-        return f"{self._own_boot[1]}.{next(self._deliveries)}"
+        return f"{fresh()}.0"

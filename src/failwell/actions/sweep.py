@@ -4,7 +4,7 @@ import time
 
 from celery import states
 
-from failwell.actions import endings, finish, reap, results, settle
+from failwell.actions import endings, finish, reap, results, resume, settle
 from failwell.actions.site import Site, logger
 from failwell.journal.store import Change, Close, Store
 from failwell.model import causes, records
@@ -45,6 +45,8 @@ def sweep(site: Site, store: Store, head: Head, trusted: bool) -> None:
     if finish.finish(site, store, head.id, record):
         return
     pause = min(max(silence // 2, site.lease // 3), LONGEST_PAUSE) if trusted else site.lease // 3
+    # Until a resume has cleared the old results, they say nothing about its steps.
+    trusted = trusted and not resume.job_under_way(record)
     if trusted and silence >= site.lease:
         if _abandoned(site, record):
             logger.warning("Run %s has been silent for too long, and is dropped.", head.id)

@@ -4,7 +4,6 @@ import json
 import pickle
 import sys
 from collections.abc import Mapping
-from queue import Empty
 from typing import Any
 
 from celery import states
@@ -25,12 +24,16 @@ from failwell.model.redact import Redactor
 
 
 def adopt(site: Site, backend: Any) -> Any:
-    if not isinstance(backend, BackendHooks):
-        redis = compat.is_redis(backend)
-        mix_into(backend, RedisHooks if redis else BackendHooks)
-        backend.failwell_site = site
-        if redis:
-            mix_into(backend.result_consumer, ConsumerHooks)
+    if isinstance(backend, BackendHooks):
+        return backend
+    if compat.is_redis(backend):
+        from failwell.hooks.redis_results import ConsumerHooks, RedisHooks  # needs redis-py
+
+        mix_into(backend, RedisHooks)
+        mix_into(backend.result_consumer, ConsumerHooks)
+    else:
+        mix_into(backend, BackendHooks)
+    backend.failwell_site = site
     return backend
 
 
@@ -166,24 +169,3 @@ def _pickled_copy(error: BaseException) -> BaseException | None:
         return None
     texts = [[arg for arg in one.args if isinstance(arg, str)] for one in (error, copy)]
     return copy if type(copy) is type(error) and texts[0] == texts[1] else None
-
-
-class RedisHooks(BackendHooks):
-    def _maybe_resolve_from_buffer(self, result: Any) -> None:
-        """A failure that was published earlier may since have been resumed."""
-        meta = self._pending_messages.take(result.id)  # type: ignore[attr-defined]
-        if meta["status"] in states.PROPAGATE_STATES:
-            raise Empty
-        result._maybe_set_cache(meta)
-
-
-class ConsumerHooks:
-    backend: Any
-
-    def on_state_change(self, meta: dict[str, Any], message: Any) -> None:
-        if message is not None and meta["status"] in states.PROPAGATE_STATES:
-            # It may have waited in the socket since before a resume.
-            meta = results.meta_of(self.backend, meta["task_id"])
-            if meta["status"] not in states.READY_STATES:
-                return
-        super().on_state_change(meta, message)  # type: ignore[misc]

@@ -22,6 +22,8 @@ _MARKS = (marks.ON_END, marks.ALLOW)
 
 def with_tickets(site: Site, send: Callable[..., Any]) -> Callable[..., Any]:
     def send_task_message(producer: Any, name: str, message: Any, **options: Any) -> Any:
+        if (options.get("serializer") or site.app.conf.task_serializer) == "msgpack":
+            message = message._replace(body=_as_plain_dicts(message.body))
         headers, _, body, _ = message
         # Protocol 1 has it all in the body.
         fields, embed = (body, body) if isinstance(body, dict) else (headers, body[2])
@@ -51,6 +53,15 @@ def with_tickets(site: Site, send: Callable[..., Any]) -> Callable[..., Any]:
         return answer
 
     return send_task_message
+
+
+def _as_plain_dicts(value: Any) -> Any:
+    """msgpack takes a group's ``len`` for its number of keys, and writes what nobody can read."""
+    if isinstance(value, dict):
+        return {key: _as_plain_dicts(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_as_plain_dicts, value))
+    return value
 
 
 def _as_sent(site: Site, message: Any, options: dict[str, Any]) -> Message:

@@ -9,7 +9,7 @@ from celery.exceptions import NotRegistered, Reject, TimeLimitExceeded, WorkerLo
 from celery.worker import state as worker_state
 
 from failwell import compat
-from failwell.actions import arrival, endings, reap, results, running, settle
+from failwell.actions import alerts, arrival, endings, reap, results, running, settle
 from failwell.actions.attempt import Attempt, Phase
 from failwell.actions.endings import Ending
 from failwell.actions.running import Halt
@@ -201,6 +201,8 @@ class RequestHooks:
         attempt.over = attempt.over or return_ok or isinstance(error, Reject)
         with sending_as(attempt), attempt.during(Phase.RETRY):
             answer = handle(exc_info, send_failed_event, return_ok)
+        if not return_ok and attempt.row.get("state") in ("failed", "lost"):
+            alerts.capture(exc_info.exc_info)
         if attempt.over:
             return answer
         if attempt.retried:

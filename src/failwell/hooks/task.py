@@ -185,10 +185,9 @@ def _fits(task: Any, args: Any, kwargs: Any) -> bool:
 def _check_still_ours(attempt: Attempt) -> None:
     """Before the body sends its heir: at most one, and none from a step that was given up."""
     _check_swallowed(attempt)
-    if not attempt.commit():
-        if not attempt.over:
-            settle.came_late(attempt)
-        raise Halt
+    running.insist(attempt)
+    if attempt.tally.checkpoints:
+        attempt.tally.checkpoints.flush()  # The retry may start before this attempt has ended.
 
 
 def _check_swallowed(attempt: Attempt) -> None:

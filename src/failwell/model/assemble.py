@@ -37,16 +37,29 @@ class Assembly:
         """The state that the run has if it ends now."""
         return worst(step.outcome for step in self.run.steps)
 
+    def _below(self, tops: set[str]) -> set[str]:
+        """These steps and all that come after them."""
+        found = set(tops)
+        joins: dict[str, bool] = {}
+
+        def is_below(name: str) -> bool:
+            if self.graph.tasks[name] is None and name not in joins:
+                joins[name] = False
+                joins[name] = any(map(is_below, self.graph.before(name)))
+            return name in found or joins.get(name, False)
+
+        for step in self.run.steps if tops else ():
+            if any(map(is_below, self.graph.before(step.id))):
+                found.add(step.id)
+        return found
+
+    def after(self, step_id: str) -> list[Step]:
+        below = self._below({step_id}) - {step_id}
+        return [step for step in self.run.steps if step.id in below]
+
     def finals(self, links_count: bool = False) -> "Final | None":
         """The step, or the nested list of steps, whose results are the workflow's value."""
-        aside: set[str] = set() if links_count else set(self.graph.linked)
-        for step in self.run.steps:
-            before = self.graph.before(step.id)
-            while before and self.graph.tasks[before[0]] is None:
-                before = self.graph.before(before[0])
-            if aside.intersection(before):
-                aside.add(step.id)
-        return _finals(self.run.tree, aside)
+        return _finals(self.run.tree, set() if links_count else self._below(self.graph.linked))
 
 
 Final = Step | list["Final"]

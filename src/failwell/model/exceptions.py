@@ -51,6 +51,8 @@ def flatten(
 ) -> dict[str, Any]:
     """Celery's record of an exception, from ``basics``, with its attributes and cause added."""
     extra: dict[str, Any] = {"attributes": attributes(error, redactor)}
+    if not error.args and (text := message_of(error, MAX_ATTRIBUTE_BYTES)):
+        extra["text"] = redactor.scrub(text)
     if isinstance(error.__cause__, Exception) and depth < MAX_CAUSES:
         extra["cause"] = flatten(error.__cause__, redactor, basics, depth + 1)
     return {**basics(error), EXTRA: extra}
@@ -71,9 +73,14 @@ def rebuild(
     args = tuple(message) if isinstance(message, list | tuple) else (message,)
     known = isinstance(found, type) and issubclass(found, BaseException)
     error = _instance(found, args) if known else None
+    extra = record.get(EXTRA) or {}
+    if error is None and known:
+        # Only its own library can make one, as with Pydantic's ValidationError.
+        base = next(base for base in found.__mro__ if base.__module__ == "builtins")
+        namesake = type(found.__name__, (base,), {"__module__": found.__module__})
+        error = _instance(namesake, args or (extra.get("text", ""),))
     if error is None:
         error = fallback(record)
-    extra = record.get(EXTRA) or {}
     for name, value in extra.get("attributes", {}).items():
         # What __init__ made of the arguments is truer than its JSON: a tuple stays a tuple.
         if not name.startswith("__") and not _same(getattr(error, name, error), value):

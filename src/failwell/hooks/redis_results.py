@@ -1,0 +1,77 @@
+"""What the Redis result backend needs beyond the others."""
+
+from functools import cached_property
+from queue import Empty
+from typing import Any
+
+from celery import states
+from redis.exceptions import RedisError, ResponseError
+
+from failwell import compat
+from failwell.actions import results
+from failwell.actions.attempt import Attempt
+from failwell.hooks.backend import BackendHooks
+from failwell.journal.redis_link import Link, Script
+
+_STORE_IF_NEW = Script("""
+local old = redis.call('GET', KEYS[1])
+if old then return old end
+if ARGV[2] == '0' then redis.call('SET', KEYS[1], ARGV[1])
+else redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[2]) end
+redis.call('PUBLISH', KEYS[1], ARGV[1])
+return false
+""")
+
+
+class RedisHooks(BackendHooks):
+    @cached_property
+    def _failwell_link(self) -> Link | None:
+        """``None`` for a subclass that stores in its own way."""
+        backend: Any = self
+        return Link(backend.client.connection_pool) if compat.is_stock_redis(self) else None
+
+    def _store_result(
+        self,
+        task_id: str,
+        result: Any,
+        state: str,
+        traceback: Any = None,
+        request: Any = None,
+        **more: Any,
+    ) -> Any:
+        """Celery's read and write in one round trip, which pays for most of the journal."""
+        backend: Any = self
+        if Attempt.current() and (link := self._failwell_link):
+            value, expires = compat.redis_result(self, task_id, result, state, traceback, request)
+            key = backend.get_key_for_task(task_id)
+            try:
+                old = link.run(_STORE_IF_NEW, key, value, b"%d" % expires, keys=1)
+            except ResponseError:
+                self._failwell_link = None  # This server takes no scripts.
+            except (RedisError, OSError):
+                pass  # Celery has its own policy for retries.
+            else:
+                if old and backend.decode(old)["status"] != states.SUCCESS:
+                    compat.redis_overwrite(self, key, value, state)
+                return result
+        store = super()._store_result  # type: ignore[misc]
+        return store(task_id, result, state, traceback, request=request, **more)
+
+    def _maybe_resolve_from_buffer(self, result: Any) -> None:
+        """A failure that was published earlier may since have been resumed."""
+        meta = self._pending_messages.take(result.id)  # type: ignore[attr-defined]
+        if meta["status"] in states.PROPAGATE_STATES:
+            raise Empty
+        result._maybe_set_cache(meta)
+
+
+class ConsumerHooks:
+    backend: Any
+
+    def on_state_change(self, meta: dict[str, Any], message: Any) -> None:
+        if message is not None and meta["status"] in states.PROPAGATE_STATES:
+            # It may have waited in the socket since before a resume.
+            meta = results.meta_of(self.backend, meta["task_id"])
+            if meta["status"] not in states.READY_STATES:
+                return
+        super().on_state_change(meta, message)  # type: ignore[misc]
