@@ -58,8 +58,8 @@ def _ending(history, one):
 
 def _value(passes):
     flow, last = passes[0].flow, passes[-1]
-    if last.look.get("value") != flow.value:
-        why = [entry["error"] for entry in last.of("not-resumed")]
+    why = [entry["error"] for entry in last.of("not-resumed")]
+    if why or last.look.get("value") != flow.value:
         told = last.look.get("value", last.look.get("answers"))
         yield Violation("value", last, " ".join([f"got {told}, not {flow.value}.", *why]))
         return

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from celery import states
@@ -22,6 +23,9 @@ SHORTEST, SHORTEST_SMOKE = 100, 14
 #: In seconds: the most that one wait may take, however busy the workers still are.
 LONGEST_WAIT = 600
 
+#: A step that runs more often than this is in a loop of redeliveries, which is no progress.
+LOOPING = 6
+
 _PROGRESS = ("start", "end", "errback", "on_end")
 
 
@@ -32,7 +36,7 @@ class Driver:
         self.app = cluster.client()
         self.accepted = []
         self._read, self._started, self._ended = 0, set(), set()
-        self._progress = time.monotonic()
+        self._progress, self._times = time.monotonic(), Counter()
 
     def run(self):
         self.say(f"Publishing {len(self.flows):,} workflows under faults")
@@ -103,9 +107,13 @@ class Driver:
         new = self.diary.read()[self._read :]
         self._read += len(new)
         for entry in new:
-            if entry["event"] in _PROGRESS:
+            if entry["event"] not in _PROGRESS:
+                continue
+            (self._ended if entry["event"] == "on_end" else self._started).add(entry["flow"])
+            what = entry["flow"], entry["event"], entry.get("step")
+            self._times[what] += 1
+            if self._times[what] <= LOOPING:
                 self._progress = time.monotonic()
-                (self._ended if entry["event"] == "on_end" else self._started).add(entry["flow"])
         return time.monotonic() - self._progress
 
     def _wait(self, flows, at_least=0):
@@ -172,9 +180,12 @@ class Driver:
                 failwell.resume(
                     self._report(flow) or flow.task_id("a"), rerun_lost=True, app=self.app
                 )
-        except Exception as error:
+        except (failwell.CannotResume, failwell.UnknownRun) as error:
             self.diary.write("not-resumed", flow=flow.number, error=repr(error))
             return False
+        except Exception as error:
+            # It may have got half-way, so what follows is judged as a resume.
+            self.diary.write("not-resumed", flow=flow.number, error=repr(error))
         self.diary.write("resume", flow=flow.number, at=since)
         return True
 

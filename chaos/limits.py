@@ -63,10 +63,14 @@ def published_without_journal(history, violation):
         return False
     if not any(_without_journal(history, entry) for entry in one.of("accepted")):
         return False
-    # The journal hears of a member only when the member starts, or later from a spool.
+    # The journal hears of a member only when the member starts, or soon after the outage.
     ended = one.of("on_end")[0]["at"]
-    starts = [start for name in one.flow.firsts for start in one.of("start", name)]
-    return any(start["at"] > ended - 1 or _without_journal(history, start) for start in starts)
+    catching_up = history.faults_between(ended - 2 * BREAKER, ended, OUTAGES)
+    starts = [start for name in one.flow.firsts for start in one.of("start", name)[:1]]
+    return any(
+        start["at"] > ended - 1 or (catching_up and _without_journal(history, start))
+        for start in starts
+    )
 
 
 def handler_killed(history, violation):
