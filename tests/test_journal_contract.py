@@ -297,7 +297,9 @@ def test_due_hands_a_run_out_once(store):
     assert store.due(9, HOUR) == [store.load("later").head]
 
 
-def test_listings(store):
+@pytest.mark.parametrize("walk", [2, 100], ids=["long", "short"])
+def test_listings(store, monkeypatch, walk):
+    monkeypatch.setattr("failwell.journal.sql_queries.WALK", walk)
     times = []
     for number, state in enumerate(["failed", "stopped", "failed", "succeeded", "failed"]):
         times.append(next_millisecond(store))

@@ -13,32 +13,39 @@ BATCH = 200
 WARN_EVERY = 60.0
 SUCCEEDED, STOPPED = STATE + "succeeded", STATE + "stopped"
 _CAPPED = "capped"
+#: Runs counted for each second of pause: SQL has to read them all to count them.
+COUNT_RATE = 5000
 
 
-class _Losses:
-    """What the caps have dropped since the last warning."""
+class _Memory:
+    """What one worker's prunings pass on to each other."""
 
     def __init__(self) -> None:
-        self.runs: Counter[str] = Counter()
-        self.quiet_until = 0.0
+        #: The runs that the caps have hit since the last warning.
+        self.lost: Counter[str] = Counter()
+        self.next_warning = self.next_count = 0.0
 
 
-_losses: WeakKeyDictionary[Site, _Losses] = WeakKeyDictionary()
+_memories: WeakKeyDictionary[Site, _Memory] = WeakKeyDictionary()
 
 
 def prune(site: Site, store: Store) -> None:
-    settings, losses = site.settings, _losses.setdefault(site, _Losses())
+    settings, memory, now = site.settings, _memories.setdefault(site, _Memory()), time.monotonic()
     _trim(store, SUCCEEDED, settings.keep_succeeded, settings.keep_succeeded_for)
     _trim(store, UNSUCCESSFUL, None, settings.keep_unsuccessful_for)
-    losses.runs[_CAPPED] += _cap_unsuccessful(store, settings.keep_unsuccessful)
+    if now >= memory.next_count:
+        [[total]] = store.count([UNSUCCESSFUL])
+        memory.next_count = now + total // COUNT_RATE
+        if total > settings.keep_unsuccessful:
+            memory.lost[_CAPPED] += _cap_unsuccessful(store, settings.keep_unsuccessful)
     usage = store.usage()
     budget = settings.byte_budget(usage.maxmemory or 0)
     if usage.maxmemory is not None:
-        losses.runs += _cap_bytes(store, usage, budget)
+        memory.lost += _cap_bytes(store, usage, budget)
     store.tidy(int(settings.keep_silent_for * 1000))
-    if +losses.runs and time.monotonic() >= losses.quiet_until:
-        _warn(losses.runs, settings.keep_unsuccessful, budget)
-        losses.runs, losses.quiet_until = Counter(), time.monotonic() + WARN_EVERY
+    if any(memory.lost.values()) and now >= memory.next_warning:
+        _warn(memory.lost, settings.keep_unsuccessful, budget)
+        memory.lost, memory.next_warning = Counter(), now + WARN_EVERY
 
 
 def _trim(store: Store, tag: str, keep: int | None, seconds: float | None = None) -> int:

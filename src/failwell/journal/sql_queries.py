@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
 import sqlalchemy as sa
 
-from failwell.journal.sql_edit import SEP
+from failwell.journal.sql_edit import SEP, split
 from failwell.journal.sql_link import Link
 from failwell.journal.sql_schema import entries, ids, metadata, notes, runs, tags
 from failwell.journal.sql_session import Session
@@ -19,6 +20,8 @@ from failwell.model.records import Head, Token, dump
 _HEAD = [runs.c[name] for name in ("run", *HEAD)]
 _LAST_CHARACTER = "\U0010ffff"
 _NEVER = 2**62
+#: A listing by several tags looks at this many runs one by one.
+WALK = 3000
 
 
 def head_of(row: Sequence[Any]) -> Head:
@@ -42,6 +45,8 @@ class SqlQueries:
     def __init__(self, link: Link, space: str) -> None:
         self.link, self.space = link, space
         self.sql, self.postgres = link.database.sql, link.database.postgres
+        # The upkeep asks the same every second, and building a statement costs more than running it.
+        self._kept = lru_cache(maxsize=32)(lambda build, *args: link.database.compile(build(*args)))
         self.clock = sa.select(sa.literal_column(self.sql.clock, sa.BigInteger)).scalar_subquery()
 
     def _of(self, table: Any, *where: Any, **equal: Any) -> Any:
@@ -83,11 +88,14 @@ class SqlQueries:
             self._write(allowed=names)
 
     def beat(self, boot: str, info: str, lease: int) -> None:
-        held = self._of(entries, entries.c.deadline.is_not(None), boot=boot)
-        let_go = [] if lease else [entries.update().where(held).values(deadline=0)]
+        let_go = [] if lease else [self._let_go(boot)]
         self._write(
             *let_go, notes=[{"kind": "worker", "name": boot, "value": info, "later": lease}]
         )
+
+    def _let_go(self, boot: str) -> Any:
+        held = self._of(entries, entries.c.deadline.is_not(None), boot=boot)
+        return entries.update().where(held).values(deadline=0)
 
     def _live(self) -> Any:
         return self._of(notes, notes.c.number > self.clock, kind="worker")
@@ -96,29 +104,32 @@ class SqlQueries:
         rows = self._query(sa.select(notes.c.name, notes.c.value).where(self._live()))
         return {boot: str(info) for boot, info in rows}
 
-    def stranded(self, limit: int) -> list[Stranded]:
+    def _stranded(self, limit: int) -> Any:
         dead = entries.c.boot.not_in(sa.select(notes.c.name).where(self._live()))
         where = self._of(entries, entries.c.deadline <= self.clock, dead)
         query = sa.select(entries.c.run, entries.c.name, entries.c.value).where(where)
         # At random, so that tokens which cannot be reaped do not hide the rest.
-        rows = self._query(query.order_by(sa.func.random()).limit(limit))
+        return query.order_by(sa.func.random()).limit(limit)
+
+    def stranded(self, limit: int) -> list[Stranded]:
+        rows = self._query(self._kept(self._stranded, limit))
         return [
             Stranded(run, name[len(TOKEN) :], str(value).split("|")[2])
             for run, name, value in rows
             if str(value).count("|") == len(Token._fields) - 1
         ]
 
-    def due(self, limit: int, hold: int) -> list[Head]:
+    def _due(self, limit: int, lock: bool) -> Any:
         query = sa.select(*_HEAD).where(self._of(runs, runs.c.due <= self.clock))
         query = query.order_by(runs.c.due).limit(limit)
+        return query.with_for_update(skip_locked=True) if lock else query
 
+    def due(self, limit: int, hold: int) -> list[Head]:
         def work(db: Session) -> list[Head]:
-            if not db.execute(query):
+            if not db.execute(self._kept(self._due, 1, False)):
                 return []
             with _writing(db):
-                heads = [
-                    head_of(row) for row in db.execute(query.with_for_update(skip_locked=True))
-                ]
+                heads = [head_of(row) for row in db.execute(self._kept(self._due, limit, True))]
                 db.execute(self._touch([head.id for head in heads]).values(due=self.clock + hold))
             return heads
 
@@ -132,21 +143,42 @@ class SqlQueries:
     def tagged(
         self, tags: Sequence[str], since: int = 0, limit: int = 50, offset: int = 0
     ) -> list[Head]:
-        if len(tags) > 1:
-            # Walks the smallest index.
-            tags = [tag for _, tag in sorted(zip(self.count(tags, [since]), tags, strict=True))]
-        page = self._newest(tags, since).limit(limit).offset(offset).subquery()
-        query = sa.select(*_HEAD).where(self._of(runs, run=page.c.run))
-        rows = self._query(query.order_by(page.c.at.desc(), page.c.run.desc()))
-        return [head for head in map(head_of, rows) if head.state]
+        page = self._walk(tags, since, limit, offset)
+        if len(tags) > 1 and len(page) < limit:
+            page = self._intersect(tags, since, limit, offset) or page
+        # Planned afresh, since the best way to join depends on the table's size.
+        rows = self._query(sa.text(self.sql.heads).bindparams(space=self.space, names=dump(page)))
+        heads = {head.id: head for head in map(head_of, rows) if head.state}
+        return [heads[run] for run in page if run in heads]
 
-    def _newest(self, names: Sequence[str], since: int) -> Any:
-        query = sa.select(tags.c.run, tags.c.at)
-        query = query.where(self._of(tags, tags.c.at >= since, tag=names[0]))
-        for name in names[1:]:
-            other = tags.alias()
-            query = query.where(sa.exists().where(self._of(other, run=tags.c.run, tag=name)))
+    def _newest(self, tag: str, since: int) -> Any:
+        query = sa.select(tags.c.run, tags.c.at).where(self._of(tags, tags.c.at >= since, tag=tag))
         return query.order_by(tags.c.at.desc(), tags.c.run.desc())
+
+    def _walk(self, names: Sequence[str], since: int, limit: int, offset: int) -> list[str]:
+        """Looks up the other tags of the first one's newest runs, until the page is full."""
+        query = self._newest(names[0], since)
+        if len(names) > 1:
+            recent = query.limit(WALK).subquery()
+            query = sa.select(recent).order_by(recent.c.at.desc(), recent.c.run.desc())
+            for name in names[1:]:
+                query = query.where(sa.exists().where(self._of(tags, run=recent.c.run, tag=name)))
+        return [run for run, _ in self._query(query.limit(limit).offset(offset))]
+
+    def _intersect(self, names: Sequence[str], since: int, limit: int, offset: int) -> list[str]:
+        """Where matches are rare, whole indexes are quicker to read. Empty if a walk sees all."""
+        newest = self._newest(names[0], since)
+        if not self._query(newest.offset(WALK).limit(1)):
+            return []
+        found = [run for run, _ in self._query(newest)]
+        joined = (sa.func.string_agg if self.postgres else sa.func.group_concat)(tags.c.run, SEP)
+        for name in names[1:]:
+            [(text,)] = self._query(
+                sa.select(joined).where(self._of(tags, tags.c.at >= 0, tag=name))
+            )
+            members = set(split(text))
+            found = [run for run in found if run in members]
+        return found[offset : offset + limit]
 
     def count(self, tags: Sequence[str], edges: Sequence[int] = (0,)) -> list[list[int]]:
         spans = [(tag, *span) for tag in tags for span in pairwise([*edges, _NEVER])]
@@ -176,19 +208,24 @@ class SqlQueries:
             totals[name.partition(SEP)[0]] += number if isinstance(number, int) else 0
         return dict(totals)
 
+    def _oldest(self, tag: str, limit: int) -> Any:
+        query = sa.select(tags.c.run).where(self._of(tags, tags.c.at >= 0, tag=tag))
+        return query.order_by(tags.c.at, tags.c.run).limit(limit)
+
+    def _too_old(self, tag: str, limit: int, age: int) -> Any:
+        return self._oldest(tag, limit).where(tags.c.at <= self.clock - age)
+
+    def _too_many(self, tag: str, limit: int, keep: int) -> Any:
+        """One statement, because a count would be stale once another worker has pruned."""
+        newest = self._newest(tag, 0).with_only_columns(tags.c.at, tags.c.run).correlate(None)
+        edge = newest.offset(min(keep, 2**31 - 1)).limit(1).scalar_subquery()
+        return self._oldest(tag, limit).where(sa.tuple_(tags.c.at, tags.c.run) <= edge)
+
     def trim(
         self, tag: str, keep: int | None, age: int | None, limit: int, blobs_only: bool = False
     ) -> int:
-        where = self._of(tags, tags.c.at >= 0, tag=tag)
-        oldest = sa.select(tags.c.run).where(where).order_by(tags.c.at, tags.c.run).limit(limit)
-        searches = [] if age is None else [oldest.where(tags.c.at <= self.clock - age)]
-        if keep is not None:
-            # One statement, because a count would be stale once another worker has pruned.
-            newest = sa.select(tags.c.at, tags.c.run).where(where).correlate(None)
-            edge = newest.order_by(tags.c.at.desc(), tags.c.run.desc()).limit(1)
-            edge = edge.offset(min(keep, 2**31 - 1))
-            beyond = sa.tuple_(tags.c.at, tags.c.run) <= edge.scalar_subquery()
-            searches.append(oldest.where(beyond))
+        bounds = ((self._too_old, age), (self._too_many, keep))
+        searches = [self._kept(build, tag, limit, n) for build, n in bounds if n is not None]
 
         def work(db: Session) -> int:
             found = max((db.execute(search) for search in searches), key=len, default=[])
@@ -220,7 +257,7 @@ class SqlQueries:
     def drop(self, run: str) -> None:
         self._write(*self._drop([run]))
 
-    def tidy(self, age: int) -> None:
+    def _delete_stale(self, age: int) -> Any:
         in_use = sa.exists().where(self._of(tags, tags.c.at >= 0, tag=CAUSE + notes.c.name))
         stale = sa.or_(
             sa.and_(notes.c.kind == "forbidden", notes.c.number <= self.clock - age),
@@ -230,7 +267,10 @@ class SqlQueries:
                 notes.c.kind == "cause", notes.c.number <= self.clock - min(age, 60_000), ~in_use
             ),
         )
-        self._write(notes.delete().where(self._of(notes, stale)))
+        return notes.delete().where(self._of(notes, stale))
+
+    def tidy(self, age: int) -> None:
+        self._write(self._kept(self._delete_stale, age))
 
     def ration(self, budget: int) -> int:
         return 0

@@ -7,7 +7,7 @@ costs more than the server's.
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.schema import CreateIndex, CreateTable
@@ -25,6 +25,11 @@ def check_format(found: object) -> None:
         raise JournalTooNew.of(found, FORMAT)
 
 
+class Compiled(NamedTuple):
+    text: str
+    parameters: Mapping[str, Any]
+
+
 class Database:
     """What all connections to one database share."""
 
@@ -40,6 +45,12 @@ class Database:
         self.options.pop("context", None)
         self.sql = Statements(self.postgres)
         self.compiled: dict[str, str] = {}
+
+    def compile(self, statement: Any) -> Compiled:
+        compiled = statement.compile(
+            dialect=self.dialect, compile_kwargs={"render_postcompile": True}
+        )
+        return Compiled(str(compiled), compiled.params)
 
 
 class Session:
@@ -88,10 +99,9 @@ class Session:
         return self._send(compiled[statement], parameters, **self._prepare)
 
     def execute(self, statement: Any) -> list[Any]:
-        """Compiles and runs a statement that is too rare to keep."""
-        expand = {"render_postcompile": True}
-        compiled = statement.compile(dialect=self.database.dialect, compile_kwargs=expand)
-        return self._send(str(compiled), compiled.params)
+        """Runs a Core statement, or one that ``Database.compile`` has made ready."""
+        ready = statement if isinstance(statement, Compiled) else self.database.compile(statement)
+        return self._send(*ready)
 
     def _send(self, text: str, *parameters: Mapping[str, Any], **options: bool) -> list[Any]:
         cursor = self._cursor

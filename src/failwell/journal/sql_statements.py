@@ -80,6 +80,9 @@ class Statements:
             FROM failwell_runs WHERE {_RUN}"""
         self.blobs = f"SELECT given.value, (SELECT blob {entry}) FROM {self._texts('names')}"
         self.blob_names = f"SELECT name FROM failwell_entries WHERE {_BLOBS}"
+        self.heads = f"""
+            SELECT run, {", ".join(HEAD)} FROM failwell_runs
+            WHERE space = :space AND run IN (SELECT value FROM {self._texts("names")})"""
         self.find = "SELECT run FROM failwell_ids WHERE space = :space AND id = :id LIMIT :limit"
         tagged = "FROM failwell_tags WHERE space = :space AND tag ="
         self.unused_tags = f"""
