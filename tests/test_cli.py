@@ -20,7 +20,7 @@ def desk(servers):
 def run(desk, line, **options):
     program, *words = line.split()
     command = [Path(sys.executable).with_name(program), *words]
-    env = desk.environment()
+    env = desk.shell_environment()
     return subprocess.run(command, env=env, capture_output=True, text=True, check=False, **options)
 
 
@@ -159,9 +159,12 @@ def test_doctor_finds_an_evicting_redis():
         ({"task_always_eager": True}, 0, "task_always_eager"),
         ({"result_backend": None}, 0, "no result backend"),
         ({"accept_content": ["json", "pickle"]}, 0, "allows pickle"),
-        ({"worker_enable_remote_control": False}, 0, "Remote control is off"),
     ],
 )
 def test_doctor_finds_a_setting_that_weakens_a_guarantee(desk, settings, code, message):
-    assert message not in findings(desk)
+    # Without the ping, which takes a second on Redis.
+    desk.settings["worker_enable_remote_control"] = False
+    usual = findings(desk, app=desk.new_app())
+    assert "Remote control is off" in usual
+    assert message not in usual
     assert message in findings(desk, code, app=desk.new_app(**settings))

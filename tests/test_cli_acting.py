@@ -67,6 +67,14 @@ def test_a_wrong_id_among_several_changes_nothing(desk):
     assert resumes(desk, outage) == [0, 0]
 
 
+def test_the_start_of_a_causes_id_is_never_taken_for_a_run(desk):
+    outage, case = desk.outage(1), desk.case()
+    lookalike = desk.end(case.step("a", "exception").set(task_id=f"{outage.cause}-task"))
+    assert "cause or run" in desk.type("dismiss", outage.cause[:8], code=3).stderr
+    assert not desk.report(lookalike.id).dismissed
+    assert desk.json("show", outage.cause)["id"] == outage.runs[0]
+
+
 def test_it_can_be_interrupted_and_repeated(desk):
     outage = desk.outage(4, gate="go")
     outage.mend()

@@ -100,6 +100,7 @@ def test_causes_and_runs_come_in_pages(desk, client, monkeypatch):
         ("/runs?page=99999999999999999999", 200, "no older runs"),
         ("/runs/nope", 404, "no run with the id nope"),
         ("/search?id=nope", 404, "no run with the id nope"),
+        ("/no-such-page", 404, "Not Found"),
         ("/causes/zz", 404, "No open cause"),
         ("/causes/zz/jobs/forgotten", 200, "no runs left"),
     ],
@@ -118,7 +119,8 @@ def test_search_takes_any_id_or_its_start(desk, client):
     assert search(f" {one.id[:8].upper()} ").location == f"/runs/{one.id}"
     assert search(case.id("ab2")).location == f"/runs/{two.id}"
     assert search(outage.cause).location == f"/causes/{outage.cause}"
-    assert set(linked_runs(search(case.id("ab")))) == {one.id, two.id}
+    choices = re.findall(r'href="/search\?id=([\w-]+)', search(case.id("ab")).text)
+    assert set(choices) == {one.id, two.id}
 
 
 def test_a_wide_group_is_folded_around_what_went_wrong(desk, client):

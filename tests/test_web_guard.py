@@ -146,13 +146,13 @@ def test_a_mounted_dashboard_keeps_its_links_under_its_path(desk):
 def test_django_lets_only_staff_in(desk):
     outage = desk.outage(1)
     command = [sys.executable, "-m", "oncall.in_django", *outage.runs]
-    subprocess.run(command, env=desk.environment(), check=True)
+    subprocess.run(command, env=desk.shell_environment(), check=True)
     assert outage.cause not in desk.causes()
 
 
 def test_without_the_extra_it_says_what_to_install(desk):
     code = "import sys; sys.modules['waitress'] = None; from failwell.cli import main; main()"
     command = [sys.executable, "-c", code, "-A", "lab.app", "web"]
-    done = subprocess.run(command, env=desk.environment(), capture_output=True, check=False)
+    done = subprocess.run(command, env=desk.shell_environment(), capture_output=True, check=False)
     [line] = done.stderr.decode().splitlines()
     assert "pip install 'failwell[web]'" in line

@@ -69,15 +69,14 @@ class Desk(Lab):
     def json(self, *words, **options):
         return json.loads(self.type(*words, "--json", **options).stdout)
 
-    def environment(self, **settings):
-        lab = {"folder": str(self.folder), "settings": self.settings | settings}
+    def shell_environment(self):
         plain = {k: v for k, v in os.environ.items() if k not in ("FORCE_COLOR", "NO_COLOR")}
-        return plain | {"LAB": json.dumps(lab), "PYTHONPATH": str(Path(__file__).parents[1])}
+        return plain | self.environment()
 
     def start(self, *words, **environment):
         """Runs the installed ``failwell`` in a process of its own."""
         line = [Path(sys.executable).with_name("failwell"), "-A", "lab.app", *words]
-        return Process("failwell", line, env=self.environment() | environment)
+        return Process("failwell", line, env=self.shell_environment() | environment)
 
     @contextmanager
     def dashboard(self, *options, **environment):

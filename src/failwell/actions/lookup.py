@@ -1,5 +1,6 @@
 """Finds the run, cause, step or task that somebody means by what they typed."""
 
+import re
 from collections.abc import Collection, Sequence
 
 from failwell.actions import browse, report
@@ -11,6 +12,8 @@ from failwell.model.causes import Error, cause_id
 from failwell.model.records import Record
 from failwell.model.redact import one_line, shorten
 from failwell.model.run import Run
+
+_CAUSE_ID = re.compile("[0-9a-f]{1,12}")
 
 
 class NoMatch(FailwellError, LookupError):
@@ -70,6 +73,22 @@ def cause(site: Site, typed: str) -> Cause:
         f"No open cause has the id {_shown(typed)}. A cause goes away once its runs have been "
         "resumed successfully or dismissed; the list of causes has the open ones."
     )
+
+
+def run_or_cause(site: Site, typed: str) -> str | Cause:
+    """A run's id, or a cause. The start of a cause's id is never taken for some run's."""
+    if found := _tidy(typed) and report.find(site.store, typed):
+        return found.head.id
+    if not _CAUSE_ID.fullmatch(_tidy(typed)):
+        return run_id(site, typed)
+    try:
+        meant = cause(site, typed)
+    except NoMatch:
+        return run_id(site, typed)
+    runs = [] if meant.id == _tidy(typed) else site.store.find(_tidy(typed), prefix=True)
+    if runs:
+        raise Ambiguous(typed, "cause or run", [meant.id, *runs])
+    return meant
 
 
 def example(site: Site, of: Cause) -> Record | None:

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -150,16 +150,14 @@ def _run_id(site: Site, action: Action, typed: str) -> str:
         record = report.find(site.store, typed)
         return record.head.id if record else typed.strip()
     try:
-        return lookup.run_id(site, typed)
+        found = lookup.run_or_cause(site, typed)
     except UnknownRun as error:
-        with suppress(lookup.NoMatch, lookup.Ambiguous):
-            found = lookup.cause(site, typed)
-            better = command_line(action.verb, "--cause", found.id)
-            raise Problem(
-                f"{found.id} is a cause, not a run. Type: {better}", shell.USAGE
-            ) from None
         hint = " To cancel a task that is still queued, add --unseen." * (action.verb == "cancel")
         raise Problem(f"{error}{hint}", shell.NOT_FOUND) from None
+    if not isinstance(found, str):
+        better = command_line(action.verb, "--cause", found.id)
+        raise Problem(f"{found.id} is a cause, not a run. Type: {better}", shell.USAGE)
+    return found
 
 
 def _intention(action: Action, number: int, about: str) -> str:

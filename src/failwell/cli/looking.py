@@ -1,7 +1,6 @@
 """The commands that change nothing: ``causes``, ``runs`` and ``show``."""
 
 import re
-from contextlib import suppress
 
 import click
 from rich.text import Text
@@ -11,7 +10,6 @@ from failwell.actions.browse import Cause
 from failwell.actions.site import Site
 from failwell.cli.output import STYLES, Output
 from failwell.cli.shell import command_line, json_option, parsed, reworded, with_site
-from failwell.errors import UnknownRun
 from failwell.journal.store import CAUSE
 from failwell.model.records import Record
 from failwell.model.redact import one_line
@@ -160,13 +158,12 @@ def show(site: Site, id: str, full: bool, as_json: bool) -> None:
 
 
 def _run_or_example(site: Site, typed: str) -> Record:
-    try:
-        return lookup.record(site, typed)
-    except UnknownRun:
-        with suppress(lookup.NoMatch):
-            if found := lookup.example(site, lookup.cause(site, typed)):
-                return found
-        raise
+    found = lookup.run_or_cause(site, typed)
+    if not isinstance(found, Cause):
+        return report.require(site, found)
+    if example := lookup.example(site, found):
+        return example
+    raise lookup.NoMatch(f"Cause {found.id} has just gone away: it has no runs left.")
 
 
 def _facts(out: Output, run: Run) -> str:

@@ -7,7 +7,6 @@ from flask.typing import ResponseReturnValue
 
 from failwell.actions import browse, bulk, lookup, report
 from failwell.actions.site import Site
-from failwell.errors import UnknownRun
 from failwell.journal.store import CAUSE, UNSUCCESSFUL
 from failwell.model.run import Run, Step
 from failwell.model.states import RUN_STATES
@@ -109,14 +108,12 @@ def search() -> ResponseReturnValue:
     if not typed.strip():
         return redirect(url_for(".runs"))
     try:
-        return redirect(url_for(".run", id=lookup.run_id(site, typed)))
+        found = lookup.run_or_cause(site, typed)
     except lookup.Ambiguous as several:
         return page("matches.html", typed=typed, matches=several.matches)
-    except UnknownRun as unknown:
-        try:
-            return redirect(url_for(".cause", id=lookup.cause(site, typed).id))
-        except lookup.NoMatch:
-            raise unknown from None
+    if isinstance(found, str):
+        return redirect(url_for(".run", id=found))
+    return redirect(url_for(".cause", id=found.id))
 
 
 @routes.get("/runs/<id>")
