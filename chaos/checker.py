@@ -155,10 +155,14 @@ def _errbacks(history, one):
 
 
 def _met_outage(history, one):
-    """Whether the broker or the results were away, or just back, as one of its steps ended."""
+    """Whether the broker or the results were away, or just back, as one of its steps ended.
+
+    The task that polls for a chord writes no entries, so its end shows only as the errback.
+    """
+    ends = one.of("end") + [call for call in one.of("errback") if "chord_unlock" in call["error"]]
     return any(
         history.faults_between(end["at"] - history.RECONNECT, end["at"] + 1, history.away)
-        for end in one.of("end")
+        for end in ends
     )
 
 

@@ -56,6 +56,15 @@ def redelivered_without_journal(history, violation):
     )
 
 
+def resent_without_journal(history, violation):
+    """A handler was sent again, as nobody could note that it had been sent or that it had run."""
+    calls, sent = violation.evidence, violation.where.of("sent", "on_end")
+    if violation.rule != "on-end-extra" or len(sent) < len(calls):
+        return False
+    same = len({call["state"] for call in calls}) == 1
+    return same and any(_without_journal(history, call) for call in calls)
+
+
 def published_without_journal(history, violation):
     """Nobody could tell the journal how many members a group has, so its run ended too soon."""
     one = violation.where
@@ -85,6 +94,7 @@ LIMITS = {
     for limit in (
         broker_lost_message,
         redelivered_without_journal,
+        resent_without_journal,
         published_without_journal,
         handler_killed,
     )

@@ -52,7 +52,7 @@ class Story:
         return self.by("sent", step=name, since=self.now)
 
     def errback(self, name="a"):
-        return self.by("errback", id=f"w0-{name}")
+        return self.by("errback", id=f"w0-{name}", error="ValueError()")
 
     def on_end(self, state, redelivered=False):
         return self.by("on_end", state=state, redelivered=redelivered)
@@ -217,6 +217,23 @@ def test_a_kill_does_not_explain_a_step_that_its_process_had_left_behind():
 def test_an_outage_excuses_only_a_redelivery_within_it(redelivered, since_outage, limit):
     story = Story(Step("a")).ran("a").later().fault("cut").later(since_outage)
     assert story.ran("a", redelivered=redelivered).succeeds().found() == {("repeat", limit)}
+
+
+@pytest.mark.parametrize(
+    ("sent", "since_outage", "limit"),
+    [(2, 0, "resent-without-journal"), (1, 0, None), (2, 60, None)],
+)
+def test_a_handler_may_be_sent_and_run_twice_only_in_an_outage(sent, since_outage, limit):
+    story = Story(Step("a")).ran("a").fault("drop-replies").later(since_outage)
+    for _ in range(sent):
+        story.sent("on_end")
+    assert story.on_end("succeeded").succeeds().found() == {("on-end-extra", limit)}
+
+
+@pytest.mark.parametrize(("fault", "explained"), [("restart-broker", True), ("cut", False)])
+def test_a_step_whose_body_succeeded_fails_only_for_want_of_broker_or_results(fault, explained):
+    story = Story().start("a").fault(fault).end("a").errback().fails().resumed("b")
+    assert story.found() == (set() if explained else broken("on-end-wrong"))
 
 
 @pytest.mark.parametrize(("pid", "limit"), [(1, "handler-killed"), (2, None)])
