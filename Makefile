@@ -16,8 +16,14 @@ PYTEST := -m pytest -n 2 --dist loadfile
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z].*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
 
-demo: $(DEMO_VENV)/.installed ## Watch a real worker succeed, fail and stop; needs no server
+demo: $(DEMO_VENV)/.installed $(if $(ARGS),$(DEMO_VENV)/.extras) ## Watch workflows fail and resume on a real worker; needs no server
 	@$(DEMO_VENV)/bin/failwell demo $(ARGS)
+
+# Only --web, --broker and --backend need these.
+DEMO_EXTRAS := ".[postgres,redis,web]"
+$(DEMO_VENV)/.extras: $(DEMO_VENV)/.installed
+	$(call install,--editable $(DEMO_EXTRAS))
+	@touch $@
 
 test: $(VENV)/.installed servers ## Run the tests on throwaway servers
 	$(VENV)/bin/python $(PYTEST) $(ARGS)

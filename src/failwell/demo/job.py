@@ -1,0 +1,46 @@
+"""The job: ordinary Celery tasks that sync bank accounts into a ledger."""
+
+from typing import Any
+
+from celery import Celery, chord
+
+from failwell.actions.loop import each
+from failwell.demo.world import AccessRevoked, World
+
+
+class Job:
+    def __init__(self, app: Celery, world: World) -> None:
+        def task(function: Any) -> Any:
+            return app.task(function, name=function.__name__, stop_on=AccessRevoked, shared=False)
+
+        def fetch(account: int) -> list[int]:
+            return world.download(account)
+
+        def store(payments: list[int]) -> int:
+            return world.book(payments)
+
+        def notify(total: int) -> str:
+            world.note("notify", total)
+            return f"synced ${total}"
+
+        def add_up(accounts: list[list[int]]) -> int:
+            return sum(map(sum, accounts))
+
+        def sync_all(first: int, last: int) -> int:
+            loop = each(range(first, last + 1), checkpoint=True)
+            for item in loop:
+                with item as account:
+                    world.book(world.download(account))
+            return loop.succeeded
+
+        def alert(request: Any, error: Exception, traceback: str) -> None:
+            world.note("alert", f"{request.task} failed: {error}")
+
+        self.fetch, self.store, self.notify = task(fetch), task(store), task(notify)
+        self.add_up, self.sync_all, self.alert = task(add_up), task(sync_all), task(alert)
+
+    def sync(self, account: int) -> Any:
+        return (self.fetch.s(account) | self.store.s() | self.notify.s()).on_error(self.alert.s())
+
+    def statement(self, accounts: list[int]) -> Any:
+        return chord([self.fetch.s(account) for account in accounts], self.add_up.s())
