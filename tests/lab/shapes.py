@@ -14,6 +14,9 @@ class Chain(tuple):
     def __new__(cls, *parts):
         return super().__new__(cls, parts)
 
+    def __repr__(self):
+        return f"{type(self).__name__}{super().__repr__()}"
+
 
 class Group(Chain):
     pass

@@ -345,6 +345,8 @@ class Attempt(Parent):
                 message.headers.update({k: self.request[k] for k in ("argsrepr", "kwargsrepr")})
             # A plan that the journal has not confirmed goes along: the retry may overtake it.
             flags = own.flags if self.verdict is None else own.flags.replace(tickets.PLAN, "")
+            if self.verdict is None and marks.ON_END in self.request:
+                message.embed[marks.ON_END] = self.request[marks.ON_END]
             return own._replace(turn=own.turn + 1, nonce=fresh(4), sender=sender, flags=flags)
         if self.joining:
             join = digest(self.joining)

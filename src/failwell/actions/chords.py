@@ -138,10 +138,10 @@ def member_meta(backend: Any, step_id: str, meta: dict[str, Any]) -> dict[str, A
     return stand_in if stand_in["status"] in states.READY_STATES else meta
 
 
-def _leaf_ids(result: Any) -> Iterator[str]:
+def leaf_ids(result: Any) -> Iterator[str]:
     if isinstance(result, GroupResult):
         for member in result.results:
-            yield from _leaf_ids(member)
+            yield from leaf_ids(member)
     else:
         yield result.id
 
@@ -154,7 +154,7 @@ def _collected(site: Site, backend: Any, join: Join) -> tuple[Any, list[Part]]:
     header = header or backend.restore_group(join.group, cache=False)
     if compat.is_redis(backend):
         return header, [Part(*part) for part in compat.redis_parts(backend, join.group)]
-    ids = _leaf_ids(header) if header else ()
+    ids = leaf_ids(header) if header else ()
     metas = {name: member_meta(backend, name, results.meta_of(backend, name)) for name in ids}
     return header, [
         Part(name, None, meta["status"], meta["result"]) for name, meta in metas.items()

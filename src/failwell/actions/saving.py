@@ -103,8 +103,7 @@ def add_plan(site: Site, claim: Claim, request: Request, serializer: str) -> lis
             Node(canvas.join_id(leaf.seat.group), None, [leaf.id]) for leaf in seated if leaf.seat
         ]
         if walk.nodes:
-            depth = request.get("replaced_task_nesting") or 0
-            plan = {"depth": depth, "nodes": [*first, *walk.nodes, *ends]}
+            plan = {"by": claim.token, "nodes": [*first, *walk.nodes, *ends]}
             claim.fields[records.PLAN + name] = dump(plan)
         ids.update(walk.ids)
         for leaf in walk.leaves:

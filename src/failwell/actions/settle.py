@@ -66,7 +66,7 @@ def settle(attempt: Attempt, ending: Ending) -> bool:
 def describe(attempt: Attempt, ending: Ending) -> causes.Error:
     error, overrides = ending.raised or ending.error, {}
     if ending.step == "stopped":
-        overrides["message"] = str(ending.error)
+        overrides["message"] = str(ending.error).removeprefix(f"{type(error).__name__}: ")
     elif ending.state == states.REVOKED and ending.step == "failed":
         overrides["message"] = "expired before a worker could start it"
     return causes.describe(

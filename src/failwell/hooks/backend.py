@@ -9,6 +9,7 @@ from typing import Any
 from celery import states
 from celery.backends.base import EXCEPTION_ABLE_CODECS
 from celery.exceptions import ChordError, NotRegistered, TaskRevokedError
+from celery.result import GroupResult
 from celery.utils.serialization import ensure_serializable
 
 from failwell import compat
@@ -32,7 +33,7 @@ def adopt(site: Site, backend: Any) -> Any:
         mix_into(backend, RedisHooks)
         mix_into(backend.result_consumer, ConsumerHooks)
     else:
-        mix_into(backend, BackendHooks)
+        mix_into(backend, DjangoHooks if compat.is_django(backend) else BackendHooks)
     backend.failwell_site = site
     return backend
 
@@ -169,3 +170,12 @@ def _pickled_copy(error: BaseException) -> BaseException | None:
         return None
     texts = [[arg for arg in one.args if isinstance(arg, str)] for one in (error, copy)]
     return copy if type(copy) is type(error) and texts[0] == texts[1] else None
+
+
+class DjangoHooks(BackendHooks):
+    def apply_chord(self, header: Any, body: Any, **options: Any) -> Any:
+        """It would count a group in the header as one, though each of its members reports."""
+        if not isinstance(header, GroupResult):
+            header = self.failwell_site.app.GroupResult(*header)
+        counted = {**body, "chord_size": len(list(chords.leaf_ids(header)))}
+        return super().apply_chord(header, counted, **options)  # type: ignore[misc]

@@ -15,6 +15,7 @@ from failwell.actions.endings import Ending
 from failwell.actions.running import Halt
 from failwell.actions.sending import sending_as
 from failwell.actions.site import Site, logger
+from failwell.hooks.databases import fresh_connections
 from failwell.journal.store import CRASHED, RELEASED
 from failwell.model import canvas, marks
 from failwell.model import ticket as tickets
@@ -133,11 +134,14 @@ class RequestHooks:
         super().on_accepted(*args, **kwargs)  # type: ignore[misc]
 
     def revoked(self) -> bool:
-        ticket = self._failwell_delivery[0]
-        if self.id not in worker_state.revoked and not self.request_dict.get("expires"):
-            if not worker_state.revoked_stamps:
-                return bool(super().revoked())  # type: ignore[misc]
-        resumed = Ticket(*ticket)
+        expires = self.expires  # type: ignore[attr-defined]
+        expiring = expires and expires.timestamp() < time.time() + 1
+        if expiring or self.id in worker_state.revoked or worker_state.revoked_stamps:
+            return self._failwell_check_revoked(Ticket(*self._failwell_delivery[0]))
+        return bool(super().revoked())  # type: ignore[misc]
+
+    @fresh_connections()
+    def _failwell_check_revoked(self, resumed: Ticket) -> bool:
         if resumed.resumed and self.id in worker_state.revoked and self._revoked_before(resumed):
             worker_state.revoked.discard(self.id)
         stamps = self.request_dict.get("stamped_headers")
@@ -159,6 +163,7 @@ class RequestHooks:
         age = time.monotonic() - compat.revoked_at(worker_state.revoked, self.id)
         return time.time() - age < ticket.resumed / 1000
 
+    @fresh_connections()
     def terminate(self, *args: Any, **kwargs: Any) -> None:
         with sending_as(self._failwell_main()):
             super().terminate(*args, **kwargs)  # type: ignore[misc]
@@ -173,6 +178,7 @@ class RequestHooks:
         self._failwell_requeued = requeue and not self.acknowledged
         super().reject(requeue)  # type: ignore[misc]
 
+    @fresh_connections()
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if soft:
             super().on_timeout(soft, timeout)  # type: ignore[misc]
@@ -199,7 +205,7 @@ class RequestHooks:
         attempt = self._failwell_main()
         # The pool process has seen to whatever the task itself raised.
         attempt.over = attempt.over or return_ok or isinstance(error, Reject)
-        with sending_as(attempt), attempt.during(Phase.RETRY):
+        with fresh_connections(), sending_as(attempt), attempt.during(Phase.RETRY):
             answer = handle(exc_info, send_failed_event, return_ok)
         if not return_ok and attempt.row.get("state") in ("failed", "lost"):
             alerts.capture(exc_info.exc_info)
@@ -211,7 +217,8 @@ class RequestHooks:
         elif self._failwell_requeued:
             attempt.close("requeued", CRASHED, keep_message=True)
         elif self.acknowledged and isinstance(error, WorkerLostError):
-            reap.interrupt(attempt, endings.lost(error))
+            with fresh_connections():
+                reap.interrupt(attempt, endings.lost(error))
         return answer
 
     def _failwell_announce(self, event: str) -> None:

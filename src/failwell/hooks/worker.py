@@ -20,6 +20,7 @@ from failwell.actions.site import Site, logger
 from failwell.actions.upkeep import Upkeep
 from failwell.errors import JournalUnavailable
 from failwell.hooks import request
+from failwell.hooks.databases import fresh_connections
 from failwell.hooks.handshake import Handshake
 from failwell.hooks.pulse import Pulse
 from failwell.journal.guarded import Journal
@@ -70,7 +71,8 @@ def _ending_the_step(site: Site, discard: Callable[..., None]) -> Callable[..., 
         message, error = args[-2:]
         try:
             # First, because the broker forgets the message once Celery has discarded it.
-            request.undeliverable(site, message, error)
+            with fresh_connections():
+                request.undeliverable(site, message, error)
         except Exception:
             logger.exception("Could not end the workflow of a message that cannot be run")
         discard(*args)
@@ -156,8 +158,9 @@ class Keeper:
                 self.healthy_since = None
                 continue
             try:
-                self._note_prefetched()
-                upkeep.run(self._trusted, self.stopping.is_set)
+                with fresh_connections():
+                    self._note_prefetched()
+                    upkeep.run(self._trusted, self.stopping.is_set)
             except JournalUnavailable:
                 self.healthy_since = None
             except Exception:

@@ -1,20 +1,18 @@
 """From a journal record to a report."""
 
-from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any
 
 from failwell.model import records
-from failwell.model.canvas import UNLOCK, Node, join_id
 from failwell.model.causes import Error
 from failwell.model.graph import Graph
+from failwell.model.history import DAMAGE, History
 from failwell.model.records import Record, Row
 from failwell.model.run import Attempt, Branch, FailedItem, Run, Step, steps_in
 from failwell.model.states import STEP_STATES, RunState, run_state, worst
 
-_DAMAGE = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError, OSError)
 #: Attempts after which the step itself is still to come.
 _NOT_YET = ("queued", "waiting", "retried", "requeued", "replaced")
 
@@ -89,101 +87,24 @@ def assemble(record: Record, live: Container[str] | None = None) -> Assembly:
 class _Assembler:
     def __init__(self, record: Record, live: Container[str] | None) -> None:
         self.record, self.live = record, live
-        self.graph = Graph()
-        self.rows: dict[str, list[Row]] = defaultdict(list)
-        self.rank: dict[str, int] = {}
-        self.gaps: list[str] = []
+        self.history = history = History(record)
+        self.graph, self.rows, self.gaps = history.graph, history.attempts, history.gaps
         self.running = record.head.state == "running"
 
     def build(self) -> Assembly:
-        rows = self._read_rows()
-        self._draw(rows)
         steps = {name: self._step(name, task) for name, task in self.graph.tasks.items() if task}
-        tree = self.graph.tree(steps, self.rank)
+        tree = self.graph.tree(steps, self.history.rank)
         ordered = list(steps_in(tree))
         self._skip(ordered, steps)
         tokens = {name: rows[-1]["token"] for name, rows in self.rows.items() if rows}
         return Assembly(self._run(ordered, tree), self.graph, tokens)
-
-    def _read_rows(self) -> list[Row]:
-        """Every attempt, oldest first."""
-        found: list[Row] = []
-        for prefix in (records.ROW, records.GUESSED):
-            for name, row in self.record.each(prefix).items():
-                row["token"] = name.partition(":")[0]
-                if _well_formed(row):
-                    found.append(row)
-                else:
-                    self.record.damaged = True
-        # A token's turns are in order whatever the workers' clocks say.
-        first: dict[str, float] = {}
-        for row in found:
-            first.setdefault(row["token"], float("inf"))
-            first[row["token"]] = min(first[row["token"]], row.get("start") or float("inf"))
-        return sorted(
-            found,
-            key=lambda row: (row.get("depth", 0), first[row["token"]], row.get("turn", 0)),
-        )
-
-    def _draw(self, rows: list[Row]) -> None:
-        senders = {f"{row['token']}:{row.get('turn', 0)}": row for row in rows}
-        replacements: dict[str, list[str]] = defaultdict(list)
-        visible = []
-        for row in rows:
-            sender = senders.get(row.get("sender", ""))
-            if row.get("gap"):
-                self.gaps.append(row["gap"])
-            if row.get("sender") and row["sender"].partition(":")[0] not in self.record.tokens:
-                self.gaps.append("The journal missed a step of this run.")
-            if _is_step(row):
-                visible.append((row, sender))
-                if sender and sender["state"] == "replaced":
-                    replacements[row["sender"]].append(row["id"])
-        self._draw_plans([(senders[key], ids) for key, ids in replacements.items()])
-        planned = set(self.graph.tasks)
-        for row, sender in visible:
-            step_id = row["id"]
-            self.rows[step_id].append(row)
-            self.graph.tasks.setdefault(step_id, row["task"])
-            if "n" in row:
-                self.rank[step_id] = row["n"]
-            if row.get("seat"):
-                self.graph.add(Node(join_id(row["seat"]), None, [step_id]))
-            if sender and _is_step(sender) and sender["state"] != "replaced":
-                if step_id not in planned or not self.graph.before(step_id):
-                    self._hang_under(sender, row)
-
-    def _hang_under(self, sender: Row, row: Row) -> None:
-        """Places a step that no plan put after another."""
-        if row.get("seat") and row["seat"] == sender.get("seat") and sender["state"] != "handed":
-            return  # add_to_chord: a sibling, not a successor
-        if not row.get("turn"):
-            self.graph.add(Node(row["id"], row["task"], [sender["id"]], bool(row.get("linked"))))
-
-    def _draw_plans(self, replacements: list[tuple[Row, list[str]]]) -> None:
-        """Plans and replacements in the order that they happened, which their depth tells."""
-        events: list[tuple[Any, int, Any, Any]] = [
-            (row.get("depth", 0), 1, row["id"], ids) for row, ids in replacements
-        ]
-        for plan in self.record.each(records.PLAN).values():
-            if isinstance(plan.get("depth"), int):
-                events.append((plan["depth"], 0, None, plan.get("nodes")))
-        for _, _, replaced, content in sorted(events, key=lambda event: event[:2]):
-            try:
-                if replaced:
-                    self.graph.replace(replaced, content)
-                else:
-                    for name, task, after, linked in content:
-                        self.graph.add(Node(str(name), task and str(task), after, linked))
-            except _DAMAGE:
-                self.record.damaged = True
 
     def _step(self, step_id: str, task: str) -> Step:
         step = Step(step_id, task)
         try:
             if rows := self.rows.get(step_id):
                 self._fill(step, rows)
-        except _DAMAGE:
+        except DAMAGE:
             self.record.damaged = True
         return step
 
@@ -294,25 +215,6 @@ class _Assembler:
 
 def _ended(step: Step) -> float:
     return step.ended.timestamp() if step.ended else float("inf")
-
-
-_SHAPE: dict[str, type] = {
-    **dict.fromkeys(("id", "task", "state", "sender", "seat", "gap"), str),
-    **dict.fromkeys(("turn", "depth", "start", "end", "n"), int),
-}
-
-
-def _well_formed(row: Row) -> bool:
-    complete = "id" in row and "task" in row and "state" in row
-    return complete and all(isinstance(row.get(key, kind()), kind) for key, kind in _SHAPE.items())
-
-
-def _is_step(row: Row) -> bool:
-    """Celery's polling task and a group's publisher show only when they are what went wrong."""
-    return (
-        not (row["task"] == UNLOCK or row.get("publisher") or row.get("resumer"))
-        or row["state"] == "failed"
-    )
 
 
 def _failed_redo(row: Row) -> bool:

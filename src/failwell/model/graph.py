@@ -14,12 +14,22 @@ class Graph:
         self.tasks: dict[str, str | None] = {}
         self.after: dict[str, dict[str, None]] = defaultdict(dict)
         self.linked: set[str] = set()
+        self._depths: dict[str, int] = {}
 
-    def add(self, node: Node) -> None:
+    def add(self, node: Node, depth: int = 0) -> None:
+        """A replacement composes the rest of its chain anew, so a deeper plan overrides."""
         self.tasks[node.id] = node.task
+        if node.task and node.after and depth > self._depths.setdefault(node.id, depth):
+            self._depths[node.id] = depth
+            self.after.pop(node.id, None)
         self.after[node.id].update(dict.fromkeys(name for name in node.after if name != node.id))
         if node.linked:
             self.linked.add(node.id)
+
+    def drop_idle_joins(self) -> None:
+        """Those of chords that a replacement has given new ids."""
+        used = {name for before in self.after.values() for name in before}
+        self.tasks = {name: task for name, task in self.tasks.items() if task or name in used}
 
     def replace(self, step_id: str, entries: Iterable[str]) -> None:
         """Puts a replacement's first steps where the step was. Its last step keeps the id."""
@@ -31,7 +41,7 @@ class Graph:
     def before(self, name: str) -> list[str]:
         return [other for other in self.after.get(name, ()) if other in self.tasks]
 
-    def tree(self, steps: Mapping[str, Step], rank: Mapping[str, int]) -> Branch:
+    def tree(self, steps: Mapping[str, Step], rank: Mapping[str, tuple[int, ...]]) -> Branch:
         """``rank`` orders the siblings that no plan lists together."""
         return _Folder(self, steps, rank).fold()
 
@@ -46,12 +56,14 @@ class _Path:
 
 
 class _Folder:
-    def __init__(self, graph: Graph, steps: Mapping[str, Step], rank: Mapping[str, int]) -> None:
+    def __init__(
+        self, graph: Graph, steps: Mapping[str, Step], rank: Mapping[str, tuple[int, ...]]
+    ) -> None:
         self.steps = steps
         self.next: dict[str, list[str]] = defaultdict(list)
         self.edges: dict[str, int] = {}
         self.seen: set[str] = set()
-        for name in sorted(graph.tasks, key=lambda name: rank.get(name, 0)):
+        for name in sorted(graph.tasks, key=lambda name: rank.get(name, ())):
             before = graph.before(name)
             self.edges[name] = len(before)
             for other in before:
