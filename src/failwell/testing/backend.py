@@ -1,5 +1,6 @@
 """Results in memory. Asking for one runs the work that it waits for."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,7 @@ class MemoryBackend(KeyValueStoreBackend):
         self._values: dict[bytes, Any] = {}
         self._counts: Counter[bytes] = Counter()
         self._groups: dict[str, Any] = {}
+        self._sizes: dict[str, int] = {}
         real = str(app.backend_cls or app.conf.result_backend or "redis")
         self._like_redis = real.lower().startswith(("redis", "sentinel"))
 
@@ -51,11 +53,26 @@ class MemoryBackend(KeyValueStoreBackend):
             self._groups[key] = super().restore_group(group_id, cache=False)
         return self._groups[key]
 
+    def set_chord_size(self, group_id: str, chord_size: int) -> None:
+        self._sizes[group_id] = chord_size
+
+    def add_to_chord(self, group_id: str, result: Any) -> None:
+        if not self._like_redis:
+            super().add_to_chord(group_id, result)  # raises, as the app's own backend would
+        header = self.restore_group(group_id)
+        header.add(result)
+        self.save_group(group_id, header)
+        self._sizes[group_id] += 1
+
     def on_chord_part_return(self, request: Any, state: str, result: Any, **options: Any) -> Any:
         # Redis joins the values that members report, so there a member may ignore its result.
         if self._like_redis and not self._is_ready(request.id):
             stand_in = results.stand_in_id(request.id)
             self.store_result(stand_in, result, state, request=Context(id=stand_in))
+        if request.group in self._sizes:
+            # Celery would count a group in the header as one, though each of its members reports.
+            request = copy.copy(request)
+            request.chord = {**request.chord, "chord_size": self._sizes[request.group]}
         return super().on_chord_part_return(request, state, result, **options)
 
     def _is_ready(self, task_id: str) -> bool:

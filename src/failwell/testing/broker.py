@@ -1,11 +1,13 @@
 """A kombu transport that hands each message to the test worker, whatever its queue."""
 
+import base64
 from collections.abc import Callable
 from typing import Any
 
-from kombu import Connection
+from kombu.connection import Connection
 from kombu.transport import virtual
 from kombu.utils import json
+from kombu.utils.encoding import ensure_bytes
 
 Envelope = dict[str, Any]
 
@@ -15,14 +17,14 @@ def connect(deliver: Callable[[Envelope], None]) -> Any:
 
 
 class Channel(virtual.Channel):
-    from_transport_options = (*virtual.Channel.from_transport_options, "deliver")
+    from_transport_options: Any = (*virtual.Channel.from_transport_options, "deliver")
     do_restore = False
     deliver: Callable[[Envelope], None]
 
     def basic_publish(self, message: Envelope, exchange: str, routing_key: str, **_: Any) -> None:
-        message["body"], encoding = self.encode_body(message["body"], self.body_encoding)
+        message["body"] = base64.b64encode(ensure_bytes(message["body"])).decode()
         properties = message["properties"]
-        properties.update(body_encoding=encoding, delivery_tag="")
+        properties.update(body_encoding="base64", delivery_tag="")
         properties["delivery_info"].update(exchange=exchange, routing_key=routing_key)
         # As on Redis, so that a header that cannot be sent fails here too.
         self.deliver(json.loads(json.dumps(message)))
@@ -32,7 +34,7 @@ class Transport(virtual.Transport):
     Channel = Channel
     driver_type = driver_name = "memory"
 
-    def drain_events(self, connection: Any, timeout: float | None = None) -> None:
+    def drain_events(self, connection: Any, timeout: Any = None, **_: Any) -> None:
         """Nothing ever comes back, so waiting would be in vain."""
         raise TimeoutError
 
@@ -42,7 +44,7 @@ class Delivery(virtual.Message):
 
     def __init__(self, envelope: Envelope, channel: Channel) -> None:
         self._text, self._deliver = json.dumps(envelope), channel.deliver
-        super().__init__(envelope, channel)
+        super().__init__(envelope, channel)  # type: ignore[no-untyped-call]
 
     def ack(self, multiple: bool = False) -> None:
         """The broker has kept no copy."""

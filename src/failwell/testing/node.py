@@ -82,7 +82,7 @@ class Node:
         message.accept = prepare_accept_content(conf.accept_content)
         exchange, headers = message.delivery_info["exchange"], message.headers
         if exchange == f"{conf.control_exchange}.pidbox":
-            self._obey(message.decode())
+            self._obey(message.payload)
         elif "task" in headers or (conf.task_protocol == 1 and exchange != conf.event_exchange):
             label = f"Task {headers['task']}[{headers['id']}]" if "task" in headers else "A task"
             self.agenda.add(partial(self._receive, message), label)

@@ -108,10 +108,10 @@ class Pool:
         task = process.request.task
         # Made anew, since a tracer keeps the mocks, signals and log levels of its moment.
         tracer = trace.build_tracer(name, task, self._app.loader, app=self._app)
+        start = partial(self._start, process, tracer)
         try:
-            with internals.traced_by(task, partial(self._start, process, tracer)):
-                with denied_join_result():
-                    return trace.trace_task_ret(name, uuid, dict(fields), *content, app=self._app)
+            with internals.traced_by(task, start), denied_join_result():
+                return trace.trace_task_ret(name, uuid, dict(fields), *content, app=self._app)
         except SystemExit:
             process.blow = process.blow or Blow.LOST_PROCESS
             return None
