@@ -57,7 +57,8 @@ class WorkerFaults(Lane):
         slot, child, aimed = (self.random.randrange(n) for n in (WORKERS, 1000, 2))
         with self.cluster.hold(slot):
             worker = self.cluster.workers[slot]
-            busy = self._slow_process(worker) if aimed or self.cluster.options.smoke else None
+            aimed = aimed or kind == "long-pause" or self.cluster.options.smoke
+            busy = self._slow_process(worker) if aimed else None
             if kind == "kill-child":
                 self._kill_child(worker, busy, child)
             elif kind.endswith("pause"):
@@ -68,14 +69,14 @@ class WorkerFaults(Lane):
 
     def _slow_process(self, worker):
         """Waits a little for the worker to start a slow step, and gives that process's id."""
-        diary, deadline = self.cluster.diary, time.monotonic() + 2
+        diary, deadline = self.cluster.diary, time.monotonic() + 4
         seen = len(diary.read())
         while time.monotonic() < deadline:
             time.sleep(0.01)
             new = diary.read()[seen:]
             seen += len(new)
             for entry in new:
-                if entry.get("nap", 0) >= 0.2 and entry["worker"] == worker.name:
+                if entry.get("bait") and entry["worker"] == worker.name:
                     return entry["pid"]
         return None
 

@@ -8,7 +8,12 @@ BREAKER = 6
 
 
 def _without_journal(history, entry):
-    return bool(history.faults_between(entry["at"] - BREAKER, entry["at"], OUTAGES))
+    moments = [entry["at"]]
+    # A worker that was paused in an outage learns of its end only after it wakes.
+    for pause in history.faults_between(entry["at"] - 1, entry["at"], ["long-pause"]):
+        if pause["worker"] == entry.get("worker"):
+            moments.append(pause["since"])
+    return any(history.faults_between(at - BREAKER, at, OUTAGES) for at in moments)
 
 
 def _dropped_by_redis(history, one, steps):
@@ -82,6 +87,27 @@ def published_without_journal(history, violation):
     )
 
 
+def allowed_without_journal(history, violation):
+    """An allowed failure went unrecorded, and in the result backend it looks like a success."""
+    one = violation.where
+    if violation.rule not in ("on-end-wrong", "on-end-extra"):
+        return False
+    told = [call["state"] for call in one.of("on_end")]
+    allowed = [end for end in one.of("end") if end["outcome"] == "allowed"]
+    unseen = bool(allowed) and all(_without_journal(history, end) for end in allowed)
+    return unseen and told in (["succeeded"], ["succeeded", "partial"])
+
+
+def killed_while_sending(history, violation):
+    """A step died half-way through sending a group: it is lost, but some members were out."""
+    if violation.rule != "order" or len(violation.evidence) != 2:
+        return False
+    one, (end, start) = violation.where, violation.evidence
+    members = [step for step in one.flow.steps.values() if end["step"] in step.after]
+    in_time = all(start["at"] < call["at"] for call in one.of("on_end"))
+    return len(members) > 1 and in_time and history.struck(end, within=1)
+
+
 def handler_killed(history, violation):
     """The process that ran an errback or a handler died before that could be recorded."""
     if violation.rule not in ("errback-extra", "on-end-extra") or len(violation.evidence) < 2:
@@ -96,6 +122,8 @@ LIMITS = {
         redelivered_without_journal,
         resent_without_journal,
         published_without_journal,
+        allowed_without_journal,
+        killed_while_sending,
         handler_killed,
     )
 }

@@ -84,7 +84,7 @@ def _clock(seconds):
 
 
 def _line(entry):
-    hidden = ("at", "event", "flow", "since", "report", "input")
+    hidden = ("at", "event", "flow", "since", "report", "input", "bait")
     shown = {name: value for name, value in entry.items() if value and name not in hidden}
     if "until" in shown:
         shown["until"] = _clock(shown["until"])

@@ -19,7 +19,9 @@ def build(diary, settings, plain):
 
     def step(self, value=None, *, flow, name, trait, nap, heirs=()):
         about = {"flow": flow, "step": name, "retries": self.request.retries}
-        diary.write("start", **about, input=value, nap=nap, redelivered=_redelivered(self))
+        # A slow step whose loss would leave others waiting is the best thing for a fault to hit.
+        bait = nap >= 0.2 and trait == "plain" and bool(self.request.chain) and not self.acks_late
+        diary.write("start", **about, input=value, bait=bait, redelivered=_redelivered(self))
         time.sleep(nap)
         outcome = _outcome(trait, self.request.retries, diary.mended)
         result = None if outcome != "ok" else value if heirs else compute(name, value)

@@ -236,6 +236,19 @@ def test_a_step_whose_body_succeeded_fails_only_for_want_of_broker_or_results(fa
     assert story.found() == (set() if explained else broken("on-end-wrong"))
 
 
+@pytest.mark.parametrize(("since_outage", "limit"), [(0, "allowed-without-journal"), (60, None)])
+def test_an_allowed_failure_may_be_missed_only_in_an_outage(since_outage, limit):
+    story = Story(Step("a", "allowed")).fault("freeze").later(since_outage).ran("a", "allowed")
+    assert story.succeeds().found() == {("on-end-wrong", limit)}
+
+
+@pytest.mark.parametrize(("members", "limit"), [("bc", "killed-while-sending"), ("b", None)])
+def test_only_a_group_can_be_half_sent(members, limit):
+    story = Story(["chain", Step("a"), ["chord", *map(Step, members), Step("d")]]).ran("a")
+    story.fault("kill-worker", worker="one").ran("b").errback().fails(lost="a")
+    assert story.resumed("a", *members[1:], "d").found() == {("order", limit)}
+
+
 @pytest.mark.parametrize(("pid", "limit"), [(1, "handler-killed"), (2, None)])
 def test_a_second_errback_needs_the_death_of_the_first_ones_process(pid, limit):
     story = Story().ran("a", "fails").errback().fault("kill-child", worker="one", pid=pid)
