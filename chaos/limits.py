@@ -130,4 +130,8 @@ LIMITS = {
 
 
 def limit_of(history, violation):
-    return next((name for name, explains in LIMITS.items() if explains(history, violation)), None)
+    for name, explains in LIMITS.items():
+        # Plain Celery has no journal whose absence could explain anything.
+        if not (history.plain and name.endswith("journal")) and explains(history, violation):
+            return name
+    return None

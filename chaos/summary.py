@@ -24,6 +24,7 @@ class Summary:
         limits = {limit: {} for limit, _ in limited}
         for (limit, rule), count in limited.items():
             limits[limit][rule] = count
+        rules = [r for r in RULES if not (self.history.plain and r.startswith(("on-end", "lost")))]
         return {
             "counts": {
                 "workflows accepted": events["accepted"],
@@ -35,7 +36,7 @@ class Summary:
                 "on_end handlers run": events["on_end"],
             },
             "faults": dict(sorted(Counter(one["kind"] for one in self.history.faults).items())),
-            "violations": {rule: broken[rule] for rule in RULES},
+            "violations": {rule: broken[rule] for rule in rules},
             "limits": limits,
         }
 

@@ -249,6 +249,13 @@ def test_only_a_group_can_be_half_sent(members, limit):
     assert story.resumed("a", *members[1:], "d").found() == {("order", limit)}
 
 
+def test_plain_celery_is_held_to_what_it_has():
+    story = Story(Step("a"), plain=True).ran("a").fault("cut").ran("a", redelivered=True)
+    assert story.look(None, "SUCCESS", value=A).found() == broken("repeat")
+    killed = Story(plain=True).start("a").fault("kill-worker", worker="one").look(None, "PENDING")
+    assert killed.found() == broken("unended", "value", "errback-missing")
+
+
 @pytest.mark.parametrize(("pid", "limit"), [(1, "handler-killed"), (2, None)])
 def test_a_second_errback_needs_the_death_of_the_first_ones_process(pid, limit):
     story = Story().ran("a", "fails").errback().fault("kill-child", worker="one", pid=pid)
