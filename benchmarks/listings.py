@@ -11,8 +11,11 @@ import os
 import statistics
 import sys
 import time
+from contextlib import suppress
 from types import SimpleNamespace
+from typing import NamedTuple
 
+import psutil
 import redis
 import sqlalchemy as sa
 from celery import chain
@@ -149,18 +152,41 @@ def subjects(app):
     }
 
 
-def measure(url, broker, size, rounds):
-    with Lab(broker, broker, failwell_backend=url) as lab:
-        fill(lab, url, size)
-        times = {}
-        for name, (call, argument) in subjects(lab.app).items():
-            call(argument)  # Connects, and compiles the templates.
-            times[name] = []
-            for _ in range(rounds):
-                started = time.perf_counter()
-                call(argument)
-                times[name].append((time.perf_counter() - started) * 1000)
-        return times
+class Timing(NamedTuple):
+    """In milliseconds. On a busy machine only ``cpu`` means much."""
+
+    median: float
+    worst: float
+    #: The mean, of this process and the journal's server together.
+    cpu: float
+
+
+def cpu_seconds(server):
+    main = psutil.Process(server.pid)
+    total = 0.0
+    for process in (*main.children(), main):
+        # A child that has ended counts in its parent's times.
+        with suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
+def time_one(call, argument, server, rounds):
+    call(argument)  # Connects, and compiles the templates.
+    times = []
+    cpu = -cpu_seconds(server) - time.process_time()
+    for _ in range(rounds):
+        started = time.perf_counter()
+        call(argument)
+        times.append((time.perf_counter() - started) * 1000)
+    cpu += time.process_time() + cpu_seconds(server)
+    return Timing(statistics.median(times), max(times), cpu * 1000 / rounds)
+
+
+def measure(server, broker, size, rounds):
+    with Lab(broker.url, broker.url, failwell_backend=server.url) as lab:
+        fill(lab, server.url, size)
+        return {name: time_one(*one, server, rounds) for name, one in subjects(lab.app).items()}
 
 
 def parse(argv):
@@ -186,13 +212,13 @@ def main(argv=None):
     found = {}
     for store in options.store or ("redis", "postgres"):
         with Redis() as broker, (Redis if store == "redis" else Postgres)() as server:
-            found[store] = measure(server.url, broker.url, options.runs, options.rounds)
-    print(f"{options.runs:,} unsuccessful runs; median (worst) of {options.rounds}, in ms")
-    print(f"{'':50}" + "".join(f"{store:>16}" for store in found))
+            found[store] = measure(server, broker, options.runs, options.rounds)
+    print(f"{options.runs:,} unsuccessful runs, {options.rounds} rounds; ms: median, worst, CPU")
+    print(f"{'':46}" + "".join(f"{store:>21}" for store in found))
     for name in next(iter(found.values())):
-        cells = [f"{statistics.median(t[name]):.0f} ({max(t[name]):.0f})" for t in found.values()]
-        print(f"{name:50}" + "".join(f"{cell:>16}" for cell in cells))
-    slowest = max(statistics.median(one) for times in found.values() for one in times.values())
+        cells = ["{:9.0f}{:6.0f}{:6.0f}".format(*timings[name]) for timings in found.values()]
+        print(f"{name:46}" + "".join(cells))
+    slowest = max(one.median for timings in found.values() for one in timings.values())
     print(f"The slowest median is {slowest:.0f} ms; the target is under {TARGET_MS} ms.")
     return int(slowest >= TARGET_MS and not options.smoke)
 

@@ -164,6 +164,7 @@ def _intention(action: Action, number: int, about: str) -> str:
     extras = [
         action.options.rerun_lost and "running lost steps again",
         action.options.rerun_expired and "running expired steps",
+        action.verb == "dismiss" and "whatever other causes they have",
         action.terminate and "killing their running steps",
         action.rate and f"at most {action.rate:.3g} a second",
     ]
