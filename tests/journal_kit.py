@@ -67,7 +67,7 @@ class Place(ExitStack):
             names = client.keys(self.prefix + "*")
             return {name.decode().removeprefix(self.prefix): client.dump(name) for name in names}
         query = "SELECT * FROM failwell_{} WHERE space = :space"
-        rows = {table: sorted(map(str, self.sql(query.format(table)))) for table in _TABLES}
+        rows = {table: sorted(map(_text, self.sql(query.format(table)))) for table in _TABLES}
         return {table: found for table, found in rows.items() if found}
 
     def leftovers(self):
@@ -76,6 +76,10 @@ class Place(ExitStack):
         if all("'counter'" in note for note in found.get("notes", ())):
             found.pop("notes", None)
         return sorted(found.keys() - {"format", "counters", "usage"})
+
+
+def _text(values):
+    return str([bytes(value) if isinstance(value, memoryview) else value for value in values])
 
 
 def row(token, state, **more):

@@ -51,6 +51,7 @@ def operation(random):
     if kind == "close":
         write["status"] = pick([CLOSED, CLOSED, CLOSED, RETURNABLE, RETRIED, RELEASED, CRASHED])
         write |= {"keep_message": pick([True, False]), "count": pick(["", "failed t"])}
+        write["unsure"] = pick([True, False, False])
         return kind, close(run, token, turn, holder, some(*"ab".replace(token, "")), **write)
     if kind == "seize":
         return kind, run, token, turn, holder, lease_of(holder), pick([None, None, "", *HOLDERS])

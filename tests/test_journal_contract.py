@@ -177,6 +177,15 @@ def test_who_finishes_a_run(store):
     assert "finish" in ids(store.due(10, HOUR))
 
 
+def test_an_unsure_close_counts_only_if_it_is_the_last(store):
+    for run, last in (("sure", False), ("unsure", True)):
+        assert store.close(close(run, children="b", unsure=True)) is False
+        for _ in ("once", "again"):
+            assert store.close(close(run, "b", unsure=last)) is last
+        assert store.load(run).head.state == ("running" if last else "succeeded")
+    assert store.close(close("swept", care=records.SWEEP, unsure=True)) is False
+
+
 def test_what_a_fenced_attempt_sent_does_not_run(store):
     store.claim(claim())
     store.seize("run", "a", 0, OTHER, HOUR, take_from=ME)

@@ -3,9 +3,9 @@
 import logging
 import sqlite3
 import stat
-import tempfile
 import threading
 from contextlib import closing, contextmanager
+from types import SimpleNamespace
 
 import pytest
 import redis
@@ -22,7 +22,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning
 
 @pytest.fixture(autouse=True)
 def private_spool(tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    # Only for the spool: a shared server that starts during a test needs the real folder.
+    monkeypatch.setattr(spool, "tempfile", SimpleNamespace(gettempdir=lambda: tmp_path))
 
 
 @contextmanager

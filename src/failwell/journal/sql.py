@@ -160,6 +160,8 @@ def _close(edit: Edit, close: Close, token: Token | None) -> None:
     edit.apply(close)
     head = edit.head
     if not head["open"]:
+        if close.unsure:
+            head["care"] = max(head["care"], records.FINISH)
         if head["care"] == records.CLEAN and not head["cancelled"]:
             edit.set_state("succeeded")
             head["due"] = None

@@ -45,7 +45,7 @@ class SqlQueries:
     def __init__(self, link: Link, space: str) -> None:
         self.link, self.space = link, space
         self.sql, self.postgres = link.database.sql, link.database.postgres
-        # The upkeep asks the same every second, and building a statement costs more than running it.
+        # The upkeep asks the same every second, and building a statement is the dear part.
         self._kept = lru_cache(maxsize=32)(lambda build, *args: link.database.compile(build(*args)))
         self.clock = sa.select(sa.literal_column(self.sql.clock, sa.BigInteger)).scalar_subquery()
 

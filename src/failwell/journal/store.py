@@ -76,6 +76,8 @@ class Close(Write):
     keep_message: bool = False
     #: The counter to add one to.
     count: str = ""
+    #: If this close leaves no token open, that does not prove a success: the caller finishes it.
+    unsure: bool = False
 
 
 class Verdict(NamedTuple):

@@ -48,6 +48,7 @@ if closing ~= 'repeat' then
   end
   apply_write()
   if run.open == 0 then
+    if A.unsure then run.care = math.max(run.care, 1) end
     if run.care == 0 and not run.cancelled then
       set_state('succeeded')
       call('ZREM', P .. 'due', ID)
