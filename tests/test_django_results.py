@@ -1,0 +1,21 @@
+"""django-celery-results as the result backend. The cases themselves are in ``djlab``."""
+
+import pytest
+
+from djlab import run_cases
+
+pytestmark = [pytest.mark.worker, pytest.mark.timeout(500)]
+
+
+def test_the_matrix(redis_server, postgres_server):
+    run_cases("matrix", DJLAB_BROKER=redis_server.fresh(), DJLAB_DATABASE=postgres_server.fresh())
+
+
+def test_rabbitmq_with_the_journal_in_postgresql(rabbitmq_server, postgres_server):
+    database = postgres_server.fresh()
+    run_cases("database", DJLAB_BROKER=rabbitmq_server.fresh(), DJLAB_DATABASE=database)
+
+
+def test_rabbitmq_with_the_journal_in_sqlite(rabbitmq_server, tmp_path):
+    urls = {"DJLAB_BROKER": rabbitmq_server.fresh(), "DJLAB_DATABASE": f"sqlite://{tmp_path}/db"}
+    run_cases("database", "-k", "not keeps_no_django_connection", **urls)
