@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from failwell.errors import JournalTooNew, JournalUnavailable
-from failwell.journal.locate import Location, identity
+from failwell.journal.locate import DjangoSqliteLocation, Location, identity
 from failwell.journal.spool import Spool
 from failwell.journal.store import Claim, Close, Store, Write
 from failwell.model.redact import one_line
@@ -47,8 +47,14 @@ class Journal:
     def down(self) -> bool:
         return bool(_TIME.unpack(self._retry_at)[0])
 
-    def ask(self, call: Callable[[Store], T], probe: bool = False) -> T | None:
-        """``None`` if the journal is down. A ``probe`` tries even during the pause."""
+    def ask(self, call: Callable[[Store], T], probe: bool = False, reads: bool = False) -> T | None:
+        """``None`` if the journal is down. A ``probe`` tries even during the pause.
+
+        ``reads`` says that the call writes nothing, so it needs no write lock.
+        """
+        if isinstance(self.location, DjangoSqliteLocation) and not reads:
+            if self.location.locked_by_caller():
+                return None
         (retry_at,) = _TIME.unpack(self._retry_at)
         if retry_at and not probe:
             if time.monotonic() < retry_at:

@@ -96,6 +96,15 @@ class SqlLocation:
         return SqlStore(Link(self.url, self.connect_args, timeout), namespace)
 
 
+@dataclass
+class DjangoSqliteLocation(SqlLocation):
+    alias: str = "default"
+
+    def locked_by_caller(self) -> bool:
+        """SQLite has one writer, so the journal would wait for this thread's own transaction."""
+        return bool(sys.modules["django.db"].connections[self.alias].in_atomic_block)
+
+
 def identity(location: Location) -> str:
     """Differs between journals, even where their labels are alike. Not for showing."""
     more: list[object] = []
@@ -261,7 +270,7 @@ def _from_django(app: Any) -> Location | None:
     params = connection.get_connection_params()
     if connection.vendor == "sqlite" and not connection.is_in_memory_db():
         timeout = {"timeout": params["timeout"]} if "timeout" in params else {}
-        return SqlLocation(f"sqlite:///{params['database']}", timeout)
+        return DjangoSqliteLocation(f"sqlite:///{params['database']}", timeout, connection.alias)
     if connection.vendor != "postgresql":
         return None
     from sqlalchemy import URL
