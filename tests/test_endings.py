@@ -238,3 +238,28 @@ def test_rpc_results_reach_their_publisher(servers):
             result = (case.step("X", fault) | case.step("b")).delay()
             with pytest.raises(error):
                 result.get(timeout=30, follow_parents=False)
+
+
+def test_every_worker_runs_a_broadcast(servers):
+    with Lab(*servers("rabbitmq+redis"), lab_broadcast=True) as lab:
+        workers = [lab.worker(pool="solo"), lab.worker(concurrency=1)]
+        for task in ("step", "late"):
+            case = lab.case()
+            case.step("a", task=task, gate="go").apply_async(queue="everyone")
+            case.wait("start", 2)
+            case.open()
+            case.wait("after_return", 2)
+        assert not any("finished late" in worker.log() for worker in workers)
+
+
+def test_a_chord_whose_count_is_lost_is_no_false_success(lab):
+    case = lab.case()
+    result = chord([case.step("a", gate="go")], case.step("b")).on_error(case.errback()).delay()
+    case.wait_started("a")
+    # As result_expires would, had the member taken longer than that.
+    assert lab.app.backend.client.delete(lab.app.backend.get_key_for_group(result.parent.id, ".s"))
+    case.open()
+    with pytest.raises(ChordError, match="never started its body"):
+        result.get(timeout=30)
+    assert case.states(lab.ended(result)) == {"a": "succeeded", "b": "failed"}
+    assert len(case.wait("errback")) == 1

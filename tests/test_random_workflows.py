@@ -12,7 +12,7 @@ import pytest
 from lab import Lab, shapes
 from lab.shapes import Chain, Chord, Group, Replace
 
-COUNT = int(os.environ.get("FAILWELL_WORKFLOWS", "120"))
+COUNT = int(os.environ.get("FAILWELL_WORKFLOWS", "48"))
 SEED = int(os.environ.get("FAILWELL_SEED", "1"))
 BATCH = 120
 

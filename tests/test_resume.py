@@ -194,17 +194,19 @@ def test_a_broker_that_is_down_changes_nothing(lab, redis_server):
         assert failwell.resume(result.id, app=app).get(timeout=30) == "b(X(a()))"
 
 
-def test_a_step_that_could_not_send_its_successor_is_not_run_again(servers, redis_server):
+def test_a_step_that_could_not_send_its_successor_goes_on_when_the_broker_is_back(
+    servers, redis_server
+):
     broker, backend = servers("redis")
     with Proxy(redis_server) as proxy, Lab(broker, backend) as lab:
         impatient = {"broker_transport_options": {"max_retries": 1}}
-        lab.worker(settings={"broker_write_url": proxy.through(broker)} | impatient)
+        worker = lab.worker(settings={"broker_write_url": proxy.through(broker)} | impatient)
         case = lab.case()
         proxy.cut()
         result = (case.step("a") | case.step("b")).delay()
-        assert lab.ended(result).state == "failed"
+        wait_for(lambda: "is away" in worker.log())
         proxy.heal()
-        assert lab.resume(result).get(timeout=30) == "b(a())"
+        assert result.get(timeout=60) == "b(a())"
         assert case.names("start") == ["a", "b"]
 
 

@@ -10,6 +10,7 @@ import time
 
 from celery import Celery, Task, shared_task
 from celery.exceptions import Ignore, Reject
+from kombu.common import Broadcast
 
 import failwell
 from lab import loops
@@ -102,6 +103,8 @@ def build(folder, settings, install=True, name="lab"):
     if install:
         failwell.install(app)
     app.conf.update(settings)
+    if settings.get("lab_broadcast"):
+        app.conf.task_queues = [Broadcast("everyone")]
     add_tasks(app, Diary(folder))
     return app
 

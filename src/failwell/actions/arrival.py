@@ -4,7 +4,7 @@ from typing import Any
 
 from failwell.actions.site import Site
 from failwell.journal.store import Store, key
-from failwell.model import canvas
+from failwell.model import canvas, records
 from failwell.model import ticket as tickets
 from failwell.model.ticket import Ticket, fresh
 
@@ -15,9 +15,9 @@ def ticket_for(site: Site, header: object, request: dict[str, Any], embed: Any) 
         return ticket
     request = request | (embed or {})
     flags = tickets.PLAN + tickets.FOREIGN
-    redelivered = (request.get("delivery_info") or {}).get("redelivered")
+    redelivered = bool((request.get("delivery_info") or {}).get("redelivered"))
     if site.journal and (redelivered or request.get("parent_id") or request.get("retries")):
-        if known := site.journal.ask(lambda store: _expected(store, step_id, flags)):
+        if known := site.journal.ask(lambda store: _expected(store, step_id, flags, redelivered)):
             return known
     group = _outermost_group(request)
     if group is None:
@@ -28,7 +28,7 @@ def ticket_for(site: Site, header: object, request: dict[str, Any], embed: Any) 
     return Ticket(run, fresh(), 0, fresh(4), flags=flags + tickets.LOOSE, position=position)
 
 
-def _expected(store: Store, step_id: str, flags: str) -> Ticket | None:
+def _expected(store: Store, step_id: str, flags: str, redelivered: bool) -> Ticket | None:
     """A redelivery of a message that had no ticket, or a step sent by a worker without failwell."""
     for run in store.find(key(step_id)):
         record = store.load(run)
@@ -37,7 +37,8 @@ def _expected(store: Store, step_id: str, flags: str) -> Ticket | None:
         own = [name for name in record.tokens if record.row(name).get("id") == step_id]
         for name in own:
             token = record.tokens[name]
-            if token.open or record.row(name).get("state") == "lost":
+            ran = token.status in records.BUSY or record.row(name).get("state") == "lost"
+            if redelivered if ran else token.open:
                 return Ticket(run, name, token.turn, token.nonce, flags=flags)
         if record.head.state == "running":
             return Ticket(run, fresh(), 0, fresh(4), flags=flags + tickets.LOOSE)
@@ -58,3 +59,24 @@ def _outermost_group(request: dict[str, Any]) -> str | None:
         last = [leaf.options.get("group_id") for leaf in body_walk.leaves[-1:]]
         found += [seat.group, *(group for group in last if group not in body_walk.groups)]
     return next((str(group) for group in reversed(found) if group), None)
+
+
+def may_be_a_copy(request: dict[str, Any]) -> bool:
+    """An exchange may put one message on several queues, as a broadcast does."""
+    route = request.get("delivery_info") or {}
+    return bool(route.get("exchange")) and not route.get("redelivered")
+
+
+def own_run_for_copy(site: Site, ticket: Ticket, request: dict[str, Any]) -> Ticket | None:
+    """For a refused claim. Every copy of a broadcast must run, so all but the first start a run."""
+    if site.journal is None or not may_be_a_copy(request):
+        return None
+    record = site.journal.ask(lambda store: store.load(ticket.run))
+    token = record.tokens.get(ticket.token) if record else None
+    if record is None or token is None or record.cancelled:
+        return None
+    first = record.get(records.row_name(ticket.token, ticket.turn))
+    if not first.get("start") or (token.turn == ticket.turn and token.nonce != ticket.nonce):
+        return None
+    flags = tickets.PLAN + (tickets.OWN_REPR if tickets.OWN_REPR in ticket.flags else "")
+    return Ticket(tickets.run_id(), fresh(), 0, fresh(4), flags=flags, parent=ticket.run)

@@ -11,7 +11,7 @@ from typing import Any
 from celery.app.task import Context
 from kombu import serialization
 
-from failwell.actions import finish, results, saving
+from failwell.actions import arrival, finish, results, saving
 from failwell.actions.sending import Outgoing, Parent, current, first_row, now
 from failwell.actions.site import Site, logger
 from failwell.actions.tally import Tally
@@ -55,7 +55,7 @@ class Attempt(Parent):
         self.journal = site.journal
         #: Celery's ``Request``, in the worker's main process.
         self.main_request: Any = None
-        self.scopes = marks.scopes(request)
+        self.scopes: list[marks.Scope] = marks.scopes(request)
         self.phase = Phase.BEFORE
         self.row: Row = first_row(ticket, self.id, self.name, request, request)
         self.verdict: Verdict | None = None
@@ -195,7 +195,7 @@ class Attempt(Parent):
             nonce=ticket.nonce,
             sender=ticket.sender,
             waiting=waiting,
-            redeliverable=self.acks_late,
+            redeliverable=self.acks_late and not arrival.may_be_a_copy(request),
         )
         if ticket.parent:
             claim.fields["parent"] = ticket.parent
@@ -269,12 +269,17 @@ class Attempt(Parent):
             if final and state not in ("replaced", "handed")
             else "",
         )
+        # If this is the run's last token, its chord should have sent the body.
+        close.unsure = (
+            state == "succeeded" and not self.children and bool(self.request.get("chord"))
+        )
         self._send(close)
 
     def _send(self, close: Close) -> None:
         journal = self.journal
         assert journal is not None
         writes: list[Write] = [close]
+        body = self.request.get("chord")
         if self.verdict is None and self._claim:
             if not close.keep_message:
                 self._claim.blobs = {}
@@ -284,7 +289,7 @@ class Attempt(Parent):
             if must_finish is None:
                 journal.keep(writes)
             elif must_finish:
-                journal.ask(lambda store: finish.finish(self.site, store, close.run))
+                journal.ask(lambda store: finish.finish(self.site, store, close.run, None, body))
         except Exception:
             # The sweep has another go. The task's own outcome must not suffer.
             logger.exception("Could not record the end of %s[%s]", self.name, self.id)
@@ -376,7 +381,7 @@ class Attempt(Parent):
             return
         if ticket.token == self.ticket.token:
             self.retried = True
-            self.row["next_eta"] = message.headers.get("eta")
+            self.row["next"] = {name: message.headers.get(name) for name in ("eta", "expires")}
         elif self.phase is not Phase.ONWARD and not self.joining:
             sibling = self.phase is not Phase.HANDING_ON and self._joins_my_chord(message)
             self.handed_on = self.handed_on or message.id == self.id or not sibling

@@ -179,12 +179,20 @@ def fail(site: Site, backend: Any, body: Sig, error: BaseException) -> None:
         trace = results.meta_of(backend, worst.id).get("traceback")
     with _aside(attempt):
         results.store_all(site, leaves, state, error, trace)
-        if state == states.FAILURE and not cancelled and not (attempt and attempt.cancelled):
-            first = leaves[0].id if leaves else None
-            request = Context({**body, "id": first, "delivery_info": {}, "headers": {}})
-            request.errbacks = canvas.errbacks_of(body)
-            errbacks.call(site, backend, request, error, None)
+        if state == states.FAILURE and not cancelled and _first_to_tell(attempt, join):
+            errbacks.call_for_body(site, backend, body, error)
         pass_on(site, [leaf for leaf in leaves if leaf.seat], state, error, trace)
+
+
+def _first_to_tell(attempt: Attempt | None, join: Join | None) -> bool:
+    """An ending that was put off starts over, and must not call the errbacks again."""
+    if attempt is None or join is None:
+        return True
+    told = attempt.row.setdefault("told", [])
+    if attempt.cancelled or join.group in told:
+        return False
+    told.append(join.group)
+    return True
 
 
 @contextmanager

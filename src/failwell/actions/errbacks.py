@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from celery.app.task import Context
+
 from failwell import compat
 from failwell.actions.site import Site, logger
 from failwell.errors import Stop, Stopped
@@ -30,6 +32,14 @@ def call(site: Site, backend: Any, request: Any, error: BaseException, trace: st
             if compat.pool_told_us_to_exit():
                 raise
             logger.exception("Errback %s raised an exception", name)
+
+
+def call_for_body(site: Site, backend: Any, body: Sig, error: BaseException) -> None:
+    """A chord cannot start its body. The request names the body's first step."""
+    leaves = canvas.body_of("", body).leaves
+    request = Context({**body, "delivery_info": {}, "headers": {}})
+    request.id, request.errbacks = leaves[0].id if leaves else None, canvas.errbacks_of(body)
+    call(site, backend, request, error, None)
 
 
 def _is_bound_handler(site: Site, errback: Sig) -> bool:

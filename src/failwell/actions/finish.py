@@ -5,52 +5,50 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from celery import states
+from celery.exceptions import ChordError
 from kombu.exceptions import EncodeError
 
 from failwell import compat, signals
-from failwell.actions import endings, results
+from failwell.actions import endings, errbacks, results
 from failwell.actions.sending import Sender, sending_as
 from failwell.actions.site import Site, logger
 from failwell.journal.store import Change, Store
 from failwell.model import records
 from failwell.model.assemble import Assembly, assemble, flat
+from failwell.model.canvas import Sig
 from failwell.model.causes import Error, cause_id
 from failwell.model.message import pack_value, unpack_value
 from failwell.model.records import Record, dump
 from failwell.model.redact import shorten
 from failwell.model.run import Run, Step
 from failwell.model.states import RunState
+from failwell.model.ticket import digest
 
 #: The kinds of cause that are expected endings, and raise no alert.
 EXPECTED = ("stopped", "cancelled")
 
 
-def finish(site: Site, store: Store, run_id: str, record: Record | None = None) -> bool:
-    """False if the run is not over after all."""
+def finish(
+    site: Site, store: Store, run_id: str, record: Record | None = None, body: Sig | None = None
+) -> bool:
+    """False if the run is not over after all. ``body`` is that of its last step's chord."""
     record = record or store.load(run_id)
     if record is None or record.open or record.head.state != "running":
         return False
     assembly = assemble(record)
     run, state = assembly.run, assembly.verdict
-    if record.care == records.SWEEP and any(step.state == "pending" for step in run.steps):
-        return False
+    if pending := [step for step in run.steps if step.state == "pending"]:
+        if record.care == records.SWEEP:
+            return False
+        if unjoined := assembly.first_unjoined(pending):
+            _fail_unjoined(site, store, record, unjoined, assembly.after(unjoined.id), body)
+            return finish(site, store, run_id)
     for step in run.steps:
         step.state = "skipped" if step.state == "pending" else step.state
     causes = {cause["id"]: cause for step in run.steps for cause in _causes(step)}
-    summary = summarise(run, state)
-    change = Change(state=state, due=-1, causes={name: dump(one) for name, one in causes.items()})
-    change.summary = dump(summary)
-    if "dismissed" in record.fields:
-        change.fields["dismissed"] = None
-    if state in ("failed", "stopped", "cancelled"):
-        _keep_final_results(site, assembly, change)
-    ending = f"{run.resumes}:{state}"
-    if _handlers(record, state) and record.fields.get("announced") != ending:
-        change.fields |= {"announced": ending, records.OUTBOX + ending: dump(summary)}
-    record.fields.update({name: value for name, value in change.fields.items() if value})
-    if record.each(records.OUTBOX):
-        # If this process dies before it has sent them, the sweep does.
-        change.due = site.lease // 3
+    change = _ending(site, record, assembly, state)
+    change.causes = {name: dump(cause) for name, cause in causes.items()}
     updated = store.update(run_id, change, record.version)
     if updated is None:
         return False
@@ -60,6 +58,42 @@ def finish(site: Site, store: Store, run_id: str, record: Record | None = None) 
     record.version, record.head.state = updated.version, state
     send_handlers(site, store, record)
     return True
+
+
+def _ending(site: Site, record: Record, assembly: Assembly, state: RunState) -> Change:
+    summary = dump(summarise(assembly.run, state))
+    change = Change(state=state, summary=summary, due=-1)
+    if "dismissed" in record.fields:
+        change.fields["dismissed"] = None
+    if state in ("failed", "stopped", "cancelled"):
+        _keep_final_results(site, assembly, change)
+    ending = f"{assembly.run.resumes}:{state}"
+    if _handlers(record, state) and record.fields.get("announced") != ending:
+        change.fields |= {"announced": ending, records.OUTBOX + ending: summary}
+    record.fields.update({name: value for name, value in change.fields.items() if value})
+    if record.each(records.OUTBOX):
+        # If this process dies before it has sent them, the sweep does.
+        change.due = site.lease // 3
+    return change
+
+
+def _fail_unjoined(
+    site: Site, store: Store, record: Record, step: Step, later: list[Step], body: Sig | None
+) -> None:
+    """Every member of a chord succeeded, and nothing is left to send its body."""
+    error = ChordError(
+        "The chord's members succeeded, but Celery never started its body. Its count of them was "
+        "lost: to result_expires, to eviction, or to a restart of the result backend."
+    )
+    row = {"id": step.id, "task": step.task, "state": "failed"}
+    row_text = dump(row | {"error": vars(Error("ChordError", str(error)))})
+    change = Change(fields={records.GUESSED + digest(step.id): row_text})
+    if store.update(record.head.id, change, record.version):
+        for doomed in (step, *later):
+            results.store_by_id(site, doomed.id, doomed.task, states.FAILURE, error)
+        if body:
+            with sending_as(Sender(site, parent=record.head.id)):
+                errbacks.call_for_body(site, site.app.backend, body, error)
 
 
 def summarise(run: Run, state: RunState) -> dict[str, Any]:

@@ -264,7 +264,7 @@ def failed(attempt: Attempt, error: BaseException, trace: str | None) -> None:
     """Celery is marking the step as failed, in the process that ran it."""
     if attempt.phase is Phase.ONWARD and not isinstance(error, EncodeError):
         # The body succeeded; what failed is the passing on.
-        if attempt.storing and endings.is_outage(error) and settle.put_off(attempt, None, True):
+        if endings.is_outage(error) and settle.put_off(attempt, None, attempt.storing):
             return
         settle.keep_value(attempt)
         attempt.scopes = []

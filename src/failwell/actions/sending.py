@@ -1,7 +1,6 @@
 """Gives each published message its ticket: a place in its sender's run, or a run of its own."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,6 +12,7 @@ from failwell.actions.site import Site
 from failwell.journal.store import key
 from failwell.model import records
 from failwell.model import ticket as tickets
+from failwell.model.canvas import UNLOCK
 from failwell.model.message import Message
 from failwell.model.records import Row, dump
 from failwell.model.ticket import Ticket, digest, fresh
@@ -72,12 +72,15 @@ class Parent(Sender):
         self.children: dict[str, str] = {}
         self.child_ids: list[str] = []
         self.blobs: dict[str, bytes] = {}
-        self._sends: Counter[str] = Counter()
+        self._sends: dict[str, int] = {}
 
     def child(self, message: Outgoing, seed: object, flags: str, **more: Any) -> Ticket:
         own = self.ticket
-        self._sends[message.id] += 1
-        token = digest(seed, message.id, self._sends[message.id])
+        # Celery gives these a new id each time that they are sent.
+        unfrozen = tickets.LINKED in flags or message.task == UNLOCK
+        name = message.task if unfrozen else message.id
+        self._sends[name] = count = self._sends.get(name, 0) + 1
+        token = digest(seed, name, count)
         flags += tickets.PARDONED if tickets.PARDONED in own.flags else ""
         more.setdefault("sender", own.key)
         more.update(flags=flags, resumed=own.resumed, position=len(self.children))

@@ -15,7 +15,7 @@ from failwell import compat
 from failwell.actions import chords, endings, errbacks, results
 from failwell.actions.attempt import Attempt, Phase
 from failwell.actions.endings import Ending
-from failwell.actions.sending import sending_as
+from failwell.actions.sending import now, sending_as
 from failwell.actions.site import logger
 from failwell.journal.store import Change
 from failwell.model import canvas, causes, marks, records
@@ -29,6 +29,9 @@ from failwell.model.ticket import digest
 
 #: In milliseconds: when to try again after the result backend or the broker was away.
 LATER = 2000
+LATEST = 60_000
+#: A broker that takes no message for this long fails the step, since it may be refusing it.
+BROKER_PATIENCE = 300_000
 
 
 def settle(attempt: Attempt, ending: Ending) -> bool:
@@ -185,7 +188,8 @@ def put_off(attempt: Attempt, ending: Ending | None, dispatched: bool = False) -
     With no ``ending``, it succeeded. False if there is no journal to hand it to.
     """
     journal, token = attempt.site.journal, attempt.ticket.token
-    if journal is None:
+    waited = now() - attempt.row.setdefault("put_off", now())
+    if journal is None or (ending is None and not dispatched and waited > BROKER_PATIENCE):
         return False
     attempt.tally.wind_up()
     if loops := attempt.tally.as_row():
@@ -207,7 +211,8 @@ def put_off(attempt: Attempt, ending: Ending | None, dispatched: bool = False) -
     attempt.row["unsettled"] = "ending" if ending else "value"
     claim = attempt.build_claim()
     claim.blobs |= attempt.blobs
-    claim.redeliverable, claim.lease, claim.sender = True, LATER, ""
+    claim.redeliverable, claim.sender = True, ""
+    claim.lease = min(max(LATER, waited // 4), LATEST)
     if journal.ask(lambda store: store.claim(claim)) is None:
         journal.keep([claim])
     attempt.over = True

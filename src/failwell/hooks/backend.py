@@ -177,5 +177,7 @@ class DjangoHooks(BackendHooks):
         """It would count a group in the header as one, though each of its members reports."""
         if not isinstance(header, GroupResult):
             header = self.failwell_site.app.GroupResult(*header)
+        if compat.django_counter(header.id).exists():
+            return None  # The step before it is sending it again, after an outage.
         counted = {**body, "chord_size": len(list(chords.leaf_ids(header)))}
         return super().apply_chord(header, counted, **options)  # type: ignore[misc]

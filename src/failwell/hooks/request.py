@@ -42,11 +42,16 @@ def attempt_in_pool(site: Site, fields: dict[str, Any] | None) -> Attempt | None
     return delivery
 
 
-def start_in_pool(attempt: Attempt) -> Halt | None:
+def claim_in_pool(attempt: Attempt) -> tuple[Attempt, bool]:
+    """The attempt to run under, and whether it may run."""
+    site, holder = attempt.site, attempt.holder
     granted = _claim(attempt)
-    if attempt.site.handshake and not attempt.acks_late:
-        attempt.site.handshake.give(attempt.holder)
-    return running.start(attempt, granted)
+    if not granted and (ticket := arrival.own_run_for_copy(site, attempt.ticket, attempt.request)):
+        attempt = Attempt(site, attempt.request, ticket, holder, attempt.content)
+        granted = _claim(attempt)
+    if site.handshake and not attempt.acks_late:
+        site.handshake.give(holder)
+    return attempt, granted
 
 
 def _claim(attempt: Attempt, **options: bool) -> bool:

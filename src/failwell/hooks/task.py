@@ -235,6 +235,7 @@ def _around(task: Any, tracer: Tracer) -> Tracer:
         if attempt is None:
             return tracer(uuid, args, kwargs, fields)
         backend.adopt(task.failwell_site, task.backend)
+        attempt, granted = request.claim_in_pool(attempt)
         if tickets.REDO in attempt.ticket.flags:
             # The step's result stands, and what follows it has long since run.
             nothing = dict.fromkeys(("chain", "callbacks", "chord", "errbacks"))
@@ -242,7 +243,7 @@ def _around(task: Any, tracer: Tracer) -> Tracer:
             attempt.request = attempt.request | nothing
         reset = current.set(attempt)
         try:
-            if halt := request.start_in_pool(attempt):
+            if halt := running.start(attempt, granted):
                 return _halted(halt)
             outcome = tracer(uuid, args, kwargs, fields)
             _conclude(attempt, outcome.info)

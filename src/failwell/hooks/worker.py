@@ -52,7 +52,10 @@ class WorkerStep(bootsteps.StartStopStep):
     def stop(self, worker: Any) -> None:
         """Tasks may still be running. The keeper stops with ``worker_shutdown``, after them."""
 
-    terminate = stop
+    def terminate(self, worker: Any) -> None:
+        """A cold shutdown sends no such signal, and a worker inside a test outlives it."""
+        if self.keeper and not worker_state.active_requests:
+            self.keeper.stop(worker, cold=True)
 
 
 class ConsumerStep(bootsteps.StartStopStep):
@@ -127,7 +130,7 @@ class Keeper:
                 )
         for thread in self.threads:
             thread.start()
-        signals.worker_shutdown.connect(self._stop, weak=False)
+        signals.worker_shutdown.connect(self.stop, weak=False)
 
     def _beat_once(self) -> None:
         started = time.monotonic()
@@ -175,18 +178,19 @@ class Keeper:
                     if not waiting.failwell_noted and age > self.pulse.interval / 10:
                         waiting.failwell_note()
 
-    def _stop(self, sender: Any, **_: Any) -> None:
+    def stop(self, sender: Any, cold: bool = False, **_: Any) -> None:
         if sender is not self.worker or os.getpid() != self.pid or self.stopping.is_set():
             return
-        signals.worker_shutdown.disconnect(self._stop)
+        signals.worker_shutdown.disconnect(self.stop)
         self.stopping.set()
         for thread in self.threads:
-            thread.join(self.pulse.lease)
+            if thread.is_alive():
+                thread.join(1 if cold else self.pulse.lease)
         if self.helper:
             self.helper.kill()
             self.helper.communicate()
         with suppress(JournalUnavailable):
             if not self.journal.down:
                 self.journal.replay()
-                if not worker_state.active_requests:
+                if not cold and not worker_state.active_requests:
                     self.pulse.beat(self.journal.quick, last=True)

@@ -51,6 +51,16 @@ class Assembly:
                 found.add(step.id)
         return found
 
+    def first_unjoined(self, pending: list[Step]) -> Step | None:
+        """The body of a chord whose members have all passed on a result, if it is among these."""
+        steps = {step.id: step for step in self.run.steps}
+        for step in pending:
+            joins = [name for name in self.graph.before(step.id) if name not in steps]
+            members = [steps.get(name) for join in joins for name in self.graph.before(join)]
+            if members and all(one and one.started and not one.halts for one in members):
+                return step
+        return None
+
     def after(self, step_id: str) -> list[Step]:
         below = self._below({step_id}) - {step_id}
         return [step for step in self.run.steps if step.id in below]

@@ -133,4 +133,6 @@ class Record:
         # No worker has seen the new turn's message yet.
         before = self.get(row_name(token, turn - 1))
         kept = {key: before[key] for key in ("id", "task", "group", "redo") if key in before}
-        return kept | {"turn": turn, "state": "queued", "eta": before.get("next_eta")}
+        announced = before.get("next")
+        times = announced if isinstance(announced, dict) else {}
+        return times | kept | {"turn": turn, "state": "queued"}
