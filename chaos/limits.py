@@ -7,12 +7,15 @@ from chaos.history import FATAL, OUTAGES
 BREAKER = 6
 
 
+def _pauses_before(history, entry):
+    """The long pauses from which the worker that wrote an entry had only just woken."""
+    pauses = history.faults_between(entry["at"] - 1, entry["at"], ["long-pause"])
+    return [pause for pause in pauses if pause["worker"] == entry.get("worker")]
+
+
 def _without_journal(history, entry):
-    moments = [entry["at"]]
     # A worker that was paused in an outage learns of its end only after it wakes.
-    for pause in history.faults_between(entry["at"] - 1, entry["at"], ["long-pause"]):
-        if pause["worker"] == entry.get("worker"):
-            moments.append(pause["since"])
+    moments = [entry["at"], *(pause["since"] for pause in _pauses_before(history, entry))]
     return any(history.faults_between(at - BREAKER, at, OUTAGES) for at in moments)
 
 
@@ -62,12 +65,15 @@ def redelivered_without_journal(history, violation):
 
 
 def resent_without_journal(history, violation):
-    """A handler was sent again, as nobody could note that it had been sent or that it had run."""
-    calls, sent = violation.evidence, violation.where.of("sent", "on_end")
-    if violation.rule != "on-end-extra" or len(sent) < len(calls):
+    """A message was sent again after an outage, and only the journal knew that it had run."""
+    runs = violation.evidence
+    if violation.rule not in ("repeat", "on-end-extra"):
         return False
-    same = len({call["state"] for call in calls}) == 1
-    return same and any(_without_journal(history, call) for call in calls)
+    sent = violation.where.sendings(runs[0].get("step", "on_end"))
+    # Each retry is a message too.
+    enough = len(sent) >= len(runs) + runs[0].get("retries", 0)
+    alike = len({(run["event"], run.get("state")) for run in runs}) == 1
+    return enough and alike and any(_without_journal(history, run) for run in runs)
 
 
 def published_without_journal(history, violation):
@@ -109,10 +115,16 @@ def killed_while_sending(history, violation):
 
 
 def handler_killed(history, violation):
-    """The process that ran an errback or a handler died before that could be recorded."""
+    """The process that ran an errback or a handler died or stalled before that was recorded."""
     if violation.rule not in ("errback-extra", "on-end-extra") or len(violation.evidence) < 2:
         return False
-    return all(history.struck(call, within=1) for call in violation.evidence[:-1])
+    # One that was paused just before its call makes that call last, when it wakes.
+    unharmed = [
+        call
+        for call in violation.evidence
+        if not (history.struck(call, within=1) or _pauses_before(history, call))
+    ]
+    return len(unharmed) <= 1
 
 
 LIMITS = {
