@@ -117,6 +117,8 @@ def _lost_alive(history, one):
             continue
         # Its process may have died after it took the message, but before the task's first line.
         arrivals = [entry for entry in one.of("received", name) if entry["worker"] == worker]
+        if name not in one.flow.steps:  # Celery's task that polls for a chord writes no entries.
+            arrivals = one.entries[:1]
         if arrivals and not (starts and starts[-1]["at"] > arrivals[-1]["at"]):
             faults = history.faults_between(arrivals[-1]["at"], one.look["at"], FATAL)
             if any(fault["worker"] == worker for fault in faults):
@@ -124,20 +126,18 @@ def _lost_alive(history, one):
         yield Violation("lost-alive", one, f"{name} was declared lost on {worker}", starts)
 
 
-def went_wrong(one):
+def _went_wrong(one):
     """The steps that raised, died or were declared lost, and were not allowed to."""
     bad = set(one.lost)
     for start in one.of("start"):
         end = one.end_of(start)
         if end["outcome"] in _RAISED if end else not one.flow.steps[start["step"]].acks_late:
             bad.add(start["step"])
-    return {name for name in bad if name in one.flow.steps} - {
-        name for name, step in one.flow.steps.items() if step.trait == "allowed"
-    }
+    return bad - {name for name, step in one.flow.steps.items() if step.trait == "allowed"}
 
 
 def _errbacks(history, one):
-    calls, bad = one.of("errback"), went_wrong(one)
+    calls, bad = one.of("errback"), _went_wrong(one)
     # A step also fails if it cannot store its result or send its successor.
     may_fail = _met_outage(history, one) and one.look["state"] in ("failed", None)
     if not one.flow.is_group:
@@ -184,7 +184,7 @@ def _handlers(history, one):
 
 
 def _state_by_diary(one):
-    if went_wrong(one):
+    if _went_wrong(one):
         return "failed"
     if any(end["outcome"] == "stops" for end in one.of("end")):
         return "stopped"

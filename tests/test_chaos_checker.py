@@ -205,6 +205,13 @@ def test_a_lost_step_needs_a_fault_on_its_own_process(fault, victim, explained):
     assert story.found() == (set() if explained else broken("lost-alive"))
 
 
+@pytest.mark.parametrize(("victim", "explained"), [("one", True), ("two", False)])
+def test_a_chords_lost_poll_needs_a_fault_on_its_worker(victim, explained):
+    story = Story(["chord", Step("a"), Step("b")]).ran("a").fault("kill-worker", worker=victim)
+    story.errback().fails(lost=["poll"]).resumed("b")
+    assert story.found() == (set() if explained else broken("lost-alive"))
+
+
 def test_a_kill_does_not_explain_a_step_that_its_process_had_left_behind():
     story = Story().ran("a").by("start", flow=1).fault("kill-worker", worker="one")
     assert story.errback().fails(lost="a").resumed("a", "b").found() == broken("lost-alive")
