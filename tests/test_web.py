@@ -202,6 +202,19 @@ def test_a_bulk_action_shows_its_progress_and_can_be_stopped_and_repeated(desk, 
     assert outage.names("start") == [0, 1, 2, 3]
 
 
+def test_a_causes_resume_can_be_cancelled(desk, client):
+    outage = desk.outage(2, gate="never")
+    page = f"/causes/{outage.cause}"
+    assert f"{page}/cancel" not in client.get(page).text
+    outage.mend()
+    client.post(f"/runs/{outage.runs[0]}/resume")
+    outage.wait("start")
+    assert f"{page}/cancel" in client.get(page).text
+    cancelling = client.post(f"{page}/cancel", data={"terminate": "yes"})
+    assert "Cancelled 1 run" in finished(client, cancelling)
+    assert [desk.ended(run).state for run in outage.runs] == ["cancelled", "failed"]
+
+
 def test_users_text_stays_text_and_secrets_stay_hidden(desk, client):
     message = f"{HOSTILE}\ud800 hunter2-hunter2"
     outage = desk.outage(1, task=HOSTILE, message=message, password="hunter2-hunter2")

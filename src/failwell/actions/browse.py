@@ -176,6 +176,13 @@ def runs(site: Site, wanted: Filter, limit: int = 50, offset: int = 0) -> list[L
     return [_listed(head) for head in heads]
 
 
+def is_being_resumed(site: Site, cause: Cause) -> bool:
+    running = STATE + "running"
+    # The first question is far cheaper, and usually settles it.
+    tagged = site.store.tagged
+    return bool(tagged([running], limit=1) and tagged([running, CAUSE + cause.id], limit=1))
+
+
 def totals(site: Site, wanted: Sequence[str] = RUN_STATES) -> dict[str, int]:
     """The number of runs that the journal holds in each state."""
     counts = site.store.count([STATE + state for state in wanted])

@@ -7,7 +7,7 @@ from failwell.actions import browse, report
 from failwell.actions.browse import Cause
 from failwell.actions.site import Site
 from failwell.errors import FailwellError, UnknownRun
-from failwell.journal.store import TASK, key
+from failwell.journal.store import CAUSE, TASK, key
 from failwell.model.causes import Error, cause_id
 from failwell.model.records import Record
 from failwell.model.redact import one_line, shorten
@@ -73,6 +73,12 @@ def cause(site: Site, typed: str) -> Cause:
         f"No open cause has the id {_shown(typed)}. A cause goes away once its runs have been "
         "resumed successfully or dismissed; the list of causes has the open ones."
     )
+
+
+def whole_cause_id(site: Site, typed: str) -> str:
+    """Spares a SQL journal the count of every cause when the id is whole already."""
+    whole = _tidy(typed)
+    return whole if site.store.tagged([key(CAUSE + whole)], limit=1) else cause(site, typed).id
 
 
 def run_or_cause(site: Site, typed: str) -> str | Cause:

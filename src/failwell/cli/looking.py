@@ -109,7 +109,7 @@ def runs(
 ) -> None:
     """List runs, the newest first."""
     out = Output()
-    cause = None if cause is None else lookup.cause(site, cause).id
+    cause = None if cause is None else lookup.whole_cause_id(site, cause)
     wanted = browse.Filter(states, task and lookup.task(site, task), cause, since)
     found = browse.runs(site, wanted, limit + 1)
     if as_json:

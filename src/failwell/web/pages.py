@@ -70,7 +70,7 @@ def cause(id: str) -> str:
         bars=browse.histograms(site, [found], longest=24 * 60)[found.id],
         example=example,
         error=example and lookup.error_of(example, found),
-        resuming=bool(browse.runs(site, browse.Filter(["running"], cause=found.id), limit=1)),
+        resuming=browse.is_being_resumed(site, found),
         runs=browse.runs(site, browse.Filter(cause=found.id), limit=10),
     )
 
@@ -97,7 +97,7 @@ def _filter(site: Site, typed: dict[str, str]) -> browse.Filter:
     return browse.Filter(
         browse.states([typed["state"]]),
         typed["task"] and lookup.task(site, typed["task"]),
-        typed["cause"] and lookup.cause(site, typed["cause"]).id,
+        typed["cause"] and lookup.whole_cause_id(site, typed["cause"]),
         since,
     )
 
