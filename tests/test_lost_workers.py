@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+from celery import chord
 from celery.exceptions import WorkerLostError
 
 import failwell
@@ -143,3 +144,28 @@ def test_a_worker_that_dies_after_passing_its_result_on_loses_nothing(lab):
         case, result = start_on_victim(lab, fault=None)
         assert result.get(timeout=30) == "b(X())"
     assert (lab.ended(result).state, case.events("errback")) == ("succeeded", [])
+
+
+def test_a_chord_survives_the_death_of_the_process_that_polls_it(servers):
+    with Lab(*servers("sqlite")) as lab:
+        case = lab.case()
+        with lab.worker(pool="solo", settings={"lab_die": "while polling"}) as victim:
+            result = chord([case.step("a")], case.step("b")).delay()
+            wait_for(lambda: not victim.alive())
+        lab.redeliver()
+        lab.worker(pool="solo")
+        assert (result.get(timeout=60), lab.ended(result).state) == ("b([a()])", "succeeded")
+
+
+def test_a_chord_whose_errback_was_cut_short_still_resumes(lab):
+    with lab.worker(concurrency=1, **VICTIM) as victim:
+        case = lab.case()
+        header = [case.step("X", "exception"), case.step("s", gate="go").set(queue="victim")]
+        result = chord(header, case.step("b")).on_error(case.errback(gate="never")).delay()
+        case.wait("after_return")
+        case.open()
+        case.wait("errback")
+        victim.signal(signal.SIGQUIT)
+        assert case.states(lab.ended(result)) == {"X": "failed", "s": "succeeded", "b": "skipped"}
+    case.mend()
+    assert lab.resume(result).get(timeout=30) == "b([X(), s()])"

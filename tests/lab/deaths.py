@@ -4,6 +4,7 @@ import os
 import signal
 
 from celery.canvas import Signature
+from celery.result import ResultSet
 
 from failwell.actions import finish, resume
 from failwell.actions.attempt import Attempt
@@ -14,6 +15,7 @@ MOMENTS = {
     "before finishing": (finish, "finish", False),
     "before sending": (finish, "send_handlers", False),
     "after sending": (Signature, "apply_async", True),
+    "while polling": (ResultSet, "ready", False),
     "before preparing": (resume._Job, "_prepare", False),
     "after one message": (resume, "republish", True),
 }

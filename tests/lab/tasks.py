@@ -191,10 +191,12 @@ def add_tasks(app, diary):
         diary.write(case, "replace", name=name)
         return self.replace(app.signature(by).clone(inputs))
 
-    def errback(request, exc, traceback, *, case, name="errback", fault=None):
+    def errback(request, exc, traceback, *, case, name="errback", fault=None, gate=None):
         cause = exc.__cause__ and type(exc.__cause__).__name__
         seen = {"id": request.id, "type": type(exc).__name__, "cause": cause}
         diary.write(case, "errback", name=name, traceback=traceback, **seen)
+        if gate and len(diary.read(case, "errback")) == 1:
+            diary.wait_until_set(case, gate)
         if fault:
             raise Boom("the errback broke")
 

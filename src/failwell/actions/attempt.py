@@ -130,11 +130,20 @@ class Attempt(Parent):
         return bool(self.task is not None and self.task.acks_late)
 
     @property
+    def retries_if_lost(self) -> bool:
+        """Celery's polling task does no work of its own, so polling again is always safe."""
+        return self.name == canvas.UNLOCK or bool(getattr(self.task, "retry_on_worker_lost", False))
+
+    @property
+    def redelivered(self) -> bool:
+        said = (self.request.get("delivery_info") or {}).get("redelivered")
+        return bool(said or (self.verdict and self.verdict.deaths))
+
+    @property
     def is_repeat(self) -> bool:
         """Whether an earlier attempt at this step may have done some of its work."""
-        redelivered = (self.request.get("delivery_info") or {}).get("redelivered")
-        died = self.verdict is None or self.verdict.deaths
-        return bool(self.ticket.turn or self.request.get("retries") or redelivered or died)
+        unsure = self.verdict is None or self.redelivered
+        return bool(self.ticket.turn or self.request.get("retries") or unsure)
 
     @property
     def cancelled(self) -> bool:
@@ -178,7 +187,7 @@ class Attempt(Parent):
             row.setdefault("start", now())
         if self.acks_late:
             row["late"] = True
-        if self.acks_late or getattr(self.task, "retry_on_worker_lost", False):
+        if self.acks_late or self.retries_if_lost:
             row["repeatable"] = True
         if request.get("expires"):
             row["expires"] = request["expires"]
@@ -273,6 +282,9 @@ class Attempt(Parent):
         close.unsure = (
             state == "succeeded" and not self.children and bool(self.request.get("chord"))
         )
+        if close.unsure and self.redelivered:
+            # An earlier delivery may have sent it, and taken the body's token to its death.
+            close.care = records.SWEEP
         self._send(close)
 
     def _send(self, close: Close) -> None:

@@ -39,11 +39,11 @@ class Checkpoints:
 
     def _load(self) -> None:
         """If the journal is down, every item runs, as it would with no checkpoints."""
-        record = self._journal.ask(lambda store: store.load(self._run))
+        record = self._journal.ask(lambda store: store.load(self._run), reads=True)
         names = [name for name in record.blobs if name.startswith(self._prefix)] if record else []
         for start in range(0, len(names), 50):
             batch = names[start : start + 50]
-            chunks = self._journal.ask(partial(_read, self._run, batch)) or {}
+            chunks = self._journal.ask(partial(_read, self._run, batch), reads=True) or {}
             for chunk in chunks.values():
                 try:
                     for loop, keys in json.loads(chunk).items():

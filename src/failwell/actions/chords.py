@@ -5,7 +5,7 @@ member is reported to it. What it had collected by then is saved, for a resume t
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from failwell.actions import errbacks, results
 from failwell.actions.attempt import Attempt, Phase
 from failwell.actions.site import Site
 from failwell.errors import Cancelled, Stopped
+from failwell.journal.store import Change
 from failwell.model import canvas, records
 from failwell.model.canvas import Leaf, Seat, Sig
 from failwell.model.exceptions import root_cause
@@ -230,8 +231,14 @@ def _save(
         "header": header and header.as_tuple(),
         "parts": [(part.id, part.position, part.result) for part in good],
     }
-    with suppress(EncodeError):
-        attempt.blobs[records.JOIN + digest(group)] = pack_value(saved, backend.serializer)
+    try:
+        blob = {records.JOIN + digest(group): pack_value(saved, backend.serializer)}
+    except EncodeError:
+        return
+    # At once, since an errback comes next, and this process may not outlive it.
+    change, journal = Change(blobs=dict(blob)), attempt.journal
+    if not (journal and journal.ask(lambda store: store.update(attempt.ticket.run, change))):
+        attempt.blobs |= blob
 
 
 def restore(site: Site, saved: dict[str, Any], tick: Callable[[], None]) -> None:

@@ -16,6 +16,7 @@ from failwell.actions.site import Site, logger
 from failwell.journal.store import CRASHED, Close, Store, Stranded, Verdict
 from failwell.model import records
 from failwell.model import ticket as tickets
+from failwell.model.canvas import UNLOCK
 from failwell.model.message import Message, unpack_value
 from failwell.model.records import Record, dump
 from failwell.model.redact import one_line
@@ -94,7 +95,11 @@ def interrupt(attempt: Attempt, ending: Ending) -> bool:
     except Exception as error:
         if not endings.is_outage(error):
             raise
-    return attempt.take_over(holder + "m", holder) and settle.settle(attempt, ending)
+    if not attempt.take_over(holder + "m", holder):
+        return False
+    if attempt.name == UNLOCK and ending.step == "lost" and _retry(attempt, ending.error):
+        return False
+    return settle.settle(attempt, ending)
 
 
 def reap(site: Site, store: Store, record: Record, stranded: Stranded) -> None:
@@ -180,7 +185,7 @@ def _declare_lost(attempt: Attempt, crashes: int) -> None:
 def _retry(attempt: Attempt, error: BaseException) -> bool:
     """Celery's ``retry_on_worker_lost``, for when there is no worker left to see to it."""
     task, context = attempt.task, attempt.context
-    if not getattr(task, "retry_on_worker_lost", False) or {"unsaved", "blind"} & set(attempt.row):
+    if not attempt.retries_if_lost or task is None or {"unsaved", "blind"} & set(attempt.row):
         return False
     if task.max_retries is not None and context.retries >= task.max_retries:
         return False

@@ -25,7 +25,7 @@ def _well_formed(row: Row) -> bool:
 def _is_step(row: Row) -> bool:
     """Polling, publishing and resuming show only when they are what went wrong."""
     machinery = row["task"] == UNLOCK or row.get("publisher") or row.get("resumer")
-    return not machinery or row["state"] == "failed"
+    return not machinery or row["state"] in ("failed", "lost")
 
 
 class History:
@@ -53,6 +53,10 @@ class History:
                 turns[row["token"]].append(row)
                 if row.get("gap"):
                     self.gaps.append(row["gap"])
+        seen = {rows[0]["id"] for token, rows in turns.items() if token in self.record.tokens}
+        for token in [token for token in turns if token not in self.record.tokens]:
+            if turns[token][0]["id"] in seen and "start" not in turns[token][0]:
+                del turns[token]  # A guess about a step that has since shown up itself.
         for rows in turns.values():
             rows.sort(key=lambda row: row.get("turn", 0))
         return dict(turns)
