@@ -17,8 +17,9 @@ from kombu.exceptions import EncodeError
 
 from failwell import compat
 from failwell.actions import errbacks, results
-from failwell.actions.attempt import Attempt, Phase
+from failwell.actions.attempt import Attempt
 from failwell.actions.site import Site
+from failwell.actions.step_sender import Phase
 from failwell.errors import Cancelled, Stopped
 from failwell.journal.store import Change
 from failwell.model import canvas, records

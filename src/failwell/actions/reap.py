@@ -9,10 +9,11 @@ from celery.exceptions import WorkerLostError
 
 from failwell import compat
 from failwell.actions import alerts, endings, results, running, settle
-from failwell.actions.attempt import Attempt, Phase
+from failwell.actions.attempt import Attempt
 from failwell.actions.endings import Ending
 from failwell.actions.sending import sending_as
 from failwell.actions.site import Site, logger
+from failwell.actions.step_sender import Phase
 from failwell.journal.store import CRASHED, Close, Store, Stranded, Verdict
 from failwell.model import records
 from failwell.model import ticket as tickets

@@ -19,9 +19,10 @@ from kombu.exceptions import EncodeError
 
 from failwell import compat
 from failwell.actions import alerts, endings, results, settle
-from failwell.actions.attempt import Attempt, Phase
+from failwell.actions.attempt import Attempt
 from failwell.actions.endings import Ending
 from failwell.actions.site import Site, logger
+from failwell.actions.step_sender import Phase
 from failwell.errors import Stop, TaskExited
 from failwell.journal.store import RELEASED
 from failwell.model import canvas, causes, records

@@ -13,10 +13,11 @@ from kombu.exceptions import EncodeError
 
 from failwell import compat
 from failwell.actions import chords, endings, errbacks, results
-from failwell.actions.attempt import Attempt, Phase
+from failwell.actions.attempt import Attempt
 from failwell.actions.endings import Ending
 from failwell.actions.sending import now, sending_as
 from failwell.actions.site import logger
+from failwell.actions.step_sender import Phase
 from failwell.journal.store import Change
 from failwell.model import canvas, causes, marks, records
 from failwell.model.assemble import assemble

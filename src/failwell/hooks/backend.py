@@ -14,8 +14,9 @@ from celery.utils.serialization import ensure_serializable
 
 from failwell import compat
 from failwell.actions import chords, errbacks, results, running, settle
-from failwell.actions.attempt import Attempt, Phase
+from failwell.actions.attempt import Attempt
 from failwell.actions.site import Site
+from failwell.actions.step_sender import Phase
 from failwell.errors import TaskFailed
 from failwell.hooks import eager
 from failwell.hooks.mixing import mix_into

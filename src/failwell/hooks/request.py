@@ -10,11 +10,12 @@ from celery.worker import state as worker_state
 
 from failwell import compat
 from failwell.actions import alerts, arrival, endings, reap, results, running, settle
-from failwell.actions.attempt import Attempt, Phase
+from failwell.actions.attempt import Attempt
 from failwell.actions.endings import Ending
 from failwell.actions.running import Halt
 from failwell.actions.sending import sending_as
 from failwell.actions.site import Site, logger
+from failwell.actions.step_sender import Phase
 from failwell.hooks.databases import fresh_connections
 from failwell.journal.store import CRASHED, RELEASED
 from failwell.model import canvas, marks

@@ -10,10 +10,11 @@ from celery.exceptions import Ignore, ImproperlyConfigured, Reject, Retry
 
 from failwell import compat
 from failwell.actions import chords, endings, running, saving, settle
-from failwell.actions.attempt import Attempt, Phase
+from failwell.actions.attempt import Attempt
 from failwell.actions.running import Halt
 from failwell.actions.sending import current
 from failwell.actions.site import Site, logger
+from failwell.actions.step_sender import Phase
 from failwell.errors import Stop, Stopped
 from failwell.hooks import backend, eager, request
 from failwell.hooks.mixing import mixed

@@ -1,0 +1,148 @@
+"""What the messages that a step publishes are: its next turn, its successors, or new runs."""
+
+import enum
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from celery.app.task import Context
+
+from failwell.actions.sending import Outgoing, Parent, first_row
+from failwell.actions.site import Site
+from failwell.journal.store import Verdict
+from failwell.model import canvas, marks
+from failwell.model import ticket as tickets
+from failwell.model.records import Row
+from failwell.model.ticket import Ticket, digest, fresh
+
+
+class Phase(enum.Enum):
+    """What a message that is published now means."""
+
+    BEFORE = "the task's body has not begun: a new run, as a rule"
+    BODY = "a new run, unless it carries this step's id, chain or callbacks"
+    RETRY = "this step's next turn"
+    HANDING_ON = "it takes over from this step"
+    ONWARD = "the body has returned: what follows this step"
+    AFTER = "hooks and errbacks: a new run"
+
+
+class StepSender(Parent):
+    def __init__(self, site: Site, request: dict[str, Any], ticket: Ticket, holder: str) -> None:
+        super().__init__(site, ticket, holder)
+        self.id, self.name = str(request["id"]), str(request["task"])
+        #: As it arrived. The task may change the live one.
+        self.request = request
+        self.scopes: list[marks.Scope] = marks.scopes(request)
+        self.row: Row = first_row(ticket, self.id, self.name, request, request)
+        #: The journal's answer to its claim; ``None`` if there has been none.
+        self.verdict: Verdict | None = None
+        self.phase = Phase.BEFORE
+        #: It is being ended by somebody other than the process that ran it.
+        self.outside = False
+        self.retried = False
+        self.handed_on = False
+        #: The task changed its chain or callbacks, so the journal's plan is out of date.
+        self.replan = False
+        #: The chord whose join is under way.
+        self.joining = ""
+        #: The ``allow_failure`` scope that its successors skip.
+        self.skip = ""
+
+    @cached_property
+    def context(self) -> Any:
+        """The live request once the task runs; until then one like it."""
+        hidden = (tickets.HEADER, marks.ALLOW, marks.ON_END)
+        request = {name: value for name, value in self.request.items() if name not in hidden}
+        return Context(request, called_directly=False)
+
+    @contextmanager
+    def during(self, phase: Phase) -> Iterator[None]:
+        before, self.phase = self.phase, phase
+        try:
+            yield
+        finally:
+            if self.phase is phase:
+                self.phase = before
+
+    @contextmanager
+    def handing_on(self) -> Iterator[None]:
+        in_body = self.phase in (Phase.BEFORE, Phase.BODY)
+        with self.during(Phase.HANDING_ON if in_body else self.phase):
+            yield
+
+    @cached_property
+    def _own_ids(self) -> set[str]:
+        return {self.id, *canvas.following(self.id, self.request).ids}
+
+    def _takes_over(self, step_id: object, task: object, rest: dict[str, Any]) -> bool:
+        """Whether something that the body publishes goes on with this step's workflow."""
+        request = self.request
+        if step_id == self.id:
+            return True
+        if not (request.get("chain") or request.get("callbacks")):
+            return False
+        carried = canvas.following("", rest).ids
+        callbacks = [one.get("task") for one in canvas.listed(request.get("callbacks"))]
+        linked = [task, *(one.get("task") for one in canvas.listed(rest.get("callbacks")))]
+        shares_id = not self._own_ids.isdisjoint({step_id, *carried})
+        return shares_id or any(name in callbacks for name in linked)
+
+    def covers(self, canvas: Any, options: dict[str, Any]) -> bool:
+        if self.phase not in (Phase.BEFORE, Phase.BODY):
+            return self.phase is not Phase.AFTER
+        merged = {**canvas.options, **options}
+        if merged.get("chord") and merged.get("group_id") == self.request.get("group"):
+            return True
+        rest = {"chain": merged.get("chain"), "callbacks": merged.get("link")}
+        return self._takes_over(merged.get("task_id"), None, rest)
+
+    def ticket_for(self, message: Outgoing) -> Ticket:
+        own, phase = self.ticket, self.phase
+        sender = own.key + (":x" if self.outside else "")
+        if phase is Phase.AFTER:
+            return self.new_run()
+        if message.id == self.id and self.scopes and marks.ALLOW not in message.embed:
+            message.embed[marks.ALLOW] = self.request[marks.ALLOW]
+        if phase is Phase.RETRY and message.id == self.id:
+            if tickets.OWN_REPR in own.flags:
+                message.headers.update({k: self.request[k] for k in ("argsrepr", "kwargsrepr")})
+            # A plan that the journal has not confirmed goes along: the retry may overtake it.
+            flags = own.flags if self.verdict is None else own.flags.replace(tickets.PLAN, "")
+            if self.verdict is None and marks.ON_END in self.request:
+                message.embed[marks.ON_END] = self.request[marks.ON_END]
+            return own._replace(turn=own.turn + 1, nonce=fresh(4), sender=sender, flags=flags)
+        if self.joining:
+            join = digest(self.joining)
+            return self.child(message, join, "", sender=sender, skip=self.skip, join=join)
+        flags = tickets.PLAN
+        if phase is Phase.ONWARD:
+            flags = self._onward_flags(message)
+        elif phase is not Phase.HANDING_ON and not self._joins_my_chord(message):
+            if not self._takes_over(message.id, message.task, message.embed):
+                return self.new_run()
+        seed = (own.token, self.request.get("retries") or 0)
+        return self.child(message, seed, flags, sender=sender, skip=self.skip)
+
+    def _joins_my_chord(self, message: Outgoing) -> bool:
+        group = message.headers.get("group")
+        return bool(message.embed.get("chord") and group and group == self.request.get("group"))
+
+    def _onward_flags(self, message: Outgoing) -> str:
+        context = self.context
+        if not context.callbacks:
+            return tickets.PLAN if self.replan else ""
+        chained = canvas.following(self.id, {"chain": context.chain}).ids
+        return tickets.PLAN + ("" if message.id in chained else tickets.LINKED)
+
+    def sent(self, ticket: Ticket, message: Outgoing) -> None:
+        if ticket.run != self.ticket.run:
+            return
+        if ticket.token == self.ticket.token:
+            self.retried = True
+            self.row["next"] = {name: message.headers.get(name) for name in ("eta", "expires")}
+        elif self.phase is not Phase.ONWARD and not self.joining:
+            sibling = self.phase is not Phase.HANDING_ON and self._joins_my_chord(message)
+            self.handed_on = self.handed_on or message.id == self.id or not sibling
+        super().sent(ticket, message)
