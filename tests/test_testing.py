@@ -207,6 +207,15 @@ def test_a_group_inside_a_chords_header(shop, worker):
     assert chord(header, shop.echo.s()).delay().get() == [[2, 3], 4]
 
 
+def test_a_resume_that_completes_a_chord_runs_nothing_yet(shop, worker):
+    result = chord([shop.crash.s().set(task_id="bad")], shop.echo.s()).delay()
+    worker.drain()
+    shop.echo.delay("queued")
+    resumed = failwell.resume(result, done={"bad": 1})
+    assert shop.seen == []
+    assert resumed.get() == [1]
+
+
 def test_cancel_and_on_end(shop, worker):
     workflow = shop.add.s(1) | shop.add.s(1).set(countdown=60) | shop.add.s(1)
     result = failwell.on_end(workflow, shop.echo.s()).delay()

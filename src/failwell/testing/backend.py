@@ -10,7 +10,7 @@ from celery.app.task import Context
 from celery.backends.base import KeyValueStoreBackend
 from celery.exceptions import TimeoutError as ResultTimeout
 
-from failwell.actions import results
+from failwell.actions import chords, results
 
 
 class MemoryBackend(KeyValueStoreBackend):
@@ -53,8 +53,9 @@ class MemoryBackend(KeyValueStoreBackend):
             self._groups[key] = super().restore_group(group_id, cache=False)
         return self._groups[key]
 
-    def set_chord_size(self, group_id: str, chord_size: int) -> None:
-        self._sizes[group_id] = chord_size
+    def save_group(self, group_id: str, result: Any) -> Any:
+        self._sizes[group_id] = len(list(chords.leaf_ids(result)))
+        return super().save_group(group_id, result)
 
     def add_to_chord(self, group_id: str, result: Any) -> None:
         if not self._like_redis:
@@ -62,7 +63,6 @@ class MemoryBackend(KeyValueStoreBackend):
         header = self.restore_group(group_id)
         header.add(result)
         self.save_group(group_id, header)
-        self._sizes[group_id] += 1
 
     def on_chord_part_return(self, request: Any, state: str, result: Any, **options: Any) -> Any:
         # Redis joins the values that members report, so there a member may ignore its result.

@@ -62,9 +62,11 @@ class Node:
         return self.agenda.now().astimezone(self.app.timezone)
 
     def _work_for_result(self, has_come: Callable[[], bool]) -> None:
+        if chords.joining.get():
+            return  # A chord collects results that are there already.
         if not self.agenda.busy:
             self.agenda.run()
-        elif not chords.joining.get():
+        else:
             # A task waits for another, which a real worker would run in a second process.
             with sending_as(None):
                 while not has_come() and self.agenda.run_next():
