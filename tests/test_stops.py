@@ -1,7 +1,7 @@
 """Clean stops, on every pool."""
 
 import pytest
-from celery import chord, group
+from celery import group
 
 import failwell
 from lab import Lab
@@ -54,9 +54,10 @@ def test_a_stop_costs_one_line_and_ends_the_chain(lab, task, fault, level, reaso
 
 def test_a_stop_in_a_group_or_chord_logs_no_traceback(lab):
     tracebacks = lab.main.log().count("Traceback")
-    for join in (group, lambda header: chord(header, case.step("b"))):
+    for joined in (False, True):
         case = lab.case()
-        result = join([case.step("s"), case.step("X", "stop")]).on_error(case.errback()).delay()
+        members = group(case.step("s"), case.step("X", "stop"))
+        result = (members | case.step("b") if joined else members).on_error(case.errback()).delay()
         with pytest.raises(failwell.Stopped):
             result.get(timeout=30)
         assert settled(lab, result).state == "stopped"

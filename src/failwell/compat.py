@@ -9,6 +9,7 @@ from typing import Any
 import celery
 from billiard import common as billiard_common
 from celery import _state, canvas
+from celery.app import trace
 from celery.app.trace import trace_ok_t
 from celery.backends.base import Backend, DisabledBackend
 from celery.local import Proxy
@@ -96,8 +97,9 @@ def pool_told_us_to_exit() -> bool:
     return bool(billiard_common._should_have_exited[0])
 
 
-def context_of(request: Any) -> Any:
-    return request._context
+def wrap_exception_info(wrap: Callable[[Any], Any]) -> None:
+    """The tracer makes one twice for each ``Ignore``, which costs more than a whole task."""
+    trace.ExceptionInfo = wrap(trace.ExceptionInfo)
 
 
 def payload_of(request: Any) -> Any:
@@ -128,9 +130,9 @@ def argument_check(task: Any) -> Callable[..., Any] | None:
     return getattr(task, "__header__", None)
 
 
-def call_errbacks(backend: Any, request: Any, error: BaseException, trace: str | None) -> None:
+def call_errbacks(backend: Any, request: Any, error: BaseException, text: str | None) -> None:
     """Celery's own way, whatever we have mixed into the backend."""
-    plain_type(backend)._call_task_errbacks(backend, request, error, trace)
+    plain_type(backend)._call_task_errbacks(backend, request, error, text)
 
 
 # Backends
@@ -184,10 +186,10 @@ def is_stock_redis(backend: Any) -> bool:
 
 
 def redis_result(
-    backend: Any, task_id: str, result: Any, state: str, trace: Any, request: Any
+    backend: Any, task_id: str, result: Any, state: str, text: Any, request: Any
 ) -> tuple[bytes, int]:
     """What Celery would store under a task's key, and for how many seconds; 0 for ever."""
-    meta = backend._get_result_meta(result=result, state=state, traceback=trace, request=request)
+    meta = backend._get_result_meta(result=result, state=state, traceback=text, request=request)
     value = backend.encode(meta | {"task_id": bytes_to_str(task_id)})
     expires = backend.expires
     if state == "FAILURE":

@@ -112,7 +112,7 @@ def _too_many_crashes(attempt: Attempt) -> int:
 
 def _scope_to_skip(attempt: Attempt) -> Scope | None:
     ticket, journal = attempt.ticket, attempt.site.journal
-    entered = [scope for scope in attempt.scopes if not scope.first]
+    entered: list[Scope] = [scope for scope in attempt.scopes if not scope.first]
     record = None
     if entered and ticket.join and journal:
         record = journal.ask(lambda store: store.load(ticket.run))

@@ -52,6 +52,7 @@ class RegistryHooks:
 @cache
 def _once_in_this_process() -> None:
     publishing.watch_canvases()
+    compat.wrap_exception_info(task.sparing_halts)
     # A stop costs one log line, so these drop what Celery would add to it.
     logging.getLogger("celery.app.trace").addFilter(_is_not_a_halt)
     for name in compat.CHORD_LOGGERS:

@@ -1,6 +1,8 @@
 """The mixin that every task of an installed app gets."""
 
+import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
@@ -291,7 +293,24 @@ def _escaped(attempt: Attempt, error: BaseException) -> Any:
 
 def _halted(halt: Halt) -> Any:
     """What the tracer returns after ``Ignore``."""
+    return compat.trace_ok_t(_info_of(halt.args[0]), halt, 0.0, None)
+
+
+@cache
+def _info_of(event: Any) -> Any:
+    """Nobody reads a halt's traceback, so one serves for all."""
     try:
-        raise halt
-    except Halt:
-        return compat.trace_ok_t(ExceptionInfo(internal=True), halt, 0.0, None)
+        raise Halt(event) from None
+    except Halt as halt:
+        halt.__context__ = None
+        return ExceptionInfo(internal=True)
+
+
+def sparing_halts(make: Callable[..., Any]) -> Callable[..., Any]:
+    def exception_info(*args: Any, **kwargs: Any) -> Any:
+        error = sys.exc_info()[1]
+        if type(error) is Halt and not args and "exc_info" not in kwargs:
+            return _info_of(error.args[0])
+        return make(*args, **kwargs)
+
+    return exception_info
