@@ -146,6 +146,16 @@ def test_a_worker_that_dies_after_passing_its_result_on_loses_nothing(lab):
     assert (lab.ended(result).state, case.events("errback")) == ("succeeded", [])
 
 
+def test_a_worker_that_dies_after_replacing_its_step_loses_nothing(lab):
+    with lab.worker(pool="solo", settings={"lab_die": "before closing"}, **VICTIM):
+        case = lab.case()
+        by = case.step("a") | case.task("step", name="b")
+        first = case.task("replace", name="r", by=by).set(queue="victim")
+        result = (first | case.step("c")).on_error(case.errback()).delay()
+        assert result.get(timeout=30) == "c(b(a()))"
+    assert (lab.ended(result).counts, case.events("errback")) == ({"succeeded": 3}, [])
+
+
 def test_a_chord_survives_the_death_of_the_process_that_polls_it(servers):
     with Lab(*servers("sqlite")) as lab:
         case = lab.case()

@@ -19,7 +19,7 @@ from failwell.model import records
 from failwell.model import ticket as tickets
 from failwell.model.canvas import UNLOCK
 from failwell.model.message import Message, unpack_value
-from failwell.model.records import Record, dump
+from failwell.model.records import Record, Row, dump
 from failwell.model.redact import one_line
 from failwell.model.ticket import Ticket
 
@@ -53,6 +53,10 @@ def had_succeeded(attempt: Attempt, record: Record | None) -> bool:
     """Closes the step as succeeded if its process died only after the work was passed on."""
     if "redo" in attempt.row or record is None:
         return False
+    if _replacement_started(attempt, record):
+        attempt.care = records.SWEEP
+        attempt.close("replaced")
+        return True
     backend, own = attempt.backend, attempt.ticket
     meta = results.meta_of(backend, attempt.id)
     start = record.row(own.token).get("start", 0) if own.token in record.tokens else 0
@@ -72,15 +76,29 @@ def had_succeeded(attempt: Attempt, record: Record | None) -> bool:
     return True
 
 
+def _started_children(attempt: Attempt, record: Record) -> dict[str, Row]:
+    """Rows that the children wrote themselves, since the attempt never closed."""
+    rows = record.each(records.ROW).items()
+    key = attempt.ticket.key
+    return {name.partition(":")[0]: row for name, row in rows if row.get("sender") == key}
+
+
 def _successor_started(attempt: Attempt, record: Record) -> bool:
     chain = attempt.context.chain
     if not chain or chain[-1].get("subtask_type") or attempt.context.callbacks:
         return False
     successor = (chain[-1].get("options") or {}).get("task_id")
-    return any(
-        row.get("id") == successor and row.get("sender") == attempt.ticket.key
-        for row in record.each(records.ROW).values()
-    )
+    return any(row.get("id") == successor for row in _started_children(attempt, record).values())
+
+
+def _replacement_started(attempt: Attempt, record: Record) -> bool:
+    """Only one that was a single message: of a group, some members may never have been sent."""
+    for token, row in _started_children(attempt, record).items():
+        planned = [node[0] for node in record.get(records.PLAN + token).get("nodes", ())]
+        deeper = row.get("depth", 0) > attempt.row.get("depth", 0)
+        if deeper and attempt.id in (row.get("id"), *planned):
+            return True
+    return False
 
 
 def interrupt(attempt: Attempt, ending: Ending) -> bool:

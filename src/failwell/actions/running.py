@@ -116,7 +116,7 @@ def _scope_to_skip(attempt: Attempt) -> Scope | None:
     record = None
     if entered and ticket.join and journal:
         record = journal.ask(lambda store: store.load(ticket.run))
-    for scope in reversed(entered):
+    for scope in entered[::-1]:
         tripped = record and f"{records.TRIPPED}{ticket.join}:{scope.id}" in record.fields
         if tripped or scope.id == ticket.skip:
             return scope
