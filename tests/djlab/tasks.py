@@ -1,9 +1,9 @@
 """Loops that write a row for each item, with the transaction in each place that it can be."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 from celery import group, shared_task
-from django.db import transaction
+from django.db import IntegrityError, transaction
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
@@ -38,9 +38,15 @@ def write_notes(*, case, folder, around, fault):
                     Note.objects.create(case=case, text=None)
                 if (key, fault) == ("b", "set_rollback"):
                     transaction.set_rollback(True)
+                if (key, fault) == ("b", "stop"):
+                    raise failwell.Stop("b is not wanted")
+                if fault == "after" and around == "body":
+                    # A savepoint that the item gets over is not the item's transaction.
+                    with suppress(IntegrityError), transaction.atomic():
+                        Note.objects.create(case=case, text=None)
         if fault == "after":
             raise ValueError("it broke after the loop")
-    if fault == "set_rollback":
+    if fault in ("set_rollback", "stop"):
         raise ValueError("it broke after the transaction")
 
 
