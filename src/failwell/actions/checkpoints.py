@@ -1,7 +1,6 @@
 """Remembers which loop items are done, so that a later attempt passes over them."""
 
 import json
-import sys
 import threading
 import time
 from collections import Counter, defaultdict, deque
@@ -89,22 +88,3 @@ class Checkpoints:
 
 def _read(run: str, names: list[str], store: Any) -> dict[str, bytes]:
     return dict(store.blobs(run, names))
-
-
-def django_connections() -> list[Any]:
-    """This thread's database connections, if the task runs under Django."""
-    db = sys.modules.get("django.db")
-    if db is None or not sys.modules["django.conf"].settings.configured:
-        return []
-    return list(db.connections.all())
-
-
-def after_commit(connections: list[Any], record: Any) -> None:
-    """Calls ``record`` once every open transaction has committed; never if one is rolled back."""
-    for index, connection in enumerate(connections):
-        blocks = connection.atomic_blocks if connection.in_atomic_block else ()
-        # The transaction around a Django test never commits, and stands for no transaction.
-        if any(not getattr(block, "_from_testcase", False) for block in blocks):
-            connection.on_commit(partial(after_commit, connections[index + 1 :], record))
-            return
-    record()

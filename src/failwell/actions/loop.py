@@ -16,9 +16,10 @@ from celery import current_app
 from failwell import compat
 from failwell.actions import alerts, running, saving
 from failwell.actions.attempt import Attempt
-from failwell.actions.checkpoints import Checkpoints, Key, after_commit, django_connections
+from failwell.actions.checkpoints import Checkpoints, Key
 from failwell.actions.site import Site, logger
 from failwell.actions.tally import Tally
+from failwell.actions.transactions import after_commit, django_connections, rollbacks, rolled_back
 from failwell.errors import TooManyFailures
 from failwell.model import causes
 from failwell.model.exceptions import message_of
@@ -113,6 +114,7 @@ class Loop(Generic[T]):
         self._name = ""
         self._checkpoints: Checkpoints | None = None
         self._connections: list[Any] = []
+        self._rollbacks: list[dict[int, int]] = []
         self._outer: Loop[Any] | None = None
         self._item: Item[T] | None = None
         #: An item failed in a loop inside the current item, which so is not done.
@@ -146,6 +148,8 @@ class Loop(Generic[T]):
                     self.passed_over += 1
                     self._in_a_row = 0
                     continue
+                if self._connections:
+                    self._rollbacks = [dict(rollbacks(one)) for one in self._connections]
                 item = self._item = Item(self, value, key, position)
                 yield item
                 if not item._entered:
@@ -209,12 +213,12 @@ class Loop(Generic[T]):
         else:
             return False
         if self._checkpoints and not inner_failed and item._key is not None:
-            if self._connections and any(one.in_atomic_block for one in self._connections):
+            if not self._connections:
+                self._checkpoints.add(self._name, item._key)
+            elif not rolled_back(self._connections, self._rollbacks):
                 after_commit(
                     self._connections, partial(self._checkpoints.add, self._name, item._key)
                 )
-            else:
-                self._checkpoints.add(self._name, item._key)
         return True
 
     def _redactor(self) -> Redactor:
