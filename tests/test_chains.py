@@ -127,13 +127,13 @@ def test_a_failure_outranks_a_stop(lab, first):
     assert [call["cause"] for call in case.events("errback")] == ["Boom"]
 
 
-def test_a_chord_with_a_group_for_a_body_calls_its_errback_once_and_resumes(lab):
+def test_a_chord_with_a_group_for_a_body_calls_its_errback_for_each_task_and_resumes(lab):
     case = lab.case()
     workflow = chord([case.step("s"), case.step("X", "exception")], group(case.steps("bc")))
     result = workflow.on_error(case.errback()).delay()
     lab.ended(result)
     assert (case.result("b").state, case.result("c").state) == ("FAILURE", "FAILURE")
-    assert len(case.events("errback")) == 1
+    assert [call["id"] for call in case.events("errback")] == [case.id("b"), case.id("c")]
     case.mend()
     assert lab.resume(result).get(timeout=30) == ["b([s(), X()])", "c([s(), X()])"]
 

@@ -35,11 +35,13 @@ def call(site: Site, backend: Any, request: Any, error: BaseException, trace: st
 
 
 def call_for_body(site: Site, backend: Any, body: Sig, error: BaseException) -> None:
-    """A chord cannot start its body. The request names the body's first step."""
-    leaves = canvas.body_of("", body).leaves
-    request = Context({**body, "delivery_info": {}, "headers": {}})
-    request.id, request.errbacks = leaves[0].id if leaves else None, canvas.errbacks_of(body)
-    call(site, backend, request, error, None)
+    """A chord cannot start its body. As Celery documents, each task of a group has its own call."""
+    for part in canvas.members(body) if body.get("subtask_type") == "group" else [body]:
+        leaves = canvas.body_of("", part).leaves
+        request = Context({**part, "delivery_info": {}, "headers": {}})
+        request.id = leaves[0].id if leaves else None
+        request.errbacks = canvas.errbacks_of(part, around=body)
+        call(site, backend, request, error, None)
 
 
 def _is_bound_handler(site: Site, errback: Sig) -> bool:

@@ -215,11 +215,11 @@ def errback_key(errback: Sig) -> str:
     return repr((errback.get("task"), list(errback.get("args") or ()), errback.get("kwargs") or {}))
 
 
-def errbacks_of(body: Sig) -> list[Sig]:
-    """A chord body's errbacks, each once."""
+def errbacks_of(body: Sig, around: Sig | None = None) -> list[Sig]:
+    """A chord body's errbacks, each once; with those of the group ``around`` it."""
     found = {
         errback_key(errback): errback
-        for signature in openers(body)
+        for signature in (*openers(body), around or body)
         for errback in listed((signature.get("options") or {}).get("link_error"))
     }
     return list(found.values())
