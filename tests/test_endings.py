@@ -263,3 +263,12 @@ def test_a_chord_whose_count_is_lost_is_no_false_success(lab):
         result.get(timeout=30)
     assert case.states(lab.ended(result)) == {"a": "succeeded", "b": "failed"}
     assert len(case.wait("errback")) == 1
+
+
+def test_a_step_whose_process_dies_before_the_worker_sees_it_start_runs_once(servers):
+    with Lab(*servers("redis")) as lab:
+        lab.worker(settings={"lab_unseen_start": True})
+        case = lab.case()
+        result = case.step("X", "kill_child").on_error(case.errback()).delay()
+        assert lab.ended(result).cause.state == "lost"
+        assert (case.names("start"), len(case.events("errback"))) == (["X"], 1)

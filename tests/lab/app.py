@@ -3,9 +3,11 @@
 import json
 import os
 
-from lab.deaths import die_at
+from lab.deaths import die_at, miss_the_first_start
 from lab.tasks import build
 
 app = build(**json.loads(os.environ["LAB"]))
 if moment := app.conf.get("lab_die"):
     die_at(moment)
+if app.conf.get("lab_unseen_start"):
+    miss_the_first_start()

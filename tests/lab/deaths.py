@@ -3,6 +3,7 @@
 import os
 import signal
 
+from billiard.pool import ApplyResult
 from celery.canvas import Signature
 from celery.result import ResultSet
 
@@ -31,3 +32,13 @@ def die_at(moment):
         os.kill(os.getpid(), signal.SIGKILL)
 
     setattr(owner, name, deadly)
+
+
+def miss_the_first_start():
+    """As when the worker learns of a process's death before it has read that process's word."""
+    real = ApplyResult._ack
+
+    def missed(*args, **kwargs):
+        ApplyResult._ack = real
+
+    ApplyResult._ack = missed

@@ -25,7 +25,7 @@ DEFAULTS = {
 
 class Lab(ExitStack):
     #: In seconds: how long to wait for a run.
-    patience = int(__import__("os").environ.get("P", 90))
+    patience = 90
 
     def __init__(self, broker, backend=None, **settings):
         super().__init__()

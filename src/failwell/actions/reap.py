@@ -121,6 +121,23 @@ def interrupt(attempt: Attempt, ending: Ending) -> bool:
     return settle.settle(attempt, ending)
 
 
+def end_if_put_back(attempt: Attempt) -> None:
+    """For a refused claim in a pool process.
+
+    If a process dies before the worker has seen it start, the pool gives its job to another.
+    """
+    journal, (run, name, turn, *_) = attempt.journal, attempt.ticket
+    record = journal.ask(lambda store: store.load(run)) if journal else None
+    token = record.tokens.get(name) if record else None
+    if record is None or token is None or token.turn != turn or token.status not in records.BUSY:
+        return
+    if token.holder.split(".")[:2] == attempt.holder.split(".")[:2]:
+        saved = attempt.site.store.blobs(run, [records.MESSAGE + name]).get(records.MESSAGE + name)
+        dead = revive(attempt.site, record, name, saved)
+        if not had_succeeded(dead, record) and dead.take_over(attempt.holder, token.holder):
+            _declare_lost(dead, 0)
+
+
 def reap(site: Site, store: Store, record: Record, stranded: Stranded) -> None:
     """Ends one step whose holder's lease has run out."""
     name, holder = stranded.token, stranded.holder

@@ -1,49 +1,45 @@
-"""Lets a pool process tell the main process that the journal has its step.
+"""Holds back a message's early acknowledgement until the journal has its step.
 
-The main process acknowledges the message, and must not until then. Waiting for a word on a pipe
-costs far less than making the same claim twice.
+On prefork, the pool process claims the step while the main process acknowledges it. The pool
+process says that it has through shared memory. Neither waits for the other, which would cost more
+than the claim itself.
 """
 
-import os
-import selectors
-import struct
-import time
-from contextlib import suppress
+import mmap
+from collections import deque
+from typing import Any
 
 #: In seconds. After that the main process makes the claim itself.
-PATIENCE = 0.05
-
-_NUMBER = struct.Struct("q")
+PATIENCE = 0.02
+SLOTS = 4096
 
 
 class Handshake:
     """Made before the pool forks."""
 
-    def __init__(self) -> None:
-        self._read, self._write = os.pipe()
-        os.set_blocking(self._read, False)
-        os.set_blocking(self._write, False)
-        # Not epoll, whose registration the pool's processes would share.
-        self._selector = selectors.PollSelector()
-        self._selector.register(self._read, selectors.EVENT_READ)
-        self._given: set[int] = set()
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._claimed = memoryview(mmap.mmap(-1, 8 * SLOTS)).cast("q")
+        self._held: deque[Any] = deque()
 
     def give(self, holder: str) -> None:
-        with suppress(OSError):
-            os.write(self._write, _NUMBER.pack(_delivery(holder)))
+        number = _delivery(holder)
+        self._claimed[number % SLOTS] = number + 1
 
-    def take(self, holder: str) -> bool:
-        number, deadline = _delivery(holder), time.monotonic() + PATIENCE
-        while number not in self._given:
-            if not self._selector.select(max(0, deadline - time.monotonic())):
-                return False
-            if len(self._given) > 10_000:
-                self._given.clear()  # words that came too late
-            words = os.read(self._read, 512 * _NUMBER.size)
-            self._given.update(word for (word,) in _NUMBER.iter_unpack(words))
-        self._given.remove(number)
-        return True
+    def given(self, holder: str) -> bool:
+        number = _delivery(holder)
+        return self._claimed[number % SLOTS] == number + 1
+
+    def hold(self, request: Any) -> None:
+        """Most requests end, and let go by themselves, before the timer comes round."""
+        self._held.append(request)
+        if len(self._held) == 1:
+            self._worker.timer.call_after(PATIENCE, self._let_go)
+
+    def _let_go(self) -> None:
+        while self._held:
+            self._held.popleft().failwell_let_go()
 
 
 def _delivery(holder: str) -> int:
-    return int(holder.partition(".")[2])
+    return int(holder.split(".")[1])

@@ -21,8 +21,10 @@ _MARKS = (marks.ON_END, marks.ALLOW)
 
 
 def with_tickets(site: Site, send: Callable[..., Any]) -> Callable[..., Any]:
+    default_serializer = site.app.conf.task_serializer
+
     def send_task_message(producer: Any, name: str, message: Any, **options: Any) -> Any:
-        if (options.get("serializer") or site.app.conf.task_serializer) == "msgpack":
+        if (options.get("serializer") or default_serializer) == "msgpack":
             message = message._replace(body=_as_plain_dicts(message.body))
         headers, _, body, _ = message
         # Protocol 1 has it all in the body.

@@ -5,6 +5,7 @@ from queue import Empty
 from typing import Any
 
 from celery import states
+from celery.result import AsyncResult
 from redis.exceptions import RedisError, ResponseError
 
 from failwell import compat
@@ -29,6 +30,20 @@ class RedisHooks(BackendHooks):
         """``None`` for a subclass that stores in its own way."""
         backend: Any = self
         return Link(backend.client.connection_pool) if compat.is_stock_redis(self) else None
+
+    @cached_property
+    def _chord_part_return_script(self) -> Any:
+        """Celery 5.7's own script for a chord's member, sent without the client's overhead."""
+        plain = super()._chord_part_return_script  # type: ignore[misc]
+        script = Script(plain.script)
+
+        def run(keys: list[bytes], args: list[Any], client: Any) -> Any:
+            if Attempt.current() and (link := self._failwell_link):
+                values = [arg if isinstance(arg, bytes) else str(arg).encode() for arg in args]
+                return link.run(script, *keys, *values, keys=len(keys))
+            return plain(keys=keys, args=args, client=client)
+
+        return run
 
     def _store_result(
         self,
@@ -56,6 +71,14 @@ class RedisHooks(BackendHooks):
                 return result
         store = super()._store_result  # type: ignore[misc]
         return store(task_id, result, state, traceback, request=request, **more)
+
+    def _add_pending_result(self, task_id: str, result: Any, weak: bool = False) -> None:
+        """Celery 5.6 tells only the first result object of an id, and a resume makes a second."""
+        for waiting in self._pending_results:  # type: ignore[attr-defined]
+            first = waiting.get(task_id)
+            if isinstance(first, AsyncResult) and first is not result and not first._cache:
+                first.on_ready.then(lambda done: result._maybe_set_cache(done._cache))
+        super()._add_pending_result(task_id, result, weak)  # type: ignore[misc]
 
     def _maybe_resolve_from_buffer(self, result: Any) -> None:
         """A failure that was published earlier may since have been resumed."""

@@ -1,5 +1,6 @@
 """A message in the worker's main process: its arrival, and the endings that only it can see."""
 
+import os
 import time
 from typing import Any
 
@@ -31,6 +32,7 @@ def attempt_in_pool(site: Site, fields: dict[str, Any] | None) -> Attempt | None
         return None
     if isinstance(delivery, tuple):
         ticket, holder, content = delivery
+        holder = f"{holder}.{os.getpid()}" if site.handshake else holder
         delivery = Attempt(site, dict(fields), Ticket(*ticket), holder, content)
     if not isinstance(delivery, Attempt):
         return None
@@ -50,6 +52,8 @@ def claim_in_pool(attempt: Attempt) -> tuple[Attempt, bool]:
     if not granted and (ticket := arrival.own_run_for_copy(site, attempt.ticket, attempt.request)):
         attempt = Attempt(site, attempt.request, ticket, holder, attempt.content)
         granted = _claim(attempt)
+    if not granted and site.handshake:
+        reap.end_if_put_back(attempt)
     if site.handshake and not attempt.acks_late:
         site.handshake.give(holder)
     return attempt, granted
@@ -75,14 +79,27 @@ class RequestHooks:
     message: Any
     request_dict: dict[str, Any]
     time_start: float | None
+    worker_pid: int | None
     acknowledged: bool
     send_event: Any
 
     _failwell_attempt: Attempt | None = None
     _failwell_delivery: tuple[Any, str, Any]
     _failwell_requeued = False
+    _failwell_holding = False
     #: The journal knows that this worker has the message.
     failwell_noted = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Celery makes a subclass for each task, whose ``on_success`` calls no other."""
+        super().__init_subclass__(**options)
+        if on_success := vars(cls).get("on_success"):
+
+            def let_go_first(self: RequestHooks, *args: Any, **kwargs: Any) -> Any:
+                self.failwell_let_go()
+                return on_success(self, *args, **kwargs)
+
+            cls.on_success = let_go_first  # type: ignore[attr-defined]
 
     def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(message, *args, **kwargs)  # type: ignore[call-arg]
@@ -106,6 +123,8 @@ class RequestHooks:
 
     def _failwell_new_attempt(self) -> Attempt:
         ticket, holder, content = self._failwell_delivery
+        if self.worker_pid and self.failwell_site.handshake:
+            holder = f"{holder}.{self.worker_pid}"
         fields = self.request_dict | (compat.payload_of(self)[2] or {})
         return Attempt(self.failwell_site, fields, Ticket(*ticket), holder, content)
 
@@ -129,15 +148,29 @@ class RequestHooks:
     def on_accepted(self, *args: Any, **kwargs: Any) -> None:
         """The journal must have the message before the broker is told to forget it."""
         site = self.failwell_site
+        self._failwell_attempt = None
         if site.journal and not self.task.acks_late:
             if site.handshake is None:
                 attempt = self._failwell_new_attempt()
                 _claim(attempt)
                 if HEADER in self.request_dict:
                     self.request_dict[HEADER] = attempt
-            elif not site.handshake.take(self._failwell_delivery[1]):
-                _claim(self._failwell_new_attempt(), keep=False)
+            elif not site.handshake.given(self._failwell_delivery[1]):
+                self._failwell_holding = True
+                site.handshake.hold(self)
         super().on_accepted(*args, **kwargs)  # type: ignore[misc]
+
+    def acknowledge(self) -> None:
+        if not self._failwell_holding:
+            super().acknowledge()  # type: ignore[misc]
+
+    def failwell_let_go(self) -> None:
+        """Sends the acknowledgement that was held back."""
+        if self._failwell_holding:
+            if not self.failwell_site.handshake.given(self._failwell_delivery[1]):
+                _claim(self._failwell_new_attempt(), keep=False)
+            self._failwell_holding = False
+            self.acknowledge()
 
     def revoked(self) -> bool:
         expires = self.expires  # type: ignore[attr-defined]
@@ -176,6 +209,7 @@ class RequestHooks:
 
     def cancel(self, *args: Any, **kwargs: Any) -> None:
         """A cold shutdown, or a lost connection. The reaper sees to an acknowledged step."""
+        self.failwell_let_go()
         super().cancel(*args, **kwargs)  # type: ignore[misc]
         if self.time_start and self.task.acks_late and not self.acknowledged:
             self._failwell_main().close("requeued", RELEASED, keep_message=True)
@@ -199,6 +233,7 @@ class RequestHooks:
     def on_failure(
         self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
     ) -> Any:
+        self.failwell_let_go()
         error = exc_info.exception
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
         handle = super().on_failure  # type: ignore[misc]

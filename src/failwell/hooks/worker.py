@@ -37,7 +37,7 @@ class WorkerStep(bootsteps.StartStopStep):
         _check_settings(site)
         self.keeper = site.journal and Keeper(site, site.journal, worker)
         forks = issubclass(worker.pool_cls, PreforkPool) and billiard.get_start_method() == "fork"
-        site.handshake = Handshake() if forks and self.keeper else None
+        site.handshake = Handshake(worker) if forks and self.keeper else None
 
     def start(self, worker: Any) -> None:
         if self.keeper:
