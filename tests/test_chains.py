@@ -160,3 +160,28 @@ def test_a_task_sees_its_own_headers_and_not_ours(lab):
     case = lab.case()
     failwell.allow_failure(case.step("a")).apply_async(headers={"tenant": "acme"}).get(timeout=30)
     assert case.events("start")[0]["headers"] == {"tenant": "acme"}
+
+
+def test_a_result_is_stored_as_plain_celery_stores_it(servers):
+    """On Redis, failwell writes results itself."""
+    settings = {"result_extended": True, "result_expires": 500}
+    with Lab(*servers("redis"), **settings) as lab:
+        lab.worker(pool="solo", args=["-Q", "ours"], name="same@test")
+        lab.worker(pool="solo", args=["-Q", "plain"], name="same@test", install=False)
+        backend, stored = lab.app.backend, {}
+        for queue in ("ours", "plain"):
+            backend.store_result(f"{queue}-again", "older", "STARTED")
+            backend.store_result(f"{queue}-done", "older", "SUCCESS")
+            for use in ("done", "again", "new"):
+                result = lab.app.tasks["lab.add"].apply_async(
+                    (1, 2), task_id=f"{queue}-{use}", queue=queue
+                )
+            result.get(timeout=30)
+            for use in ("done", "again", "new"):
+                key = backend.get_key_for_task(f"{queue}-{use}")
+                meta = backend.decode(backend.client.get(key))
+                meta |= dict.fromkeys(("task_id", "date_done", "queue"))
+                stored[queue, use] = (meta, 400 < backend.client.ttl(key) <= 500)
+        for use, value in (("done", "older"), ("again", 3), ("new", 3)):
+            assert stored["ours", use] == stored["plain", use]
+            assert (stored["ours", use][0]["result"], stored["ours", use][1]) == (value, True)

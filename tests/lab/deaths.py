@@ -12,7 +12,7 @@ from failwell.actions.attempt import Attempt
 
 #: What to watch, and whether it gets to run first.
 MOMENTS = {
-    "before closing": (Attempt, "close", False),
+    "before closing": (Attempt, "_closing", False),
     "before finishing": (finish, "finish", False),
     "before sending": (finish, "send_handlers", False),
     "after sending": (Signature, "apply_async", True),

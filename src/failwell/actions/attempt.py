@@ -1,6 +1,8 @@
 """One attempt at one step, and its token in the journal: claim, commit, close."""
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,7 +14,7 @@ from failwell.actions.sending import current, now
 from failwell.actions.site import Site, logger
 from failwell.actions.step_sender import Phase, StepSender
 from failwell.actions.tally import Tally
-from failwell.journal.guarded import send
+from failwell.journal.guarded import Journal, send
 from failwell.journal.store import RETRIED, Claim, Close, Write, key
 from failwell.model import canvas, records
 from failwell.model import ticket as tickets
@@ -207,9 +209,23 @@ class Attempt(StepSender):
         """Records how the attempt ended, and finishes the run if nothing else is left of it."""
         self.over, self.phase = True, Phase.AFTER
         self.tally.wind_up()
-        journal, ticket, row = self.journal, self.ticket, self.row
-        if journal is None:
-            return
+        if self.journal:
+            self._send(self.journal, self._closing(state, status, keep_message))
+
+    def succeed_by(self, write: Callable[[Any, Close], bool | None]) -> bool:
+        """Closes as succeeded with a write that also stores the result. False if it did neither."""
+        self.tally.wind_up()
+        journal, close = self.journal, self._closing("succeeded", records.CLOSED, "cut" in self.row)
+        must_finish = journal.ask(lambda store: write(store, close)) if journal else None
+        if journal is None or must_finish is None:
+            return False
+        self.over, self.phase = True, Phase.AFTER
+        if must_finish:
+            self._finish(journal)
+        return True
+
+    def _closing(self, state: str, status: str, keep_message: bool) -> Close:
+        ticket, row = self.ticket, self.row
         row.update(state=state, end=now())
         if loops := self.tally.as_row():
             row["loops"] = loops
@@ -218,7 +234,8 @@ class Attempt(StepSender):
         troubled = state not in ("succeeded", "retried", "replaced", "handed", "requeued")
         if troubled or self.tally.failed or "cut" in row or "redo" in row:
             self.care = max(self.care, records.FINISH)
-        final = status in (records.CLOSED, records.RETURNABLE) and self.name != canvas.UNLOCK
+        final = status in (records.CLOSED, records.RETURNABLE)
+        counted = final and self.name != canvas.UNLOCK and state not in ("replaced", "handed")
         close = Close(
             ticket.run,
             ticket.token,
@@ -232,9 +249,7 @@ class Attempt(StepSender):
             status=status,
             children=self.children,
             keep_message=keep_message or self.retried or self.tally.resumable or "redo" in row,
-            count=key(f"{state} {self.name}")
-            if final and state not in ("replaced", "handed")
-            else "",
+            count=key(f"{state} {self.name}") if counted else "",
         )
         # If this is the run's last token, its chord should have sent the body.
         close.unsure = (
@@ -243,24 +258,31 @@ class Attempt(StepSender):
         if close.unsure and self.redelivered:
             # An earlier delivery may have sent it, and taken the body's token to its death.
             close.care = records.SWEEP
-        self._send(close)
+        return close
 
-    def _send(self, close: Close) -> None:
-        journal = self.journal
-        assert journal is not None
+    def _send(self, journal: Journal, close: Close) -> None:
         writes: list[Write] = [close]
-        body = self.request.get("chord")
         if self.verdict is None and self._claim:
             if not close.keep_message:
                 self._claim.blobs = {}
             writes.insert(0, self._claim)
-        try:
+        must_finish = None
+        with self._contained():
             must_finish = journal.ask(lambda store: send(store, writes))
-            if must_finish is None:
-                journal.keep(writes)
-            elif must_finish:
-                journal.ask(lambda store: finish.finish(self.site, store, close.run, None, body))
-        except Exception:
-            # The sweep has another go. The task's own outcome must not suffer.
-            logger.exception("Could not record the end of %s[%s]", self.name, self.id)
+        if must_finish is None:
             journal.keep(writes)
+        elif must_finish:
+            self._finish(journal)
+
+    def _finish(self, journal: Journal) -> None:
+        run, body = self.ticket.run, self.request.get("chord")
+        with self._contained():
+            journal.ask(lambda store: finish.finish(self.site, store, run, None, body))
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        """The upkeep has another go. The task's own outcome must not suffer."""
+        try:
+            yield
+        except Exception:
+            logger.exception("Could not record the end of %s[%s]", self.name, self.id)

@@ -115,7 +115,9 @@ def _others(site: Site, known: list[str] | None, patience: float) -> Iterator[Fi
             broker.ensure_connection(max_retries=0)
             reachable = "fanout" in broker.transport.implements.exchange_type
             reachable = reachable and site.app.conf.worker_enable_remote_control
-            replies = reachable and site.app.control.ping(timeout=patience, connection=broker)
+            replies = (
+                site.app.control.ping(timeout=patience, connection=broker) if reachable else []
+            )
         except Exception as error:  # Each transport has its own.
             message = f"The broker at {broker.as_uri()} is unreachable ({error})."
             yield Finding("problem", "broker", message, "Start it, or correct broker_url.")

@@ -39,7 +39,7 @@ def adopt(site: Site, backend: Any) -> Any:
     return backend
 
 
-def _attempt_of(task_id: str, request: Any) -> Attempt | None:
+def attempt_of(task_id: str, request: Any) -> Attempt | None:
     """A call with no real request, such as a revoke's broadcast, ends no attempt."""
     attempt = Attempt.current()
     if attempt and request and attempt.id == task_id and not getattr(request, "is_eager", False):
@@ -62,7 +62,7 @@ class BackendHooks:
     def mark_as_done(
         self, task_id: str, result: Any, request: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        attempt = _attempt_of(task_id, request)
+        attempt = attempt_of(task_id, request)
         if attempt:
             attempt.storing = True
         super().mark_as_done(task_id, result, request, *args, **kwargs)  # type: ignore[misc]
@@ -78,7 +78,7 @@ class BackendHooks:
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        if attempt := _attempt_of(task_id, request):
+        if attempt := attempt_of(task_id, request):
             if attempt.main_request:
                 attempt.main_request.failwell_failed(attempt, exc, traceback)
             else:
@@ -91,7 +91,7 @@ class BackendHooks:
     def mark_as_revoked(
         self, task_id: str, reason: str = "", request: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        attempt = _attempt_of(task_id, request)
+        attempt = attempt_of(task_id, request)
         if attempt and attempt.main_request:
             attempt.main_request.failwell_revoked(attempt, reason)
         elif request or results.meta_of(self, task_id)["status"] not in states.READY_STATES:

@@ -1,6 +1,7 @@
 """What the Redis result backend needs beyond the others."""
 
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from queue import Empty
 from typing import Any
 
@@ -11,7 +12,9 @@ from redis.exceptions import RedisError, ResponseError
 from failwell import compat
 from failwell.actions import results
 from failwell.actions.attempt import Attempt
-from failwell.hooks.backend import BackendHooks
+from failwell.actions.step_sender import Phase
+from failwell.hooks.backend import BackendHooks, attempt_of
+from failwell.journal.redis import RedisStore
 from failwell.journal.redis_link import Link, Script
 
 _STORE_IF_NEW = Script("""
@@ -44,6 +47,34 @@ class RedisHooks(BackendHooks):
             return plain(keys=keys, args=args, client=client)
 
         return run
+
+    def mark_as_done(
+        self,
+        task_id: str,
+        result: Any,
+        request: Any = None,
+        store_result: bool = True,
+        state: str = states.SUCCESS,
+    ) -> None:
+        """Where results and journal share a server, one write stores one and tells the other."""
+        attempt = attempt_of(task_id, request)
+        if attempt and store_result and state == states.SUCCESS and self._failwell_joins(attempt):
+            backend: Any = self
+            stored = backend.encode_result(result, state)
+            value, expires = compat.redis_result(self, task_id, stored, state, None, request)
+            write = {"key": backend.get_key_for_task(task_id), "value": value, "expires": expires}
+            with suppress(ValueError):  # A damaged record must not cost the result.
+                if attempt.succeed_by(partial(RedisStore.close_with_result, **write)):
+                    return
+        super().mark_as_done(task_id, result, request, store_result, state)
+
+    def _failwell_joins(self, attempt: Attempt) -> bool:
+        """Not for a chord's member, whose close must list the body that it may yet send."""
+        site, context = attempt.site, attempt.context
+        first_write = attempt.verdict and not attempt.ticket.turn and not attempt.task.track_started
+        shared = site.settings.backend is None and site.app.backend is self and self._failwell_link
+        plain = attempt.phase is Phase.ONWARD and not (context.chord or context.ignore_result)
+        return bool(first_write and shared and plain)
 
     def _store_result(
         self,

@@ -85,9 +85,10 @@ class RedisStore:
     def _query(self, op: str, **request: Any) -> Any:
         return json.loads(self._run("query", request | {"op": op}).decode(errors="replace"))
 
-    def _write(self, name: str, write: Write) -> Any:
+    def _write(self, name: str, write: Write, *result: bytes, **extra: int) -> Any:
         request = {field: value for field, value in vars(write).items() if value}
-        more = [request.pop("row", "").encode()]
+        request.update(extra)
+        more = [request.pop("row", "").encode(), *result]
         for blob, value in request.pop("blobs", {}).items():
             if value:
                 more += (blob.encode(), value)
@@ -104,6 +105,13 @@ class RedisStore:
 
     def close(self, close: Close) -> bool:
         return bool(self._write("close", close))
+
+    def close_with_result(
+        self, close: Close, key: bytes, value: bytes, expires: int
+    ) -> bool | None:
+        """Also stores Celery's result here. ``None``, and does neither, if there is one."""
+        reply = self._write("close", close, key, value, result=expires)
+        return None if reply < 0 else bool(reply)
 
     def load(self, run: str) -> Record | None:
         flat, blobs, now = self._query("load", run=run)

@@ -23,6 +23,12 @@ if closing == 'late' then
   save_run(false)
   return 0
 end
+-- Celery's result of the step, as ARGV[4] and [5]. One that is already there is Celery's to judge.
+if A.result and closing ~= 'repeat' then
+  local expiry = A.result > 0 and {'EX', A.result} or {}
+  if not redis.call('SET', ARGV[4], ARGV[5], 'NX', unpack(expiry)) then return -1 end
+  redis.call('PUBLISH', ARGV[4], ARGV[5])
+end
 if closing == 'new' then
   if status == 'retried' then
     set_token(A.token, packed, token, turn + 1, 'queued', '', '', '')
