@@ -1,5 +1,7 @@
 """What Celery documents about chains and errbacks still holds."""
 
+import uuid
+
 import pytest
 from celery import chord, group
 from celery.exceptions import ChordError
@@ -185,3 +187,41 @@ def test_a_result_is_stored_as_plain_celery_stores_it(servers):
         for use, value in (("done", "older"), ("again", 3), ("new", 3)):
             assert stored["ours", use] == stored["plain", use]
             assert (stored["ours", use][0]["result"], stored["ours", use][1]) == (value, True)
+
+
+def test_a_retry_from_on_failure_runs(lab):
+    case = lab.case()
+    case.step("X", "exception", retry_on_failure=True).delay()
+    assert case.wait("done")[0]["name"] == "X"
+
+
+@pytest.mark.parametrize(
+    ("fault", "state", "calls"), [("exception", "failed", 1), ("stop", "stopped", 0)]
+)
+def test_an_id_may_be_a_uuid_object(lab, fault, state, calls):
+    case, task_id = lab.case(), uuid.uuid4()
+    case.step("X", fault).on_error(case.errback()).apply_async(task_id=task_id)
+    assert (lab.ended(task_id).state, len(case.events("errback"))) == (state, calls)
+
+
+def test_a_delay_of_the_same_task_as_a_callback_is_a_run_of_its_own(lab):
+    case = lab.case()
+    result = case.task("spawn").apply_async(link=case.task("step", name="callback"))
+    assert lab.ended(result.get(timeout=30)).parent == lab.ended(result).id
+
+
+def test_chunks_take_on_end_and_allow_failure(lab):
+    case = lab.case()
+    chunks = failwell.allow_failure(lab.app.tasks["lab.div"].chunks([(1, 0), (2, 2)], 1), "none")
+    assert failwell.on_end(chunks, case.task("ended")).delay().get(timeout=30) == ["none", [1.0]]
+    assert case.wait("ended")[0]["summary"]["state"] == "partial"
+
+
+def test_a_backends_own_mark_as_failure_still_runs(servers):
+    broker, url = servers("redis")
+    with Lab(broker, f"lab.tasks:WatchedBackend+{url}") as lab:
+        lab.worker(pool="solo")
+        case = lab.case()
+        lab.ended((case.step("X", "exception") | group(case.steps("bc"))).delay())
+        assert lab.app.backend.client.get(f"marked {case.id('X')}") == b"1"
+        assert case.result("c").state == "FAILURE"

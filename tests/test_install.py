@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from celery import Celery
+from celery import Celery, Task
 from celery.exceptions import ImproperlyConfigured
 
 import failwell
@@ -93,3 +93,14 @@ def test_mistakes_are_named():
         failwell.allow_failure(task)
     with pytest.raises(ValueError, match="level"):
         failwell.Stop("why", level="loud")
+
+
+def test_a_registered_class_is_bound_to_its_app():
+    class Mine(Task):
+        name = "mine"
+
+    app = new_app()
+    failwell.install(app)
+    app.conf.task_annotations = {"mine": {"time_limit": 7}}
+    app.register_task(Mine())
+    assert (Mine().app, Mine.time_limit, app.tasks["mine"].time_limit) == (app, 7, 7)

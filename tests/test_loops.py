@@ -105,6 +105,7 @@ def test_a_killed_worker_repeats_only_the_item_in_hand(lab):
     ("task", "keys", "behave", "first", "again"),
     [
         ("nested", "ab", {"ba": "fail"}, ["aa", "ab", "ba", "bb"], ["ba"]),
+        ("in_plain_loop", "ab", {"bb": "fail"}, ["aa", "ab", "ba", "bb"], ["bb"]),
         ("twice", "ab", {"1a": "fail", "2b": "fail"}, ["1a", "1b", "2a", "2b"], ["1a", "2b"]),
         ("loop", "abab", {"b": "fail"}, list("abab"), list("bb")),
     ],

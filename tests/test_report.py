@@ -119,3 +119,17 @@ def test_a_successful_run_keeps_no_message(lab):
     case = lab.case()
     run = lab.ended(chord(case.steps("ab"), case.step("c")).delay())
     assert lab.app.failwell_site.store.load(run.id).blobs == set()
+
+
+@pytest.mark.parametrize("how", ["starmap", "signature", "too few", "long"])
+def test_secrets_stay_out_wherever_they_travel(lab, how):
+    login, add = lab.app.tasks["lab.login"], lab.app.tasks["lab.add"]
+    send = {
+        "starmap": lambda: login.starmap([("ada", "hunter2-secret")]).delay(),
+        "signature": lambda: add.delay(login.s("ada", "hunter2-secret"), 1),
+        "too few": lambda: lab.app.send_task("lab.login", ["hunter2-secret"]),
+        "long": lambda: login.apply_async(("ada", "hunter2-secret" * 200), kwargsrepr="{x}"),
+    }[how]
+    run = lab.ended(send())
+    assert run.state == "failed"
+    assert "hunter2" not in everything(run)

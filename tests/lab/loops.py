@@ -46,5 +46,11 @@ def add_tasks(task, diary):
             with item as key:
                 visit(self, case, "2" + key, behave)
 
-    for function in (loop, nested, twice):
+    def in_plain_loop(self, *, case, keys, behave):
+        for first in keys[1:] if diary.is_set(case, "mended") else keys:
+            for item in failwell.each(keys, checkpoint=True):
+                with item as second:
+                    visit(self, case, first + second, behave)
+
+    for function in (loop, nested, twice, in_plain_loop):
         task(function.__name__, function, bind=True)

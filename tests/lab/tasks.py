@@ -9,6 +9,7 @@ import sys
 import time
 
 from celery import Celery, Task, shared_task
+from celery.backends.redis import RedisBackend
 from celery.exceptions import Ignore, Reject
 from kombu.common import Broadcast
 
@@ -98,6 +99,12 @@ FAULTS = {
 }
 
 
+class WatchedBackend(RedisBackend):
+    def mark_as_failure(self, task_id, *args, **kwargs):
+        self.client.incr(f"marked {task_id}")
+        super().mark_as_failure(task_id, *args, **kwargs)
+
+
 def build(folder, settings, install=True, name="lab"):
     app = Celery(name, set_as_current=False)
     if install:
@@ -113,6 +120,9 @@ def add_tasks(app, diary):
     class Watched(Task):
         def on_failure(self, exc, task_id, args, kwargs, einfo):
             diary.write(kwargs.get("case"), "on_failure", name=type(exc).__name__)
+            if kwargs.get("retry_on_failure"):
+                diary.set(kwargs["case"], "mended")
+                self.retry(exc=exc, countdown=0, throw=False)
 
         def after_return(self, status, retval, task_id, args, kwargs, einfo):
             diary.write(kwargs.get("case"), "after_return", name=kwargs.get("name"), status=status)
@@ -210,7 +220,10 @@ def add_tasks(app, diary):
         diary.write(case, "ended", name=name, summary=summary)
 
     def login(user, password, options=None):
-        raise Boom(f"{user} could not log in with {password} and {options}")
+        text = f"{user} could not log in with {password} and {options}"
+        if options:
+            options.clear()
+        raise Boom(text)
 
     def spawn(*, case):
         return app.tasks["lab.step"].delay(case=case, name="child").id

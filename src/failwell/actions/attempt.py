@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -77,7 +77,11 @@ class Attempt(StepSender):
 
     @cached_property
     def redactor(self) -> Redactor:
-        return saving.redactor_for(self.site, self.task, self.request, self.ticket)
+        """From the message, since the task may have changed its arguments in place."""
+        request = self.request
+        with suppress(Exception):
+            request = request | self.message.request(self.site.accept)
+        return saving.redactor_for(self.site, self.task, request, self.ticket)
 
     @property
     def backend(self) -> Any:
@@ -91,6 +95,11 @@ class Attempt(StepSender):
     @property
     def acks_late(self) -> bool:
         return bool(self.task is not None and self.task.acks_late)
+
+    @property
+    def ended_here(self) -> bool:
+        """As in ``on_failure``. A retry from there is a new run, with the same ids."""
+        return self.over and self.row.get("state") != "late"
 
     @property
     def retries_if_lost(self) -> bool:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from failwell.actions.attempt import Attempt
+from failwell.actions.places import Key
 from failwell.journal.guarded import Journal
 from failwell.journal.store import Change
 from failwell.model import records
@@ -15,8 +16,6 @@ from failwell.model.ticket import digest, fresh
 
 #: In seconds: how long a finished item may go unrecorded.
 INTERVAL = 0.05
-
-Key = str | int
 
 
 class Checkpoints:

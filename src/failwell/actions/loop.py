@@ -1,13 +1,12 @@
 """``each``: a loop in which one bad item costs one item."""
 
-import linecache
 import logging
 import sys
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextvars import ContextVar
-from functools import lru_cache, partial
-from types import CodeType, FrameType, TracebackType
+from functools import partial
+from types import FrameType, TracebackType
 from typing import Any, Generic, TypeVar
 from uuid import UUID
 
@@ -16,7 +15,8 @@ from celery import current_app
 from failwell import compat
 from failwell.actions import alerts, running, saving
 from failwell.actions.attempt import Attempt
-from failwell.actions.checkpoints import Checkpoints, Key
+from failwell.actions.checkpoints import Checkpoints
+from failwell.actions.places import Key, place_of, plain_key
 from failwell.actions.site import Site, logger
 from failwell.actions.tally import Tally
 from failwell.actions.transactions import after_commit, django_connections, rollbacks, rolled_back
@@ -110,7 +110,7 @@ class Loop(Generic[T]):
             compat.unproxied(current_app) if self._task is None else self._task.app
         )
         self._tally = attempt.tally if attempt else Tally()
-        self._place = _place(caller) if checkpoint else ""
+        self._place = place_of(caller) if checkpoint else ""
         self._name = ""
         self._checkpoints: Checkpoints | None = None
         self._connections: list[Any] = []
@@ -185,7 +185,7 @@ class Loop(Generic[T]):
         key = value if self._key_of is None else self._key_of(value)
         if type(key) is int or type(key) is str:
             return key
-        plain = _plain_key(key, chosen=self._key_of is not None)
+        plain = plain_key(key, chosen=self._key_of is not None)
         if plain is None and self._checkpoint:
             raise TypeError(
                 f"each(checkpoint=True) cannot name an item by a {type(key).__name__}. Pass key=, "
@@ -294,43 +294,3 @@ class Loop(Generic[T]):
 def _size(items: object) -> int | None:
     """Not ``len`` of anything: that would make a queryset fetch its rows."""
     return len(items) if isinstance(items, list | tuple | range | set | frozenset | dict) else None
-
-
-def _plain_key(key: Any, chosen: bool) -> Key | None:
-    if isinstance(key, str | int) and not isinstance(key, bool):
-        return int(key) if isinstance(key, int) else str.__str__(key)
-    if isinstance(key, UUID):
-        return str(key)
-    if chosen and isinstance(key, tuple):
-        parts = [_plain_key(part, chosen) for part in key]
-        return None if None in parts else repr(tuple(parts))
-    if chosen and type(key).__module__ in ("datetime", "decimal", "pathlib"):
-        return str(key)
-    pk = getattr(key, "pk", None)
-    return None if pk is None else _plain_key(pk, True)
-
-
-def _place(frame: FrameType | None) -> str:
-    """Names a loop by its own line's text and the functions that led to it.
-
-    Line numbers would not survive the deploy that fixes the failure.
-    """
-    assert frame is not None
-    names = [_line(frame.f_code, frame.f_lineno)]
-    while frame and not str(frame.f_globals.get("__name__")).startswith(
-        ("failwell.hooks", "celery.")
-    ):
-        names.append(frame.f_code.co_name)
-        frame = frame.f_back
-    return digest(*names)
-
-
-@lru_cache(maxsize=1024)
-def _line(code: CodeType, number: int) -> str:
-    lines = [
-        "".join(linecache.getline(code.co_filename, n).split())
-        for n in range(code.co_firstlineno, number + 1)
-    ]
-    if not lines or not lines[-1]:
-        return str(number - code.co_firstlineno)
-    return f"{lines[-1]} {lines.count(lines[-1])}"

@@ -2,7 +2,7 @@
 
 import base64
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -15,57 +15,72 @@ from failwell.model import ticket as tickets
 from failwell.model.canvas import Node, Walk
 from failwell.model.message import Message, pack_value
 from failwell.model.records import Row, dump
-from failwell.model.redact import SUMMARY_LENGTH, Redactor, name_arguments, shorten
+from failwell.model.redact import SUMMARY_LENGTH, Parameters, Redactor, shorten
 from failwell.model.ticket import Ticket, digest
 
 Request = Mapping[str, Any]
 
 
 @lru_cache(maxsize=4096)
-def _parameters(task: Any) -> tuple[str, ...]:
+def _parameters(task: Any) -> Parameters:
     try:
         found = inspect.signature(task.run).parameters.values()
     except (AttributeError, TypeError, ValueError):
-        return ()
-    return tuple(
-        "*" * (one.kind is one.VAR_POSITIONAL) + one.name
-        for one in found
-        if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD, one.VAR_POSITIONAL)
-    )
+        return Parameters()
+    fixed = [one for one in found if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    rest = next((one.name for one in found if one.kind is one.VAR_POSITIONAL), None)
+    required = sum(one.default is one.empty for one in fixed)
+    return Parameters(tuple(one.name for one in fixed), rest, required)
 
 
-def _named(task: Any, request: Request) -> list[tuple[str, Any]]:
-    return name_arguments(_parameters(task), request.get("args") or (), request.get("kwargs") or {})
+def _named(site: Site, task: Any, args: Any, kwargs: Any) -> list[tuple[str, Any]]:
+    name = getattr(task, "name", None)
+    if name in ("celery.map", "celery.starmap") and "it" in kwargs:
+        inner = _parameters(site.task((kwargs.get("task") or {}).get("task", "")))
+        calls = [[item] if name == "celery.map" else item for item in kwargs["it"]]
+        kwargs = kwargs | {"it": [dict(inner.name(call, {})) for call in calls]}
+    return _parameters(task).name(args, kwargs)
 
 
-def _own_repr(ticket: Ticket | None, request: Request) -> str | None:
-    """The sender's ``argsrepr`` and ``kwargsrepr``, if it chose them."""
+def _own_reprs(request: Request, ticket: Ticket | None) -> Iterator[str | None]:
+    """For the args and then the kwargs, the text that the sender chose to show, if any."""
     flags = ticket.flags if ticket else ""
-    if tickets.OWN_REPR not in flags and tickets.FOREIGN not in flags:
-        return None
-    given = f"{request.get('argsrepr') or ''} {request.get('kwargsrepr') or ''}"
-    if tickets.OWN_REPR not in flags:
-        made = f"{saferepr(request.get('args') or ())} {saferepr(request.get('kwargs') or {})}"
-        # JSON turns tuples into lists, and Celery cuts long text short.
-        plain, seen = ("".join(filter(str.isalnum, text[:400]))[:100] for text in (made, given))
-        if plain == seen or not given.strip():
-            return None
-    return given
+    for name in ("args", "kwargs"):
+        given = str(request.get(name + "repr") or "")
+        may_be = tickets.OWN_REPR in flags or (given and tickets.FOREIGN in flags)
+        yield given if may_be and not _is_made_from(given, request.get(name) or ()) else None
+
+
+def _is_made_from(text: str, value: Any) -> bool:
+    """JSON turns tuples into lists, and Celery cuts long text short."""
+    made, seen = ("".join(filter(str.isalnum, one[:400])) for one in (saferepr(value, 1024), text))
+    return made[:100] == seen[:100]
 
 
 def redactor_for(site: Site, task: Any, request: Request, ticket: Ticket | None = None) -> Redactor:
     redactor = Redactor(site.settings.redact)
-    redactor.learn(dict(_named(task, request)), shown=_own_repr(ticket, request) or "")
+    redactor.learn(dict(_named(site, task, request.get("args") or (), request.get("kwargs") or {})))
+    for name, given in zip(("args", "kwargs"), _own_reprs(request, ticket), strict=True):
+        if given is not None:
+            redactor.learn(request.get(name), shown=given or " ")
     return redactor
 
 
 def arguments(site: Site, task: Any, request: Request, ticket: Ticket) -> str:
     if request["task"] == canvas.UNLOCK:
         return ""
-    if (given := _own_repr(ticket, request)) is not None:
-        text = redactor_for(site, task, request, ticket).scrub(given)
-        return shorten(text.removesuffix(" {}").removeprefix("() "), SUMMARY_LENGTH)
-    return Redactor(site.settings.redact).summary(_named(task, request))
+    args, kwargs = request.get("args") or (), request.get("kwargs") or {}
+    own_args, own_kwargs = _own_reprs(request, ticket)
+    named, redactor = _named(site, task, args, kwargs), Redactor(site.settings.redact)
+    if own_args is None and own_kwargs is None:
+        return redactor.summary(named)
+    redactor.learn({name: value for name, value in named if redactor.is_secret(name)})
+    first_keyword = len(named) - len(kwargs)
+    texts = (
+        redactor.summary(named[:first_keyword]) if own_args is None else own_args,
+        redactor.summary(named[first_keyword:]) if own_kwargs is None else own_kwargs,
+    )
+    return shorten(redactor.scrub(", ".join(filter(None, texts))), SUMMARY_LENGTH)
 
 
 def message_to_keep(site: Site, message: Message, request: Request) -> tuple[bytes, Row]:

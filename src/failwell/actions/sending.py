@@ -25,6 +25,8 @@ class Outgoing:
     headers: dict[str, Any]
     #: The chain, callbacks, errbacks and chord that it carries.
     embed: dict[str, Any]
+    #: Its task, args and kwargs.
+    call: dict[str, Any]
     #: Builds the message; given only if the broker may drop it when it expires.
     perishable: Callable[[], Message] | None = None
 

@@ -13,6 +13,7 @@ from failwell.actions.site import Site
 from failwell.journal.store import Verdict
 from failwell.model import canvas, marks
 from failwell.model import ticket as tickets
+from failwell.model.canvas import Sig
 from failwell.model.records import Row
 from failwell.model.ticket import Ticket, digest, fresh
 
@@ -76,18 +77,19 @@ class StepSender(Parent):
     def _own_ids(self) -> set[str]:
         return {self.id, *canvas.following(self.id, self.request).ids}
 
-    def _takes_over(self, step_id: object, task: object, rest: dict[str, Any]) -> bool:
+    def _takes_over(self, step_id: object, call: Sig, rest: dict[str, Any]) -> bool:
         """Whether something that the body publishes goes on with this step's workflow."""
         request = self.request
-        if step_id == self.id:
+        if str(step_id) == self.id:
             return True
         if not (request.get("chain") or request.get("callbacks")):
             return False
-        carried = canvas.following("", rest).ids
-        callbacks = [one.get("task") for one in canvas.listed(request.get("callbacks"))]
-        linked = [task, *(one.get("task") for one in canvas.listed(rest.get("callbacks")))]
-        shares_id = not self._own_ids.isdisjoint({step_id, *carried})
-        return shares_id or any(name in callbacks for name in linked)
+        if not self._own_ids.isdisjoint({str(step_id), *canvas.following("", rest).ids}):
+            return True
+        # A callback has no id until it is sent.
+        sent = [call, *canvas.listed(rest.get("callbacks"))]
+        own = canvas.listed(request.get("callbacks"))
+        return any(canvas.is_call_of(callback, one) for callback in own for one in sent)
 
     def covers(self, canvas: Any, options: dict[str, Any]) -> bool:
         if self.phase not in (Phase.BEFORE, Phase.BODY):
@@ -96,7 +98,7 @@ class StepSender(Parent):
         if merged.get("chord") and merged.get("group_id") == self.request.get("group"):
             return True
         rest = {"chain": merged.get("chain"), "callbacks": merged.get("link")}
-        return self._takes_over(merged.get("task_id"), None, rest)
+        return self._takes_over(merged.get("task_id"), {}, rest)
 
     def ticket_for(self, message: Outgoing) -> Ticket:
         own, phase = self.ticket, self.phase
@@ -120,7 +122,7 @@ class StepSender(Parent):
         if phase is Phase.ONWARD:
             flags = self._onward_flags(message)
         elif phase is not Phase.HANDING_ON and not self._joins_my_chord(message):
-            if not self._takes_over(message.id, message.task, message.embed):
+            if not self._takes_over(message.id, message.call, message.embed):
                 return self.new_run()
         seed = (own.token, self.request.get("retries") or 0)
         return self.child(message, seed, flags, sender=sender, skip=self.skip)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from celery import states
-from celery.backends.base import EXCEPTION_ABLE_CODECS
+from celery.backends.base import EXCEPTION_ABLE_CODECS, Backend
 from celery.exceptions import ChordError, NotRegistered, TaskRevokedError
 from celery.result import GroupResult
 from celery.utils.serialization import ensure_serializable
@@ -31,10 +31,10 @@ def adopt(site: Site, backend: Any) -> Any:
     if compat.is_redis(backend):
         from failwell.hooks.redis_results import ConsumerHooks, RedisHooks  # needs redis-py
 
-        mix_into(backend, RedisHooks)
+        mix_into(backend, RedisHooks, Endings)
         mix_into(backend.result_consumer, ConsumerHooks)
     else:
-        mix_into(backend, DjangoHooks if compat.is_django(backend) else BackendHooks)
+        mix_into(backend, DjangoHooks if compat.is_django(backend) else BackendHooks, Endings)
     backend.failwell_site = site
     return backend
 
@@ -42,9 +42,55 @@ def adopt(site: Site, backend: Any) -> Any:
 def attempt_of(task_id: str, request: Any) -> Attempt | None:
     """A call with no real request, such as a revoke's broadcast, ends no attempt."""
     attempt = Attempt.current()
-    if attempt and request and attempt.id == task_id and not getattr(request, "is_eager", False):
+    if (
+        attempt
+        and request
+        and attempt.id == str(task_id)
+        and not getattr(request, "is_eager", False)
+    ):
         return attempt
     return None
+
+
+class Endings(Backend):
+    """Goes in just above Celery's base class, so that a backend's own overrides still run."""
+
+    failwell_site: Site
+
+    def mark_as_failure(
+        self,
+        task_id: str,
+        exc: BaseException,
+        traceback: Any = None,
+        request: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if attempt := attempt_of(task_id, request):
+            if attempt.main_request:
+                attempt.main_request.failwell_failed(attempt, exc, traceback)
+            else:
+                running.failed(attempt, exc, traceback)
+        elif not (isinstance(exc, NotRegistered) and compat.is_unknown_task_call(request)):
+            if getattr(request, "is_eager", False):
+                exc = eager.original_error() or exc
+            super().mark_as_failure(task_id, exc, traceback, request, *args, **kwargs)
+
+    def mark_as_revoked(
+        self, task_id: str, reason: str = "", request: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        attempt = attempt_of(task_id, request)
+        if attempt and attempt.main_request:
+            attempt.main_request.failwell_revoked(attempt, reason)
+        elif request or results.meta_of(self, task_id)["status"] not in states.READY_STATES:
+            super().mark_as_revoked(task_id, reason, request, *args, **kwargs)
+
+    def chord_error_from_stack(self, callback: Any, exc: BaseException | None = None) -> None:
+        caught = sys.exc_info()[1]
+        error = exc or caught or ChordError("the chord failed")
+        if error.__cause__ is None and caught is not error:
+            error.__cause__ = caught
+        chords.fail(self.failwell_site, self, callback, error)
 
 
 class BackendHooks:
@@ -69,34 +115,6 @@ class BackendHooks:
         if attempt and attempt.phase is Phase.ONWARD:
             settle.succeed(attempt)
 
-    def mark_as_failure(
-        self,
-        task_id: str,
-        exc: BaseException,
-        traceback: Any = None,
-        request: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        if attempt := attempt_of(task_id, request):
-            if attempt.main_request:
-                attempt.main_request.failwell_failed(attempt, exc, traceback)
-            else:
-                running.failed(attempt, exc, traceback)
-        elif not (isinstance(exc, NotRegistered) and compat.is_unknown_task_call(request)):
-            if getattr(request, "is_eager", False):
-                exc = eager.original_error() or exc
-            super().mark_as_failure(task_id, exc, traceback, request, *args, **kwargs)  # type: ignore[misc]
-
-    def mark_as_revoked(
-        self, task_id: str, reason: str = "", request: Any = None, *args: Any, **kwargs: Any
-    ) -> None:
-        attempt = attempt_of(task_id, request)
-        if attempt and attempt.main_request:
-            attempt.main_request.failwell_revoked(attempt, reason)
-        elif request or results.meta_of(self, task_id)["status"] not in states.READY_STATES:
-            super().mark_as_revoked(task_id, reason, request, *args, **kwargs)  # type: ignore[misc]
-
     def _call_task_errbacks(self, request: Any, exc: BaseException, traceback: Any) -> None:
         errbacks.call(self.failwell_site, self, request, exc, traceback)
 
@@ -105,13 +123,6 @@ class BackendHooks:
     def on_chord_part_return(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         with chords.join_of(self.failwell_site, request.group, request.chord or {}):
             return super().on_chord_part_return(request, *args, **kwargs)  # type: ignore[misc]
-
-    def chord_error_from_stack(self, callback: Any, exc: BaseException | None = None) -> None:
-        caught = sys.exc_info()[1]
-        error = exc or caught or ChordError("the chord failed")
-        if error.__cause__ is None and caught is not error:
-            error.__cause__ = caught
-        chords.fail(self.failwell_site, self, callback, error)
 
     def get_task_meta(self, task_id: str, *args: Any, **kwargs: Any) -> Any:
         meta = super().get_task_meta(task_id, *args, **kwargs)  # type: ignore[misc]

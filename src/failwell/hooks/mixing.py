@@ -5,14 +5,14 @@ from typing import Any
 
 
 @cache
-def mixed(mixin: type, base: type) -> type:
+def mixed(mixin: type, base: type, *below: type) -> type:
     """``failwell_base`` on the new class is the class as it was."""
     if issubclass(base, mixin):
         return base
     names = {"__module__": base.__module__, "__doc__": base.__doc__, "failwell_base": base}
-    return type(base.__name__, (mixin, base), names | {"__qualname__": base.__qualname__})
+    return type(base.__name__, (mixin, base, *below), names | {"__qualname__": base.__qualname__})
 
 
-def mix_into(instance: Any, mixin: type) -> None:
+def mix_into(instance: Any, mixin: type, *below: type) -> None:
     kind: type = type(instance)
-    instance.__class__ = mixed(mixin, kind)
+    instance.__class__ = mixed(mixin, kind, *below)

@@ -41,7 +41,9 @@ def with_tickets(site: Site, send: Callable[..., Any]) -> Callable[..., Any]:
             logger.warning(
                 "on_end needs a journal, so its handler will not run. %s", HOW_TO_TURN_ON
             )
-        outgoing = Outgoing(str(fields["id"]), name, fields, embed)
+        args, kwargs = (body["args"], body["kwargs"]) if fields is body else body[:2]
+        call = {"task": name, "args": args, "kwargs": kwargs}
+        outgoing = Outgoing(str(fields["id"]), name, fields, embed, call)
         if "expiration" in options and fields is headers:
             if producer.connection.transport.driver_type == "amqp":
                 outgoing.perishable = partial(_as_sent, site, message, options)

@@ -77,6 +77,11 @@ class TaskHooks:
         self._failwell_own_call = compat.overrides(self.failwell_base, "__call__")
         vars(self)["_failwell_trace"] = tracer and _around(self, tracer)
 
+    @classmethod
+    def bind(cls, app: Any) -> Any:
+        """Binds the user's own class, whose other instances must find their app too."""
+        return cls.failwell_base.bind(app)
+
     def start_strategy(self, *args: Any, **kwargs: Any) -> Any:
         self.Request = mixed(request.RequestHooks, compat.symbol_by_name(self.Request))
         return super().start_strategy(*args, **kwargs)  # type: ignore[misc]
@@ -84,7 +89,7 @@ class TaskHooks:
     def _failwell_attempt(self) -> Attempt | None:
         """The attempt, if a worker is running this task just now."""
         attempt, context = Attempt.current(), self.request
-        if attempt and attempt.id == context.id and not context.is_eager:
+        if attempt and attempt.id == str(context.id) and not context.is_eager:
             return attempt
         return None
 
@@ -120,7 +125,7 @@ class TaskHooks:
             if stop := running.as_stop(self.failwell_site, self, error):
                 raise stop
         attempt, throw = self._failwell_attempt(), named.get("throw", True)
-        if attempt is None:
+        if attempt is None or attempt.ended_here:
             return super().retry(*args, **options)  # type: ignore[misc]
         _check_still_ours(attempt)
         phase = Phase.RETRY if throw else Phase.HANDING_ON
@@ -138,7 +143,7 @@ class TaskHooks:
 
     def replace(self, sig: Any) -> Any:
         attempt = self._failwell_attempt()
-        if attempt is None:
+        if attempt is None or attempt.ended_here:
             return super().replace(sig)  # type: ignore[misc]
         _check_still_ours(attempt)
         if attempt.scopes:

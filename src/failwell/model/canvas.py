@@ -210,6 +210,15 @@ def openers(body: Sig) -> Iterator[Sig]:
         yield from openers(part)
 
 
+def is_call_of(signature: Sig, call: Sig) -> bool:
+    """Whether a call is that of a signature, with at most a result put before its arguments."""
+    if signature.get("task") != call.get("task"):
+        return False
+    own, given = list(signature.get("args") or ()), list(call.get("args") or ())
+    same_args = given == own or (given[1:] == own and not signature.get("immutable"))
+    return same_args and (signature.get("kwargs") or {}) == (call.get("kwargs") or {})
+
+
 def errback_key(errback: Sig) -> str:
     """Equal for the copies that Celery makes of one errback."""
     return repr((errback.get("task"), list(errback.get("args") or ()), errback.get("kwargs") or {}))

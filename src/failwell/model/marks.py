@@ -11,6 +11,7 @@ from failwell.model.ticket import fresh
 
 ON_END = "failwell_on_end"
 ALLOW = "failwell_allow"
+_CHUNKS = "celery.chunks"
 
 Workflow = TypeVar("Workflow")
 
@@ -63,7 +64,8 @@ def _allow(signature: Any, scope: Scope) -> None:
 def _copy(signature: Any) -> Any:
     """``clone`` shares a group's members, which may also be part of other workflows."""
     copy = maybe_signature(signature, app=getattr(signature, "_app", None)).clone()
-    kind = copy.subtask_type
+    kind = signature.get("subtask_type")
+    _refuse_chunks(signature)
     if kind in ("chain", "group", "chord"):
         copy["kwargs"] = dict(copy["kwargs"])
         copy.tasks = [_copy(part) for part in canvas.members(copy)]
@@ -86,11 +88,12 @@ def on_end(workflow: Workflow, handler: Any, when: str | Iterable[str] | None = 
         raise ValueError("on_end's when= must name states that a run ends in, such as 'failed'.")
     options = _first_step(root)["options"]
     options[ON_END] = [*options.get(ON_END, ()), [fresh(4), dict(signature), states]]
-    return workflow
+    return root  # type: ignore[no-any-return]
 
 
 def _first_step(signature: Any) -> Any:
     """Every way of composing and sending a canvas keeps a step's own options."""
+    _refuse_chunks(signature)
     if signature.get("subtask_type") not in ("chain", "group", "chord"):
         return signature
     parts = canvas.members(signature)
@@ -106,10 +109,16 @@ def _first_step(signature: Any) -> Any:
     raise ValueError("on_end got an empty workflow, which never runs and so never ends.")
 
 
+def _refuse_chunks(signature: Any) -> None:
+    if signature.get("task") == _CHUNKS:
+        raise TypeError("Inside a larger workflow, write task.chunks(...).group() for the chunks.")
+
+
 def _checked(signature: Any, name: str) -> Any:
     if not isinstance(signature, Signature):
         raise TypeError(
             f"{name} needs a signature, such as task.s() or a chain, not "
             f"{type(signature).__name__}."
         )
-    return signature
+    # Sending one drops its options, as it turns into this group.
+    return signature.group() if signature.task == _CHUNKS else signature

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 MASK = "***"
 SUMMARY_LENGTH = 300
@@ -25,6 +25,7 @@ _ASSIGNED = re.compile(
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SEQUENCES = (list, tuple, set, frozenset)
 _MAX_DEPTH = 8
+_HEAD = 40
 
 
 def one_line(text: object) -> str:
@@ -64,6 +65,8 @@ class Redactor:
         if depth > _MAX_DEPTH:
             return
         if isinstance(value, Mapping):
+            if _is_signature(value):
+                self.learn(value["args"], True, shown, depth + 1)
             for key, item in value.items():
                 self.learn(item, secret or self.is_secret(key), shown, depth + 1)
         elif isinstance(value, _SEQUENCES):
@@ -84,12 +87,15 @@ class Redactor:
         return isinstance(value, list | tuple) and len(value) == 2 and self.is_secret(value[0])
 
     def scrub(self, text: str) -> str:
-        for secret in sorted(self._secrets, key=len, reverse=True):
-            if len(secret) >= 6:
-                text = text.replace(secret, MASK)
-            elif len(secret) >= 3:
+        found = [secret for secret in self._secrets if len(secret) >= 3 and secret[:_HEAD] in text]
+        for secret in sorted(found, key=len, reverse=True):
+            if len(secret) < 6:
                 # A short value is masked only as a whole word, or it would riddle the text.
                 text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", MASK, text)
+                continue
+            text = text.replace(secret, MASK)
+            if len(secret) > _HEAD:  # Whoever printed it may have cut it short.
+                text = re.sub(rf"{re.escape(secret[:_HEAD])}[^'\"\n]*", MASK, text)
         return _mask_patterns(text)
 
     def plain(self, value: Any, depth: int = 0) -> Any:
@@ -127,6 +133,8 @@ class Redactor:
             return repr(value) if value.bit_length() < 200 else "<int>"
         if isinstance(value, str):
             return repr(shorten(self.scrub(value[:1000]), 60))
+        if isinstance(value, Mapping) and _is_signature(value):
+            return f"<{shorten(str(value['task']), 60)}>"
         if depth < 3 and isinstance(value, Mapping):
             items = [
                 f"{self._show(key, 3)}: "
@@ -145,24 +153,33 @@ class Redactor:
         return f"<{type(value).__name__}>"
 
 
+def _is_signature(value: Mapping[Any, Any]) -> bool:
+    """Its positional arguments have no names to tell the secret ones by."""
+    return "task" in value and "args" in value and "options" in value
+
+
 def _some(items: list[str], total: int) -> str:
     return ", ".join(items) + (f", ... {total - len(items)} more" if total > len(items) else "")
 
 
-def name_arguments(
-    parameters: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> list[tuple[str, Any]]:
-    """Pairs each argument with its parameter. A last name like ``*rest`` takes what is left."""
-    rest = parameters[-1] if parameters and parameters[-1].startswith("*") else None
-    fixed = parameters[:-1] if rest else parameters
-    named = list(zip(fixed, args, strict=False))
-    if extra := list(args[len(fixed) :]):
-        if rest:
-            named.append((rest, extra))
-        else:
+class Parameters(NamedTuple):
+    positional: tuple[str, ...] = ()
+    #: The name of ``*args``, if there is one.
+    rest: str | None = None
+    #: How many of the positional ones have no default.
+    required: int = 0
+
+    def name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, Any]]:
+        """Pairs each argument with its parameter."""
+        named = list(zip(self.positional, args, strict=False))
+        extra = list(args[len(self.positional) :])
+        missing = any(name not in kwargs for name in self.positional[len(args) : self.required])
+        if args and (missing or (extra and not self.rest)):
             # The call does not fit the task, so any value could be under the wrong name.
             named = [("*args", _Unnamed(args))]
-    return named + list(kwargs.items())
+        elif extra:
+            named.append((f"*{self.rest}", extra))
+        return named + list(kwargs.items())
 
 
 class _Unnamed:
