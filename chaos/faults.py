@@ -31,11 +31,13 @@ class Lane:
         kinds = self.smoke_kinds if self.cluster.options.smoke else self.kinds
         for count in itertools.count():
             if count % len(kinds) == 0:
-                order = self.random.sample(kinds, len(kinds))
+                shuffled = self.random.sample(kinds, len(kinds))
+                order = kinds if self.cluster.options.smoke else shuffled
                 self.did_every_kind = count > 0
             if stopping.wait(self.lease * self.random.uniform(*self.calm)):
                 return
             self.inflict(order[count % len(kinds)])
+            self.cluster.first_fault_over.set()
 
     def inflict(self, kind):
         raise NotImplementedError
@@ -109,6 +111,12 @@ class ServerFaults(Lane):
     smoke_kinds = ("cut",)
     # The reaper waits out a lease after an outage, so a shorter calm would leave it untried.
     calm = (1.5, 3.5)
+
+    def run(self, stopping):
+        if self.cluster.options.smoke:
+            # So that even a short run kills one worker whose step the journal knows of.
+            self.cluster.first_fault_over.wait(60)
+        super().run(stopping)
 
     def inflict(self, kind):
         cluster, seconds = self.cluster, self.lease * self.random.uniform(0.1, 1.2)

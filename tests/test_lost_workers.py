@@ -92,7 +92,7 @@ def test_a_step_that_kills_three_whole_workers_is_not_run_again(servers):
             with lab.worker(pool="solo", args=["-Q", "idle"]) as victim:
                 if count == 1:
                     result = case.step("X", "kill_child", "late").delay()
-                lab.app.control.add_consumer("celery")
+                lab.app.control.add_consumer("celery", destination=[victim.name])
                 wait_for(lambda: not victim.alive())
         lab.worker(pool="solo")
         assert (lab.ended(result).cause.state, case.names("start")) == ("lost", ["X"] * 3)

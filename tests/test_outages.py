@@ -93,7 +93,8 @@ def test_an_ending_waits_for_a_result_backend_that_is_away(servers, fault):
 
 class TestRollingDeploy:
     @pytest.fixture(scope="class")
-    def lab(self, servers):
+    @classmethod
+    def lab(cls, servers):
         with Lab(*servers("redis")) as lab:
             lab.worker(args=["-Q", "celery"])
             lab.worker(install=False, pool="solo", args=["-Q", "old"])

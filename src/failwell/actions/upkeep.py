@@ -32,8 +32,8 @@ class Upkeep:
         site, store = self.site, self.site.store
         assert site.journal is not None
         site.journal.replay()
-        self._reap(trusted)
-        for head in store.due(BATCH, site.lease):
+        self._reap(trusted, stopping)
+        for head in () if stopping() else store.due(BATCH, site.lease // 3):
             if stopping():
                 return
             with self._contained(head.id):
@@ -43,7 +43,7 @@ class Upkeep:
             with self._contained("the pruning"):
                 prune.prune(site, store)
 
-    def _reap(self, trusted: Callable[[], bool]) -> None:
+    def _reap(self, trusted: Callable[[], bool], stopping: Callable[[], bool]) -> None:
         store = self.site.store
         by_run: dict[str, list[Stranded]] = defaultdict(list)
         found = store.stranded(10 * BATCH) if trusted() else []
@@ -55,6 +55,8 @@ class Upkeep:
         for run, tokens in by_run.items():
             record = None
             for stranded in tokens:
+                if stopping():
+                    return
                 with self._contained(run):
                     if (record := record or store.load(run)) and not self._leave(record, stranded):
                         self._reap_one(record, stranded)

@@ -21,6 +21,7 @@ from failwell.actions.upkeep import Upkeep
 from failwell.errors import JournalUnavailable
 from failwell.hooks import request
 from failwell.hooks.databases import fresh_connections
+from failwell.hooks.forking import ForkGuard
 from failwell.hooks.handshake import Handshake
 from failwell.hooks.pulse import Pulse
 from failwell.journal.guarded import Journal
@@ -107,6 +108,7 @@ class Keeper:
         about = {"name": worker.hostname, "version": version("failwell")}
         self.pulse = Pulse(journal.location, site.namespace, site.boot, about, site.settings.lease)
         self.stopping = threading.Event()
+        self.forks = ForkGuard()
         self.healthy_since: float | None = None
         self.beaten = 0.0
         self.helper: Any = None
@@ -119,7 +121,10 @@ class Keeper:
     def start(self) -> None:
         logger.info("failwell keeps its journal at %s", self.journal.location.label)
         self._beat_once()
-        if not issubclass(self.worker.pool_cls, PreforkPool):
+        if issubclass(self.worker.pool_cls, PreforkPool):
+            # After the first beat, so that it comes before the SQLite journal's own guard.
+            self.forks.arm()
+        else:
             try:
                 self.helper = self.pulse.spawn_helper()
             except Exception as error:
@@ -145,7 +150,8 @@ class Keeper:
             min(self.pulse.interval, 1) if self.journal.down else self.pulse.interval
         ):
             try:
-                self._beat_once()
+                with self.forks.beat:
+                    self._beat_once()
             except Exception:
                 logger.exception("failwell's heartbeat failed")
 
@@ -161,9 +167,9 @@ class Keeper:
                 self.healthy_since = None
                 continue
             try:
-                with fresh_connections():
+                with self.forks.upkeep, fresh_connections():
                     self._note_prefetched()
-                    upkeep.run(self._trusted, self.stopping.is_set)
+                    upkeep.run(self._trusted, lambda: self.forks.wanted or self.stopping.is_set())
             except JournalUnavailable:
                 self.healthy_since = None
             except Exception:
