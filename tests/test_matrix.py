@@ -20,11 +20,16 @@ class Outcomes:
         self.each("ends", lambda cell: cell.check(elsewhere))
         for cell in matrix.healthy.values():
             assert matrix.lab.ended(cell.result).state == "succeeded"
-        self.each("resumes", lambda cell: cell.resume())
-        self.each("resumes", lambda cell: cell.check_resumed())
+        limited = {key for key in matrix.cells if key[1].endswith("_limit")}
+        # Those with a time limit go apart, or the crowd could make a mended step overrun it.
+        for keys in (matrix.cells.keys() - limited, *([key] for key in sorted(limited))):
+            self.each("resumes", lambda cell: cell.resume(), keys)
+            self.each("resumes", lambda cell: cell.check_resumed(), keys)
 
-    def each(self, stage, check):
+    def each(self, stage, check, keys=None):
         for key, cell in self.matrix.cells.items():
+            if keys is not None and key not in keys:
+                continue
             try:
                 if (stage, *key) not in self.errors:
                     check(cell)

@@ -44,8 +44,8 @@ FAULTS = {
     "stop": Fault("Stopped", "stopped", "REVOKED", does="stop"),
     "stop_on": Fault("Stopped", "stopped", "REVOKED", does="declared", task="eager_to_retry"),
     "ignore": Fault("Stopped", "stopped", "REVOKED", does="ignore"),
-    "soft_limit": Fault("SoftTimeLimitExceeded", does="hang", options={"soft_time_limit": 1}),
-    "hard_limit": Fault("TimeLimitExceeded", does="hang", options={"time_limit": 1}),
+    "soft_limit": Fault("SoftTimeLimitExceeded", does="hang", options={"soft_time_limit": 3}),
+    "hard_limit": Fault("TimeLimitExceeded", does="hang", options={"time_limit": 3}),
     "child_killed": Fault("WorkerLostError", "lost", does="kill_child"),
     "terminated": Fault("TaskRevokedError", "cancelled", "REVOKED", does="hang"),
     "worker_killed": Fault("WorkerLostError", "lost", does="hang", options={"queue": "doomed"}),
@@ -204,6 +204,12 @@ class Matrix:
             )
         doomed.kill()
         control.revoke([cell.ids["X"] for cell in self.of("terminated")], terminate=True)
+        # On their own, since a wait for a busy SQLite file counts towards a time limit.
+        limited = self.of("soft_limit") + self.of("hard_limit")
+        for cell in limited:
+            cell.submit()
+        for cell in limited:
+            cell.case.wait_started("X")
         for cell in [*self.healthy.values(), *self.cells.values()]:
             if cell.result is None:
                 cell.submit()
