@@ -2,6 +2,7 @@
 
 import uuid
 
+import celery
 import pytest
 from celery import chord, group
 from celery.exceptions import ChordError
@@ -195,6 +196,7 @@ def test_a_retry_from_on_failure_runs(lab):
     assert case.wait("done")[0]["name"] == "X"
 
 
+@pytest.mark.skipif(celery.VERSION < (5, 7), reason="Celery 5.6 cannot store a result under one")
 @pytest.mark.parametrize(
     ("fault", "state", "calls"), [("exception", "failed", 1), ("stop", "stopped", 0)]
 )

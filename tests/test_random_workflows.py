@@ -88,7 +88,9 @@ class Trial:
         run = self.lab.ended(self.result)
         assert (run.state, run.counts) == ("succeeded", {"succeeded": len(self.names)}), run
         assert self.lab.ended(self.healthy).state == "succeeded"
-        assert self.resumed.get(timeout=30) == self.healthy.get(timeout=30)
+        ids = shapes.ids(self.shape)
+        values = [self.healthy_case.result(ids[name]).result for name in shapes.finals(self.shape)]
+        assert self.resumed.get(timeout=30) == (values if len(values) > 1 else values[0])
         assert self.case.names("done") == sorted(self.names)
 
 

@@ -120,7 +120,7 @@ class Cell:
 
     def is_the_error(self, name):
         # Celery 5.6 pickles the results that it stores in SQL.
-        also = ("StatementError",) if self.fault_name == "unserialisable" else ()
+        also = ("StatementError", "SQLAlchemyError") if self.fault_name == "unserialisable" else ()
         return name in (self.fault.error, *also)
 
     def check_raises(self, result):

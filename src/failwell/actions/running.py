@@ -267,8 +267,10 @@ def failed(attempt: Attempt, error: BaseException, trace: str | None) -> None:
         # The body succeeded; what failed is the passing on.
         if endings.is_outage(error) and settle.put_off(attempt, None, attempt.storing):
             return
-        settle.keep_value(attempt)
-        attempt.scopes = []
+        # A result that the backend refuses is the step's own failure, unless it has gone on.
+        if attempt.children or not attempt.storing or endings.is_outage(error):
+            settle.keep_value(attempt)
+            attempt.scopes = []
     elif attempt.raised is not None:
         error = attempt.raised
     ending = endings.failed(error, trace)

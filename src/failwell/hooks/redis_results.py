@@ -103,6 +103,13 @@ class RedisHooks(BackendHooks):
         store = super()._store_result  # type: ignore[misc]
         return store(task_id, result, state, traceback, request=request, **more)
 
+    def set_chord_size(self, group_id: str, chord_size: int) -> None:
+        """Celery 5.6 lets a group in a chord's header overwrite the chord's size with its own."""
+        attempt = Attempt.current()
+        leaves = attempt.following().leaves if attempt else ()
+        if not any(leaf.seat and leaf.seat.group == group_id for leaf in leaves):
+            super().set_chord_size(group_id, chord_size)  # type: ignore[misc]
+
     def _add_pending_result(self, task_id: str, result: Any, weak: bool = False) -> None:
         """Celery 5.6 tells only the first result object of an id, and a resume makes a second."""
         for waiting in self._pending_results:  # type: ignore[attr-defined]
