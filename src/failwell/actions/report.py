@@ -92,7 +92,7 @@ def view(site: Site, record: Record) -> Run:
 
 def report(site: Site, reference: Any) -> Run:
     record = require(site, reference)
-    rows = record.each(records.ROW).values()
-    if rows and all(row.get("publisher") or row.get("state") == "queued" for row in rows):
+    rows = (record.get(name) for name in record.fields if name.startswith(records.ROW))
+    if record.tokens and all(row.get("publisher") or row.get("state") == "queued" for row in rows):
         raise unknown(site, reference)
     return view(site, record)
