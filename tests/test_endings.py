@@ -272,3 +272,14 @@ def test_a_step_whose_process_dies_before_the_worker_sees_it_start_runs_once(ser
         result = case.step("X", "kill_child").on_error(case.errback()).delay()
         assert lab.ended(result).cause.state == "lost"
         assert (case.names("start"), len(case.events("errback"))) == (["X"], 1)
+
+
+def test_a_poll_that_cannot_send_the_body_is_the_step_to_resume(servers):
+    with Lab(*servers("sqlite")) as lab:
+        lab.worker(pool="solo")
+        case = lab.case()
+        result = chord([case.step("a")], case.step("b").set(serializer="unheard-of")).delay()
+        run = lab.ended(result)
+        assert (run.cause.task, case.states(run)["b"]) == ("celery.chord_unlock", "skipped")
+        lab.resume(result)
+        assert (lab.ended(result).resumes, case.names("start")) == (1, ["a"])

@@ -87,6 +87,7 @@ class RequestHooks:
     _failwell_delivery: tuple[Any, str, Any]
     _failwell_requeued = False
     _failwell_holding = False
+    _failwell_cut_off = False
     #: The journal knows that this worker has the message.
     failwell_noted = False
 
@@ -210,9 +211,12 @@ class RequestHooks:
     def cancel(self, *args: Any, **kwargs: Any) -> None:
         """A cold shutdown, or a lost connection. The reaper sees to an acknowledged step."""
         self.failwell_let_go()
-        super().cancel(*args, **kwargs)  # type: ignore[misc]
-        if self.time_start and self.task.acks_late and not self.acknowledged:
-            self._failwell_main().close("requeued", RELEASED, keep_message=True)
+        self._failwell_cut_off = True
+        try:
+            super().cancel(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            if self.time_start and self.task.acks_late and not self.acknowledged:
+                self._failwell_main().close("requeued", RELEASED, keep_message=True)
 
     def reject(self, requeue: bool = False) -> None:
         self._failwell_requeued = requeue and not self.acknowledged
@@ -282,9 +286,11 @@ class RequestHooks:
             running.run_hooks(attempt, ending, einfo)
 
     def failwell_revoked(self, attempt: Attempt, reason: str) -> None:
-        self._failwell_end(
-            attempt, endings.expired() if reason == "expired" else endings.revoked(reason)
-        )
+        ending = endings.expired() if reason == "expired" else endings.revoked(reason)
+        if self._failwell_cut_off:
+            # Celery takes a shutdown for a revoke if the result backend was away just then.
+            ending = endings.lost(WorkerLostError("Its worker was shut down while it ran."))
+        self._failwell_end(attempt, ending)
 
     def _failwell_end(self, attempt: Attempt, ending: Ending) -> bool:
         if self.time_start:

@@ -6,6 +6,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 from failwell.model import records
+from failwell.model.canvas import UNLOCK
 from failwell.model.causes import Error
 from failwell.model.graph import Graph
 from failwell.model.history import DAMAGE, History
@@ -54,6 +55,8 @@ class Assembly:
     def first_unjoined(self, pending: list[Step]) -> Step | None:
         """The body of a chord whose members have all passed on a result, if it is among these."""
         steps = {step.id: step for step in self.run.steps}
+        if any(step.task == UNLOCK and step.halts for step in self.run.steps):
+            return None  # That is why, and a resume polls again.
         for step in pending:
             joins = [name for name in self.graph.before(step.id) if name not in steps]
             members = [steps.get(name) for join in joins for name in self.graph.before(join)]
