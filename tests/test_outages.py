@@ -5,6 +5,7 @@ from celery import chord, group
 from celery.exceptions import ChordError
 
 import failwell
+from failwell.journal.store import ALL
 from lab import Boom, Lab
 from support import Proxy, Redis, wait_for
 
@@ -65,6 +66,56 @@ def test_a_run_whose_writes_were_lost_ends_with_gaps(servers, redis_server):
         run = lab.ended(result)
         assert (run.state, run.counts, run.gaps) == ("succeeded", {"succeeded": 3}, True)
         assert "This report has gaps" in str(run)
+
+
+class TestAChordWhoseFailedMemberIsRecordedLate:
+    @pytest.fixture
+    def proxy(self, redis_server):
+        with Proxy(redis_server) as proxy:
+            yield proxy
+
+    @pytest.fixture
+    def lab(self, servers, redis_server, proxy):
+        """The worker of the queue ``far`` is cut off from the journal."""
+        url = redis_server.fresh()
+        with Lab(*servers("redis"), failwell_backend=url) as lab:
+            lab.worker(pool="threads", args=["-Q", "celery"])
+            proxy.cut()
+            cut_off = {"failwell_backend": proxy.through(url)}
+            lab.far = lab.worker(pool="solo", settings=cut_off, args=["-Q", "far"])
+            yield lab
+
+    def test_it_does_not_succeed_meanwhile(self, lab, proxy):
+        case = lab.case()
+        header = [case.step("X", "exception").set(queue="far"), case.step("s", gate="go")]
+        (case.step("a").set(queue="far") | chord(header, case.step("b"))).delay()
+        wait_for(lambda: case.result("b").state == "FAILURE")
+        case.open()
+        [head] = wait_for(lambda: lab.app.failwell_site.store.tagged([ALL]))
+        run = lab.seen(head.id, lambda run: case.states(run) == {"s": "succeeded"})
+        assert run.state == "running"
+        proxy.heal()
+        assert lab.ended(head.id).state == "failed"
+        case.mend()
+        assert lab.resume(head.id).get(timeout=30) == "b([X(a()), s(a())])"
+        assert lab.ended(head.id).state == "succeeded"
+
+    def test_its_body_is_blamed_only_until_then(self, lab, proxy):
+        case = lab.case()
+        case.app = lab.new_app(install=False)
+        header = [case.step("s"), case.step("X", "exception").set(queue="far")]
+        chord(header, case.step("b")).delay()
+        assert case.states(lab.ended(case.id("s"))) == {"s": "succeeded", "b": "failed"}
+        proxy.heal()
+        run = lab.seen(case.id("s"), lambda run: len(run.steps) == 3 and run.state == "failed")
+        assert case.states(run) == {"s": "succeeded", "X": "failed", "b": "skipped"}
+        case.mend()
+        lab.far.stop()
+        resumed = lab.resume(run.id)
+        assert case.states(lab.report(run.id)) == {"s": "succeeded", "X": "pending", "b": "pending"}
+        lab.worker(pool="solo", args=["-Q", "far"])
+        assert resumed.get(timeout=30) == "b([s(), X()])"
+        assert lab.ended(run.id).state == "succeeded"
 
 
 @pytest.mark.parametrize("fault", [None, "exception"])

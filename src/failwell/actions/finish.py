@@ -27,6 +27,8 @@ from failwell.model.ticket import digest
 
 #: The kinds of cause that are expected endings, and raise no alert.
 EXPECTED = ("stopped", "cancelled")
+#: In milliseconds: how long a failed chord waits to hear which of its members failed.
+BLAME_PATIENCE = 3_600_000
 
 
 def finish(
@@ -44,6 +46,8 @@ def finish(
         if unjoined := assembly.first_unjoined(pending):
             _fail_unjoined(site, store, record, unjoined, assembly.after(unjoined.id), body)
             return finish(site, store, run_id)
+    if state == "succeeded" and _failure_is_on_its_way(record):
+        return False
     for step in run.steps:
         step.state = "skipped" if step.state == "pending" else step.state
     causes = {cause["id"]: cause for step in run.steps for cause in _causes(step)}
@@ -58,6 +62,12 @@ def finish(
     record.version, record.head.state = updated.version, state
     send_handlers(site, store, record)
     return True
+
+
+def _failure_is_on_its_way(record: Record) -> bool:
+    """A chord has failed, but an outage holds up the step to blame. Success drops the join."""
+    failed_join = any(name.startswith(records.JOIN) for name in record.blobs)
+    return failed_join and record.now - record.head.updated < BLAME_PATIENCE
 
 
 def _ending(site: Site, record: Record, assembly: Assembly, state: RunState) -> Change:

@@ -25,7 +25,7 @@ from failwell.model.assemble import Assembly, Final, assemble, flat
 from failwell.model.canvas import join_id
 from failwell.model.message import Message, moment, unpack_value
 from failwell.model.records import Record, Token, dump
-from failwell.model.ticket import Ticket, fresh
+from failwell.model.ticket import Ticket, digest, fresh
 
 #: In milliseconds. A resume that is silent for longer is taken over.
 LEASE = 4000
@@ -79,7 +79,8 @@ def _decide(site: Site, record: Record, plan: Plan) -> dict[str, Any]:
         "resumed": dump({"count": count, "at": now(), "pardoned": bool(pardoned)}),
         records.row_name(name, 0): dump(row),
     }
-    change.fields = dict(fields)
+    guesses = {records.GUESSED + digest(step.id) for step in bad} & record.fields.keys()
+    change.fields = {**dict.fromkeys(guesses), **fields}
     if site.store.update(run.id, change, record.version) is None:
         raise CannotResume(f"Run {run.id} cannot be resumed: somebody else has just resumed it.")
     record.tokens |= change.tokens

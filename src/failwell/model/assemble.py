@@ -189,6 +189,9 @@ class _Assembler:
             rows = self.rows.get(step.id)
             token = self.record.tokens.get(rows[-1]["token"]) if rows else None
             doomed = any(map(is_blocked, self.graph.before(step.id)))
+            if doomed and step.state == "failed" and token is None:
+                # Guessed from the result backend, where a skipped step looks like a failed one.
+                step.state, step.error = "skipped", None
             if step.state == "pending" and not (token and token.open):
                 if doomed or not self.running:
                     step.state = "skipped"
