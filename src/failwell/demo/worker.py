@@ -88,6 +88,7 @@ def _end_with_the_demo(folder: Path) -> None:
                 os.kill(child.pid, signal.SIGKILL)
                 os.waitpid(child.pid, 0)
         if not told:  # The demo was killed, and cannot tidy up.
-            shutil.rmtree(folder, ignore_errors=True)
+            # Moved first, or this worker's other threads could make their files again.
+            shutil.rmtree(folder.rename(f"{folder}-gone"), ignore_errors=True)
     finally:
         os.killpg(0, signal.SIGKILL)
