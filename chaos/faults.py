@@ -57,10 +57,14 @@ class WorkerFaults(Lane):
     def inflict(self, kind):
         # Drawn first, so that what the workers happen to be doing never shifts the seeded order.
         slot, child, aimed = (self.random.randrange(n) for n in (WORKERS, 1000, 2))
+        smoke, busy = self.cluster.options.smoke, None
+        if smoke:
+            # Each fault comes about once, so it takes whichever worker has a slow step.
+            slot, busy = self._slow_process(range(WORKERS)) or (slot, None)
         with self.cluster.hold(slot):
             worker = self.cluster.workers[slot]
-            aimed = aimed or kind == "long-pause" or self.cluster.options.smoke
-            busy = self._slow_process(worker) if aimed else None
+            if not smoke and (aimed or kind == "long-pause"):
+                _, busy = self._slow_process([slot]) or (slot, None)
             if kind == "kill-child":
                 self._kill_child(worker, busy, child)
             elif kind.endswith("pause"):
@@ -69,8 +73,9 @@ class WorkerFaults(Lane):
                 self._end(worker, kind)
                 self.cluster.replace_worker(slot)
 
-    def _slow_process(self, worker):
-        """Waits a little for the worker to start a slow step, and gives that process's id."""
+    def _slow_process(self, slots):
+        """Waits a little for one of these workers to start a slow step: its slot and process id."""
+        slot_of = {self.cluster.workers[slot].name: slot for slot in slots}
         diary, deadline = self.cluster.diary, time.monotonic() + 4
         seen = len(diary.read())
         while time.monotonic() < deadline:
@@ -78,8 +83,8 @@ class WorkerFaults(Lane):
             new = diary.read()[seen:]
             seen += len(new)
             for entry in new:
-                if entry.get("bait") and entry["worker"] == worker.name:
-                    return entry["pid"]
+                if entry.get("bait") and entry["worker"] in slot_of:
+                    return slot_of[entry["worker"]], entry["pid"]
         return None
 
     def _kill_child(self, worker, busy, choice):
