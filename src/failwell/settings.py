@@ -1,8 +1,9 @@
 """The ``failwell_*`` settings, read from Celery's configuration as people type them."""
 
+import difflib
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -135,6 +136,15 @@ def read(conf: Any, name: str) -> Any:
         return PARSERS[name](value)
     except ValueError as expected:
         raise ImproperlyConfigured(f"{key} is {value!r}. Set it to {expected}.") from None
+
+
+def unknown(conf: Any) -> Iterator[tuple[str, str | None]]:
+    """Each key that looks like one of ours but is no setting, and the setting nearest to it."""
+    for key in sorted(map(str, list(conf.keys()))):
+        before, found, name = key.lower().partition(PREFIX)
+        if found and before == (conf.prefix or "").lower() and name not in PARSERS:
+            close = difflib.get_close_matches(name, PARSERS, 1)
+            yield key, PREFIX + close[0] if close else None
 
 
 @dataclass(frozen=True)

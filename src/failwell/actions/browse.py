@@ -10,7 +10,8 @@ from failwell.actions.finish import EXPECTED
 from failwell.actions.site import Site
 from failwell.journal.store import ALL, CAUSE, STATE, TASK, UNSUCCESSFUL, CauseEntry, key
 from failwell.model.assemble import when
-from failwell.model.records import Head
+from failwell.model.records import Head, Record
+from failwell.model.run import jsonable
 from failwell.model.states import RUN_STATES, run_state
 
 KINDS = ("failed", "lost", "item", "allowed", *EXPECTED)
@@ -39,7 +40,7 @@ class Cause:
         return self.kind in EXPECTED
 
     def as_dict(self) -> dict[str, Any]:
-        return _jsonable(self) | {"expected": self.expected}
+        return jsonable(vars(self).items()) | {"expected": self.expected}
 
 
 class Histogram(NamedTuple):
@@ -70,7 +71,7 @@ class Listed:
         return ": ".join(filter(None, (what, cause.get("message"))))
 
     def as_dict(self) -> dict[str, Any]:
-        return _jsonable(self)
+        return jsonable(vars(self).items())
 
 
 @dataclass
@@ -81,13 +82,6 @@ class Filter:
     cause: str | None = None
     #: In seconds before now.
     since: float | None = None
-
-
-def _jsonable(entry: object) -> dict[str, Any]:
-    return {
-        name: value.isoformat() if isinstance(value, datetime) else value
-        for name, value in vars(entry).items()
-    }
 
 
 def _object(text: str) -> dict[str, Any]:
@@ -122,6 +116,10 @@ def causes(site: Site) -> list[Cause]:
     """The largest first, with the expected endings after all the others."""
     found = map(_cause, site.store.causes())
     return sorted(found, key=lambda cause: (cause.expected, -cause.runs, cause.id))
+
+
+def cause_ids(record: Record) -> list[str]:
+    return [tag.removeprefix(CAUSE) for tag in record.tags if tag.startswith(CAUSE)]
 
 
 def histograms(site: Site, shown: Sequence[Cause], longest: int = 60) -> dict[str, Histogram]:

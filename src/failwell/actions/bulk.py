@@ -120,17 +120,12 @@ def _why_needless(action: Action, record: Record) -> str | None:
     if action.cause and CAUSE + action.cause not in record.tags:
         return "no longer has this cause"
     if state == "running" and action.verb != "cancel":
-        if action.verb == "dismiss" or not _half_resumed(record):
+        # Whoever was resuming it may have been killed, and another resume completes that.
+        if action.verb == "dismiss" or not resume.job_under_way(record):
             return "is still running. Wait for it to end, or cancel it first"
     if action.verb == "dismiss" and "dismissed" in record.fields:
         return "has already been dismissed"
     return None
-
-
-def _half_resumed(record: Record) -> bool:
-    """Whoever was resuming it may have been killed, and another resume completes that."""
-    token = record.tokens.get(str(record.get(resume.JOB).get("token")))
-    return token is not None and token.open
 
 
 def _act(site: Site, action: Action, record: Record) -> Outcome:

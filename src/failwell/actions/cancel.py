@@ -56,8 +56,7 @@ def _end_waiting(site: Site, record: Record) -> None:
     """The journal has these steps' messages, so they need not wait for their ETA to end."""
     for name, token in record.tokens.items():
         if token.status == records.WAITING and record.row(name).get("task") != UNLOCK:
-            blob = records.MESSAGE + name
-            if saved := site.store.blobs(record.head.id, [blob]).get(blob):
+            if saved := reap.saved_message(site.store, record.head.id, name):
                 attempt = reap.revive(site, record, name, saved)
                 if attempt.take_over(site.passing_holder(), ""):
                     settle.settle(attempt, endings.cancelled())

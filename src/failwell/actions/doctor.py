@@ -1,6 +1,5 @@
 """Looks for whatever weakens failwell's promises in one deployment."""
 
-import difflib
 from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Literal, NamedTuple
@@ -174,13 +173,9 @@ def _app(site: Site) -> Iterator[Finding]:
 
 
 def _unknown_settings(site: Site) -> Iterator[Finding]:
-    conf = site.app.conf
-    for key in sorted(map(str, list(conf.keys()))):
-        before, found, name = key.lower().partition(settings.PREFIX)
-        if found and before == (conf.prefix or "").lower() and name not in settings.PARSERS:
-            close = difflib.get_close_matches(name, settings.PARSERS, 1)
-            fix = f"Rename it to {settings.PREFIX}{close[0]}." if close else "Remove it."
-            yield Finding("warning", "settings", f"{key} is no setting, so it has no effect.", fix)
+    for key, meant in settings.unknown(site.app.conf):
+        fix = f"Rename it to {meant}." if meant else "Remove it."
+        yield Finding("warning", "settings", f"{key} is no setting, so it has no effect.", fix)
 
 
 def _own_settings(site: Site) -> Iterator[Finding]:

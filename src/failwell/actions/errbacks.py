@@ -87,7 +87,7 @@ def leave_to_outer_chord(site: Site, body: Sig) -> None:
 
 def _own_parts(signature: Sig) -> Iterator[Sig]:
     yield signature
-    if signature.get("subtask_type") in ("chain", "group", "chord"):
+    if signature.get("subtask_type") in canvas.COMPOSITE:
         for part in canvas.members(signature) + canvas.listed(signature["kwargs"].get("body")):
             yield from _own_parts(part)
 

@@ -24,6 +24,11 @@ from failwell.model.redact import one_line
 from failwell.model.ticket import Ticket
 
 
+def saved_message(store: Store, run: str, token: str) -> bytes | None:
+    name = records.MESSAGE + token
+    return store.blobs(run, [name]).get(name)
+
+
 def revive(site: Site, record: Record, token: str, saved: bytes | None) -> Attempt:
     """A step's attempt from the journal alone. With no readable message it is ``blind``."""
     row, held = record.row(token), record.tokens[token]
@@ -132,7 +137,7 @@ def end_if_put_back(attempt: Attempt) -> None:
     if record is None or token is None or token.turn != turn or token.status not in records.BUSY:
         return
     if token.holder.split(".")[:2] == attempt.holder.split(".")[:2]:
-        saved = attempt.site.store.blobs(run, [records.MESSAGE + name]).get(records.MESSAGE + name)
+        saved = saved_message(attempt.site.store, run, name)
         dead = revive(attempt.site, record, name, saved)
         if not had_succeeded(dead, record) and dead.take_over(attempt.holder, token.holder):
             _declare_lost(dead, 0)

@@ -11,6 +11,7 @@ from failwell.errors import UnknownRun
 from failwell.journal.store import Store, key
 from failwell.model import records
 from failwell.model.assemble import assemble
+from failwell.model.canvas import UNLOCK
 from failwell.model.records import Record
 from failwell.model.redact import one_line, shorten
 from failwell.model.run import Run
@@ -75,7 +76,7 @@ def _about_to_end(site: Site, record: Record) -> bool:
         if not token.open:
             continue
         row = record.row(name)
-        if row.get("task") == "celery.chord_unlock" or row.get("publisher") or row.get("resumer"):
+        if row.get("task") == UNLOCK or row.get("publisher") or row.get("resumer"):
             continue
         if token.status not in records.BUSY or "id" not in row or "redo" in row:
             return False

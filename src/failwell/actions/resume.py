@@ -91,7 +91,7 @@ def _decide(site: Site, record: Record, plan: Plan) -> dict[str, Any]:
 
 def job_under_way(record: Record) -> dict[str, Any] | None:
     job = record.get(JOB)
-    token = record.tokens.get(job.get("token", ""))
+    token = record.tokens.get(str(job.get("token")))
     return job if token and token.open else None
 
 
@@ -115,9 +115,9 @@ def complete(site: Site, store: Store, record: Record) -> bool:
     if not store.seize(run, name, 0, holder, LEASE, record.tokens[name].holder).granted:
         return False
     latest = store.load(run) or record
-    wanted = [blob for blob in latest.blobs if not blob.startswith(records.CHECKPOINT)]
+    blobs = resume_plan.blobs_of(store, latest)
     with site.app.producer_or_acquire() as producer:
-        _Job(site, store, latest, latest.get(JOB), store.blobs(run, wanted)).carry_out(producer)
+        _Job(site, store, latest, latest.get(JOB), blobs).carry_out(producer)
     return True
 
 

@@ -10,6 +10,7 @@ from kombu.exceptions import ContentDisallowed, EncodeError
 from failwell import compat
 from failwell.actions.site import Site
 from failwell.errors import CannotResume
+from failwell.journal.store import Store
 from failwell.model import canvas, records
 from failwell.model.assemble import Assembly, assemble
 from failwell.model.message import Message, moment, pack_value
@@ -58,8 +59,7 @@ def plan(site: Site, record: Record, options: Options) -> Plan:
         )
     tokens = {assembly.tokens.get(step.id, ""): step for step in steps}
     polling = [name for name in record.tokens if record.row(name).get("state") == "broken"]
-    wanted = [name for name in record.blobs if not name.startswith(records.CHECKPOINT)]
-    blobs = site.store.blobs(run.id, wanted)
+    blobs = blobs_of(site.store, record)
     chosen = Plan(assembly, [*tokens, *polling], blobs, {}, redo)
     done = _done_by_step(options.done, [] if redo else steps, refuse)
     for token, step in tokens.items():
@@ -70,6 +70,12 @@ def plan(site: Site, record: Record, options: Options) -> Plan:
             "the task that joins its chord has no saved message. Start the workflow again."
         )
     return chosen
+
+
+def blobs_of(store: Store, record: Record) -> dict[str, bytes]:
+    """All that a resume needs. A loop reads its own checkpoints."""
+    wanted = [name for name in record.blobs if not name.startswith(records.CHECKPOINT)]
+    return store.blobs(record.head.id, wanted)
 
 
 def _done_by_step(done: Mapping[Any, Any], steps: list[Step], refuse: Any) -> dict[str, Any]:

@@ -123,8 +123,8 @@ def _expire(site: Site, store: Store, record: Record) -> list[int]:
             continue
         meta = results.meta_of(results.backend_for(site, row["task"]), row["id"])
         if meta["status"] in (states.PENDING, states.RETRY):
-            saved = store.blobs(record.head.id, [records.MESSAGE + name])
-            attempt = reap.revive(site, record, name, saved.get(records.MESSAGE + name))
+            saved = reap.saved_message(store, record.head.id, name)
+            attempt = reap.revive(site, record, name, saved)
             if attempt.take_over(site.new_holder(), ""):
                 settle.settle(attempt, endings.expired())
     return waits

@@ -10,7 +10,6 @@ from failwell.actions.browse import Cause
 from failwell.actions.site import Site
 from failwell.cli.output import STYLES, Output
 from failwell.cli.shell import command_line, json_option, parsed, reworded, with_site
-from failwell.journal.store import CAUSE
 from failwell.model.records import Record
 from failwell.model.redact import one_line
 from failwell.model.run import Run, Step
@@ -142,7 +141,7 @@ def show(site: Site, id: str, full: bool, as_json: bool) -> None:
     """
     out, record = Output(), _run_or_example(site, id)
     run = report.view(site, record)
-    own_causes = [tag.removeprefix(CAUSE) for tag in record.tags if tag.startswith(CAUSE)]
+    own_causes = browse.cause_ids(record)
     if as_json:
         out.json(run.as_dict() | {"causes": own_causes})
         return

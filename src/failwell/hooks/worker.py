@@ -1,6 +1,5 @@
 """What runs inside a worker beside its tasks: the heartbeat and the upkeep."""
 
-import difflib
 import os
 import threading
 import time
@@ -86,18 +85,14 @@ def _ending_the_step(site: Site, discard: Callable[..., None]) -> Callable[..., 
 
 def _check_settings(site: Site) -> None:
     """A mistake stops the worker at its start, and not at the first failure."""
-    conf = site.app.conf
     for name, task in site.app.tasks.items():
         try:
             site.stop_on(task)
         except ValueError as expected:
             raise ImproperlyConfigured(f"stop_on of {name} must be {expected}.") from None
-    for key in map(str, list(conf.keys())):
-        before, found, name = key.lower().partition(settings.PREFIX)
-        if found and before == (conf.prefix or "").lower() and name not in settings.PARSERS:
-            close = difflib.get_close_matches(name, settings.PARSERS, 1)
-            hint = f" Did you mean {settings.PREFIX}{close[0]}?" if close else ""
-            logger.warning("failwell has no setting %s, so it has no effect.%s", key, hint)
+    for key, meant in settings.unknown(site.app.conf):
+        hint = f" Did you mean {meant}?" if meant else ""
+        logger.warning("failwell has no setting %s, so it has no effect.%s", key, hint)
 
 
 class Keeper:

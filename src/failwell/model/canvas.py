@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 Sig = Mapping[str, Any]
 
 UNLOCK = "celery.chord_unlock"
+#: The kinds of signature that are made of others.
+COMPOSITE = ("chain", "group", "chord")
 
 
 class Seat(NamedTuple):
@@ -181,7 +183,7 @@ def parts(signature: Sig) -> Iterator[Sig]:
     yield signature
     options = signature.get("options") or {}
     inside = [*listed(options.get("link")), *listed(options.get("chain"))]
-    if signature.get("subtask_type") in ("chain", "group", "chord"):
+    if signature.get("subtask_type") in COMPOSITE:
         inside += members(signature) + listed(signature["kwargs"].get("body"))
     else:
         inside += listed(options.get("chord"))

@@ -52,7 +52,7 @@ def within(signature: Any, outer: list[Scope]) -> Any:
 def _allow(signature: Any, scope: Scope) -> None:
     later = scope._replace(first=False)
     kind = signature.get("subtask_type")
-    if kind not in ("chain", "group", "chord"):
+    if kind not in canvas.COMPOSITE:
         signature["options"][ALLOW] = [*signature["options"].get(ALLOW, ()), list(scope)]
         return
     for index, part in enumerate(canvas.members(signature)):
@@ -66,7 +66,7 @@ def _copy(signature: Any) -> Any:
     copy = maybe_signature(signature, app=getattr(signature, "_app", None)).clone()
     kind = signature.get("subtask_type")
     _refuse_chunks(signature)
-    if kind in ("chain", "group", "chord"):
+    if kind in canvas.COMPOSITE:
         copy["kwargs"] = dict(copy["kwargs"])
         copy.tasks = [_copy(part) for part in canvas.members(copy)]
     if kind == "chord" and copy.body is not None:
@@ -94,7 +94,7 @@ def on_end(workflow: Workflow, handler: Any, when: str | Iterable[str] | None = 
 def _first_step(signature: Any) -> Any:
     """Every way of composing and sending a canvas keeps a step's own options."""
     _refuse_chunks(signature)
-    if signature.get("subtask_type") not in ("chain", "group", "chord"):
+    if signature.get("subtask_type") not in canvas.COMPOSITE:
         return signature
     parts = canvas.members(signature)
     for index, part in enumerate(parts):

@@ -112,7 +112,7 @@ class Message:
         signature: Any
         for signature in () if keep_later else canvas.embedded(embed):
             signature["args"] = ()
-            if signature.get("subtask_type") not in ("chain", "group", "chord"):
+            if signature.get("subtask_type") not in canvas.COMPOSITE:
                 signature["kwargs"] = {}
         headers = self.headers | {"argsrepr": "", "kwargsrepr": ""}
         *_, body = serialization.dumps(((), {}, embed), self.serializer)

@@ -1,7 +1,7 @@
 """``Run`` and ``Step``: a report."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from typing import Any
@@ -65,7 +65,7 @@ class Step:
         return self.outcome not in ("succeeded", "partial")
 
     def as_dict(self) -> dict[str, Any]:
-        return asdict(self, dict_factory=_jsonable)
+        return asdict(self, dict_factory=jsonable)
 
 
 @dataclass
@@ -106,7 +106,7 @@ class Run:
     def as_dict(self) -> dict[str, Any]:
         """The report in JSON's types."""
         own = {name: value for name, value in vars(self).items() if name != "tree"}
-        return _jsonable(list(own.items())) | {
+        return jsonable(own.items()) | {
             "steps": [step.as_dict() for step in self.steps],
             "cause": self.cause and self.cause.as_dict(),
             "counts": self.counts,
@@ -120,7 +120,7 @@ class Run:
         return "\n".join(map(one_line, lines))
 
 
-def _jsonable(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def jsonable(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return {
         name: value.isoformat() if isinstance(value, datetime) else value for name, value in pairs
     }

@@ -7,7 +7,7 @@ from flask.typing import ResponseReturnValue
 
 from failwell.actions import browse, bulk, lookup, report
 from failwell.actions.site import Site
-from failwell.journal.store import CAUSE, UNSUCCESSFUL
+from failwell.journal.store import UNSUCCESSFUL
 from failwell.model.run import Run, Step
 from failwell.model.states import RUN_STATES
 from failwell.settings import duration
@@ -129,7 +129,7 @@ def run(id: str, refusal: str = "") -> str:
         steps=steps,
         numbers=numbers,
         graph=graph.draw(found.tree, numbers),
-        causes=[tag.removeprefix(CAUSE) for tag in record.tags if tag.startswith(CAUSE)],
+        causes=browse.cause_ids(record),
         way=None if found.state in ("running", "succeeded") else bulk.way_on(site, record),
         did=bulk.PAST.get(request.args.get("did", "")),
         refusal=refusal,
