@@ -7,6 +7,7 @@ import pytest
 
 pytest.register_assert_rewrite("lab")
 
+from oncall import Desk
 from support import MissingServer, Postgres, RabbitMQ, Redis, find_chromium
 
 _MISSING = "Missing server: "
@@ -90,3 +91,11 @@ def servers(request):
         return fresh(broker or "redis"), fresh(backend)
 
     return urls
+
+
+@pytest.fixture(scope="module")
+def desk(servers):
+    """An app on Redis with one worker, for the command line and the dashboard."""
+    with Desk(*servers("redis")) as desk:
+        desk.worker()
+        yield desk

@@ -10,17 +10,9 @@ from celery import chain
 from failwell.actions import bulk
 from failwell.actions.site import Site
 from failwell.journal.store import Change
-from oncall import Desk
 from support import Redis, wait_for
 
 pytestmark = pytest.mark.worker
-
-
-@pytest.fixture(scope="module")
-def desk(servers):
-    with Desk(*servers("redis")) as desk:
-        desk.worker()
-        yield desk
 
 
 def resumes(desk, outage):

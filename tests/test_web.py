@@ -15,13 +15,6 @@ pytestmark = pytest.mark.worker
 
 
 @pytest.fixture(scope="module")
-def desk(servers):
-    with Desk(*servers("redis")) as desk:
-        desk.worker()
-        yield desk
-
-
-@pytest.fixture(scope="module")
 def client(desk):
     return desk.client()
 

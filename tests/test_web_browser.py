@@ -6,17 +6,10 @@ from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 
-from oncall import HOSTILE, Desk
+from oncall import HOSTILE
 from support import wait_for
 
 pytestmark = pytest.mark.worker
-
-
-@pytest.fixture(scope="module")
-def desk(servers):
-    with Desk(*servers("redis")) as desk:
-        desk.worker()
-        yield desk
 
 
 @pytest.fixture(scope="module")

@@ -14,16 +14,8 @@ from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.test import Client
 
 from failwell.web import wsgi_app
-from oncall import Desk
 
 pytestmark = pytest.mark.worker
-
-
-@pytest.fixture(scope="module")
-def desk(servers):
-    with Desk(*servers("redis")) as desk:
-        desk.worker()
-        yield desk
 
 
 @pytest.fixture(scope="module")
