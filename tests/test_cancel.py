@@ -50,6 +50,8 @@ def test_a_chord_is_cancelled_without_its_errback_and_resumes(lab, terminate):
     case = lab.case()
     header = [case.step("a", gate="go") | case.step("b"), case.step("s")]
     result = send(case, chord(header, case.step("c")))
+    # A claimed step is reported as running, but a cancel can still keep its body from starting.
+    case.wait_started("a")
     now = {"a": "running", "b": "pending", "s": "succeeded", "c": "pending"}
     lab.seen(result, lambda run: case.states(run) == now)
     wait_for(lambda: case.id("a") in str(lab.app.control.inspect(limit=1).active()))

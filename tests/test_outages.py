@@ -23,6 +23,7 @@ def test_tasks_run_through_an_outage_and_the_journal_catches_up(request, servers
         worker = lab.worker(concurrency=3, settings=through, args=["--max-tasks-per-child=2"])
         spanning = lab.case()
         slow = (spanning.step("a", gate="go") | spanning.step("b")).delay()
+        spanning.wait_started("a")
         lab.seen(slow, lambda run: run.steps[0].state == "running")
         getattr(proxy, fault)()
 

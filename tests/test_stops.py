@@ -127,7 +127,7 @@ def test_a_terminate_or_hard_limit_is_no_stop_even_if_exits_are(servers):
         case = lab.case()
         limited = case.step("limited", "hang").set(time_limit=1).delay()
         terminated = case.step("terminated", "hang").delay()
-        lab.seen(terminated, lambda run: run.steps[0].state == "running")
+        case.wait_started("terminated")
         wait_for(lambda: terminated.id in str(lab.app.control.inspect(limit=1).active()))
         terminated.revoke(terminate=True)
         assert lab.ended(limited).cause.error.type == "TimeLimitExceeded"
