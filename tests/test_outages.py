@@ -5,6 +5,7 @@ from celery import chord, group
 from celery.exceptions import ChordError
 
 import failwell
+from failwell.actions import finish
 from failwell.journal.store import ALL
 from lab import Boom, Lab
 from support import Proxy, Redis, wait_for
@@ -141,6 +142,22 @@ def test_an_ending_waits_for_a_result_backend_that_is_away(servers, fault):
         assert lab.ended(case.id("b")).state == ("failed" if fault else "succeeded")
         assert lab.new_app().AsyncResult(case.id("b")).state == ("FAILURE" if fault else "SUCCESS")
         assert (case.names("start").count("X"), len(case.events("errback"))) == (1, bool(fault))
+
+
+def test_a_handler_that_has_run_is_not_sent_again(servers):
+    """The second copy could arrive in an outage, when nothing would drop it."""
+    with Lab(*servers("redis")) as lab:
+        victim = lab.worker(pool="solo", settings={"lab_die": "after sending"})
+        case, site = lab.case(), lab.app.failwell_site
+        result = failwell.on_end(case.step("a"), case.task("ended")).delay()
+        wait_for(lambda: not victim.alive())
+        unsent = site.store.load(lab.report(result).id)
+        assert unsent.each("o:")
+        with lab.worker(pool="solo"):
+            case.wait("ended")
+        lab.app.control.purge()
+        finish.send_handlers(site, site.store, unsent, again=True)
+        assert lab.app.control.purge() == 0
 
 
 class TestRollingDeploy:

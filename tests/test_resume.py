@@ -210,6 +210,23 @@ def test_a_step_that_could_not_send_its_successor_goes_on_when_the_broker_is_bac
         assert case.names("start") == ["a", "b"]
 
 
+def test_an_inner_chord_that_could_not_send_its_body_resumes(servers, redis_server):
+    broker, backend = servers("redis")
+    with Proxy(redis_server) as proxy, Lab(broker, backend) as lab:
+        impatient = {"broker_transport_options": {"max_retries": 1}}
+        lab.worker(settings={"broker_write_url": proxy.through(broker)} | impatient)
+        case = lab.case()
+        inner = chord([case.step("a", gate="go")], case.step("b"))
+        result = chord([inner, case.step("s")], case.step("c")).on_error(case.errback()).delay()
+        lab.seen(result, lambda run: case.states(run).get("s") == "succeeded")
+        proxy.cut()
+        case.open()
+        assert (lab.ended(result).state, len(case.events("errback"))) == ("failed", 1)
+        proxy.heal()
+        assert lab.resume(result).get(timeout=30) == "c([b([a()]), s()])"
+        assert case.names("start") == ["a", "b", "c", "s"]
+
+
 def test_refusals_give_the_reason_and_change_nothing(lab):
     case, failed = failed_chain(lab)
     running = case.step("slow", gate="go").delay()

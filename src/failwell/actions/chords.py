@@ -220,7 +220,8 @@ def _save(
     own_fault: BaseException | None,
 ) -> None:
     attempt.care = max(attempt.care, records.FINISH)
-    attempt.join_error = own_fault
+    # The chords around one that could not send its body fail next, in the same attempt.
+    attempt.join_error = attempt.join_error or own_fault
     if attempt.name == canvas.UNLOCK:
         attempt.row["broken"] = True
     # If every member succeeded and the body could not be sent, a resume reports this one again.

@@ -151,16 +151,21 @@ def _handlers(record: Record, state: str) -> dict[str, dict[str, Any]]:
     return {name: one for name, one in found.items() if state in (one.get("when") or [state])}
 
 
-def send_handlers(site: Site, store: Store, record: Record) -> None:
-    """Sending one twice is harmless: both messages start the same run, which runs once."""
+def send_handlers(site: Site, store: Store, record: Record, again: bool = False) -> None:
+    """Two messages for one handler start the same run, so the journal drops the second.
+
+    It cannot in an outage, so a sender that comes ``again`` leaves out those that have arrived.
+    """
     run_id, outbox = record.head.id, record.each(records.OUTBOX)
     if not outbox:
         return
     for ending, summary in outbox.items():
         for name, handler in _handlers(record, summary.get("state", "")).items():
+            sender = Sender(site, parent=run_id, seed=(run_id, ending, name))
+            if again and _has_arrived(store, sender.new_run().run):
+                continue
             try:
                 signature = unpack_value(base64.b64decode(handler["signature"]), site.accept)
-                sender = Sender(site, parent=run_id, seed=(run_id, ending, name))
                 with sending_as(sender), compat.as_current(site.app):
                     site.app.signature(signature).apply_async((summary,))
             except Exception as error:
@@ -169,3 +174,9 @@ def send_handlers(site: Site, store: Store, record: Record) -> None:
                 logger.exception("Could not send an on_end handler of run %s", run_id)
     sent = Change(fields=dict.fromkeys(records.OUTBOX + ending for ending in outbox))
     store.update(run_id, sent)
+
+
+def _has_arrived(store: Store, run_id: str) -> bool:
+    """A handler that is a group has its run as soon as its sending begins, which proves nothing."""
+    record = store.load(run_id)
+    return bool(record and not any(record.row(name).get("publisher") for name in record.tokens))

@@ -33,7 +33,7 @@ def sweep(site: Site, store: Store, head: Head, trusted: bool) -> None:
     if record is None:
         store.drop(head.id)
         return
-    finish.send_handlers(site, store, record)
+    finish.send_handlers(site, store, record, again=True)
     if record.head.state != "running":
         if not record.each(records.OUTBOX):
             store.update(head.id, Change(due=-1))
