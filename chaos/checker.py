@@ -130,9 +130,12 @@ def _went_wrong(one):
     """The steps that raised, died or were declared lost, and were not allowed to."""
     bad = set(one.lost)
     for start in one.of("start"):
-        end = one.end_of(start)
-        if end["outcome"] in _RAISED if end else not one.flow.steps[start["step"]].acks_late:
-            bad.add(start["step"])
+        name = start["step"]
+        if end := one.end_of(start):
+            bad |= {name} if end["outcome"] in _RAISED else set()
+        elif not one.flow.steps[name].acks_late and start is one.of("start", name)[-1]:
+            # One that died and ran again all the same is the concern of the rule on repeats.
+            bad.add(name)
     return bad - {name for name, step in one.flow.steps.items() if step.trait == "allowed"}
 
 

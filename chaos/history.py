@@ -87,7 +87,7 @@ class History:
         """When a message that was sent after this moment first reached a worker."""
         sent = set()
         for entry in self.entries[bisect(self.entries, after, key=lambda one: one["at"]) :]:
-            if entry["event"] == "sent":
+            if entry["event"] == "sent" and entry["since"] > after:
                 sent.add((entry["flow"], entry["step"]))
             elif entry["event"] == "received" and (entry["flow"], entry["step"]) in sent:
                 return entry["at"]

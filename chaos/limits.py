@@ -65,14 +65,20 @@ def redelivered_without_journal(history, violation):
 
 
 def resent_without_journal(history, violation):
-    """A message was sent again after an outage, and only the journal knew that it had run."""
-    runs = violation.evidence
-    if violation.rule not in ("repeat", "on-end-extra"):
+    """A message was sent again, and only the journal knew that it had run."""
+    one, runs = violation.where, violation.evidence
+    if violation.rule == "on-end-wrong" and len(runs) == 2:
+        runs = one.of("start", runs[1]["step"])  # The step after the handler may be the copy.
+    elif violation.rule not in ("repeat", "on-end-extra"):
         return False
-    sent = violation.where.sendings(runs[0].get("step", "on_end"))
+    sent = one.sendings(runs[0].get("step", "on_end"))
+    # A sender that is struck just after a publish writes no entry for it, and is repeated.
+    unwritten = all(entry["since"] > runs[0]["at"] for entry in sent) and history.faults_between(
+        one.entries[0]["at"], runs[0]["at"], (*FATAL, "restart-broker")
+    )
     # Each retry is a message too.
-    enough = len(sent) >= len(runs) + runs[0].get("retries", 0)
-    alike = len({(run["event"], run.get("state")) for run in runs}) == 1
+    enough = len(sent) + bool(unwritten) >= len(runs) + runs[0].get("retries", 0)
+    alike = len(runs) > 1 and len({(run.get("retries"), run.get("state")) for run in runs}) == 1
     return enough and alike and any(_without_journal(history, run) for run in runs)
 
 
@@ -127,6 +133,28 @@ def handler_killed(history, violation):
     return len(unharmed) <= 1
 
 
+def handler_redelivered(history, violation):
+    """The handler uses ``acks_late``, and the broker delivered it again while it was running."""
+    if violation.rule != "on-end-extra":
+        return False
+    calls = violation.evidence
+    unasked = [call for call in calls if not call["redelivered"]]
+    return len(unasked) <= 1 and calls[-1]["at"] - calls[0]["at"] < 1
+
+
+def killed_before_replay(history, violation):
+    """A step ended in an outage, and its worker died before it could tell the journal."""
+    if violation.rule != "lost-alive" or not violation.evidence:
+        return False
+    end = violation.where.end_of(violation.evidence[-1])
+    outages = history.faults_between(end["at"] - BREAKER, end["at"] + 1, OUTAGES) if end else []
+    return any(
+        fault["worker"] == end["worker"] and fault["kind"] != "kill-child"
+        for outage in outages
+        for fault in history.faults_between(end["at"], outage["until"] + BREAKER, FATAL)
+    )
+
+
 LIMITS = {
     limit.__name__.replace("_", "-"): limit
     for limit in (
@@ -137,6 +165,8 @@ LIMITS = {
         allowed_without_journal,
         killed_while_sending,
         handler_killed,
+        handler_redelivered,
+        killed_before_replay,
     )
 }
 

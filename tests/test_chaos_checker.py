@@ -281,7 +281,7 @@ def test_the_broker_is_blamed_only_for_a_message_that_it_held_during_a_fault():
     assert limits(kill(Story().ran("a"))) == {None}, "never sent"
     assert limits(kill(Story().ran("a").sent("b").by("received", step="b"))) == {None}
     assert limits(Story().ran("a").sent("b")) == {None}, "no fault"
-    overtaken = Story().ran("a").sent("b").by("sent", flow=1, step="a")
+    overtaken = Story().ran("a").sent("b").by("sent", flow=1, step="a", since=100.65)
     assert limits(kill(overtaken.by("received", flow=1, step="a").later())) == {None}
 
 
@@ -292,6 +292,38 @@ def test_a_group_may_end_early_only_if_it_was_published_in_an_outage(since_outag
     story.add("accepted", since=story.now).ran("a").on_end("succeeded").ran("b")
     story.look("succeeded", "SUCCESS", value=story.flow.value)
     assert story.found() == {("on-end-wrong", limit)}
+
+
+def test_a_step_that_died_and_was_redelivered_in_an_outage_is_only_a_repeat():
+    story = Story(Step("a")).start("a").fault("kill-worker", worker="one").fault("cut")
+    story.start("a", redelivered=True, pid=2).by("end", pid=2, step="a", outcome="ok")
+    assert story.succeeds().found() == {("repeat", "redelivered-without-journal")}
+
+
+@pytest.mark.parametrize(("killed", "limit"), [(True, "resent-without-journal"), (False, None)])
+def test_a_sending_goes_unwritten_only_if_something_struck(killed, limit):
+    story = Story().ran("a")
+    if killed:
+        story.fault("kill-worker", worker="two")
+    story.ran("b").sent("b").fault("cut").ran("b")
+    assert story.succeeds().found() == {("repeat", limit)}
+
+
+@pytest.mark.parametrize(
+    ("redelivered", "gap", "limit"),
+    [(True, 0, "handler-redelivered"), (False, 0, None), (True, 5, None)],
+)
+def test_a_handler_is_redelivered_only_while_it_runs(redelivered, gap, limit):
+    story = Story(Step("a")).ran("a").on_end("succeeded").later(gap)
+    story.on_end("succeeded", redelivered).look("succeeded", "SUCCESS", value=A)
+    assert story.found() == {("on-end-extra", limit)}
+
+
+@pytest.mark.parametrize(("gap", "limit"), [(0, "killed-before-replay"), (60, None)])
+def test_a_finished_step_is_lost_only_if_its_worker_had_no_time_to_say_so(gap, limit):
+    story = Story().start("a").fault("cut").end("a").by("start", flow=1).later(gap)
+    story.fault("kill-worker", worker="one").errback().fails(lost="a").resumed("a", "b")
+    assert story.found() == {("lost-alive", limit)}
 
 
 def test_a_violations_story_has_the_ids_the_report_and_the_faults():

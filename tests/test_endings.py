@@ -274,10 +274,12 @@ def test_a_step_whose_process_dies_before_the_worker_sees_it_start_runs_once(ser
         assert (case.names("start"), len(case.events("errback"))) == (["X"], 1)
 
 
-def test_a_poll_that_cannot_send_the_body_is_the_step_to_resume(servers):
+@pytest.mark.parametrize("recorded", [True, False])
+def test_a_poll_that_cannot_send_the_body_is_the_step_to_resume(servers, recorded):
     with Lab(*servers("sqlite")) as lab:
         lab.worker(pool="solo")
         case = lab.case()
+        case.app = lab.new_app(install=recorded)
         result = chord([case.step("a")], case.step("b").set(serializer="unheard-of")).delay()
         run = lab.ended(result)
         assert (run.cause.task, case.states(run)["b"]) == ("celery.chord_unlock", "skipped")

@@ -125,6 +125,18 @@ def test_a_worker_that_was_paused_past_its_lease_continues_nothing(lab, pool, wh
     assert (case.result("X").state, case.result("b").state) == ("FAILURE", "FAILURE")
 
 
+def test_a_worker_that_is_paused_as_it_retries_leaves_the_failure_standing(lab):
+    with lab.worker(pool="solo", settings={"lab_pause": True}, **VICTIM) as victim:
+        case = lab.case()
+        result = case.step("X", "slow_retry").set(queue="victim").delay()
+        assert lab.ended(result).cause.state == "lost"
+        victim.signal(signal.SIGCONT)
+        # It takes another task only when it is through with that one.
+        case.step("next").set(queue="victim").delay().get(timeout=30)
+        with pytest.raises(WorkerLostError):
+            case.result("X").get(timeout=10)
+
+
 @pytest.mark.parametrize("moment", ["before finishing", "before sending", "after sending"])
 def test_on_end_is_sent_once_though_the_finishing_worker_dies(lab, moment):
     with lab.worker(pool="solo", settings={"lab_die": moment}, **VICTIM) as victim:

@@ -210,6 +210,28 @@ def test_a_step_that_could_not_send_its_successor_goes_on_when_the_broker_is_bac
         assert case.names("start") == ["a", "b"]
 
 
+@pytest.mark.parametrize("results", ["redis", "sqlite"])
+def test_a_retry_and_a_chords_poll_wait_for_the_broker(servers, redis_server, results):
+    broker, backend = servers(results)
+    with Proxy(redis_server) as proxy, Lab(broker, backend) as lab:
+        impatient = {"broker_transport_options": {"max_retries": 1}}
+        worker = lab.worker(settings={"broker_write_url": proxy.through(broker)} | impatient)
+        case = lab.case()
+        proxy.cut()
+        header = [case.step("X", "retries") | case.step("a")]
+        result = chord(header, case.step("b")).on_error(case.errback()).delay()
+        # The second time, it was the reaper that could not send it.
+        wait_for(lambda: worker.log().count(f"{case.id('X')}] has ended, but") > 1)
+        assert results == "redis" or wait_for(lambda: "chord_unlock[" in worker.log())
+        case.mend()
+        proxy.heal()
+        assert result.get(timeout=60) == "b([a(X())])"
+        run = lab.ended(result)
+        assert [attempt.state for attempt in run.steps[0].attempts] == ["retried", "succeeded"]
+        retries = [start["retries"] for start in case.events("start") if start["name"] == "X"]
+        assert (run.state, retries, case.events("errback")) == ("succeeded", [0, 1], [])
+
+
 def test_an_inner_chord_that_could_not_send_its_body_resumes(servers, redis_server):
     broker, backend = servers("redis")
     with Proxy(redis_server) as proxy, Lab(broker, backend) as lab:

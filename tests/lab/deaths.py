@@ -34,6 +34,19 @@ def die_at(moment):
     setattr(owner, name, deadly)
 
 
+def pause_after_sending():
+    """Stops this process once, between a publish and whatever follows it."""
+    real = Signature.apply_async
+
+    def pausing(*args, **kwargs):
+        Signature.apply_async = real
+        result = real(*args, **kwargs)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        return result
+
+    Signature.apply_async = pausing
+
+
 def miss_the_first_start():
     """As when the worker learns of a process's death before it has read that process's word."""
     real = ApplyResult._ack

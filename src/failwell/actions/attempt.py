@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from kombu import serialization
+from kombu.exceptions import EncodeError
 
 from failwell.actions import arrival, finish, results, saving
 from failwell.actions.sending import current, now
@@ -18,7 +19,7 @@ from failwell.journal.guarded import Journal, send
 from failwell.journal.store import RETRIED, Claim, Close, Write, key
 from failwell.model import canvas, records
 from failwell.model import ticket as tickets
-from failwell.model.message import EMBEDDED, Message
+from failwell.model.message import EMBEDDED, Message, pack_value
 from failwell.model.records import dump
 from failwell.model.redact import Redactor
 from failwell.model.ticket import Ticket
@@ -40,7 +41,8 @@ class Attempt(StepSender):
         self.main_request: Any = None
         self.care = records.SWEEP if tickets.LOOSE in ticket.flags else records.CLEAN
         self.tally = Tally()
-        self.started = time.monotonic()
+        #: When it last knew that the step was its own.
+        self.confirmed = time.monotonic()
         #: It has won the right to end the step.
         self.committed = False
         #: It has been ended, here or elsewhere.
@@ -51,6 +53,8 @@ class Attempt(StepSender):
         self.returned: list[Any] = []
         #: The ``Retry`` or ``Ignore`` with which the body should have ended, having sent its heir.
         self.heir: Exception | None = None
+        #: The call of a retry that the broker did not take, packed.
+        self.unsent_retry = b""
         #: The last step of its replacement takes its id.
         self.keeps_id = False
         #: What follows it has been sent, and its result is being stored.
@@ -118,6 +122,11 @@ class Attempt(StepSender):
         return bool(self.ticket.turn or self.request.get("retries") or unsure)
 
     @property
+    def may_have_stood_still(self) -> bool:
+        """Whether it may have been given up since it last asked."""
+        return time.monotonic() - self.confirmed > self.site.settings.lease / 2
+
+    @property
     def cancelled(self) -> bool:
         return bool(self.verdict and self.verdict.cancelled)
 
@@ -128,6 +137,13 @@ class Attempt(StepSender):
 
     def following(self) -> canvas.Walk:
         return canvas.following(self.id, vars(self.context))
+
+    def keep_value(self) -> None:
+        """Saves what the body returned, so that a resume goes on from it without running it."""
+        if self.returned and self.name != canvas.UNLOCK:
+            with suppress(EncodeError):
+                packed = pack_value(self.returned[0], self.message.serializer)
+                self.blobs[records.VALUE + self.ticket.token] = packed
 
     def claim(self, waiting: bool = False, keep: bool = True) -> bool:
         """False if the step must not run. With no journal at hand, it may."""
@@ -189,7 +205,8 @@ class Attempt(StepSender):
         if self.verdict is None and not self.claim(keep=False):
             return False
         contested = self.verdict is not None and self.verdict.deaths
-        if contested or time.monotonic() - self.started > QUICK_STEP:
+        if contested or time.monotonic() - self.confirmed > QUICK_STEP:
+            self.confirmed = time.monotonic()
             self.committed = self.seize()
             return self.committed
         return True

@@ -8,7 +8,7 @@ from celery import signals, states
 from celery.exceptions import WorkerLostError
 
 from failwell import compat
-from failwell.actions import alerts, endings, results, running, settle
+from failwell.actions import alerts, endings, postponing, results, running, settle
 from failwell.actions.attempt import Attempt
 from failwell.actions.endings import Ending
 from failwell.actions.sending import sending_as
@@ -179,10 +179,24 @@ def _complete(attempt: Attempt, kind: str, saved: bytes) -> None:
         value = unpack_value(saved, attempt.site.accept)
         go_on(attempt, value, attempt.row.pop("dispatched", False))
         return
+    if kind == "retry":
+        _send_retry(attempt, unpack_value(saved, attempt.site.accept))
+        return
     fields = json.loads(saved)
     fields["error"] = attempt.backend.exception_to_python(fields["error"])
     attempt.row["described"] = True
     settle.settle(attempt, Ending(**fields))
+
+
+def _send_retry(attempt: Attempt, call: list[Any]) -> None:
+    try:
+        with sending_as(attempt), attempt.during(Phase.RETRY):
+            attempt.site.app.signature(attempt.name, *call).apply_async()
+    except Exception as error:
+        if not postponing.keep_retry(attempt, error, call):
+            settle.settle(attempt, endings.failed(error))
+            return
+    settle.retried(attempt)
 
 
 def go_on(attempt: Attempt, value: Any, dispatched: bool = False) -> None:
@@ -191,7 +205,7 @@ def go_on(attempt: Attempt, value: Any, dispatched: bool = False) -> None:
     try:
         settle.carry_on(attempt, value, dispatch=not dispatched)
     except Exception as error:
-        if not (endings.is_outage(error) and settle.put_off(attempt, None, dispatched)):
+        if not (endings.is_outage(error) and postponing.put_off_success(attempt, dispatched)):
             attempt.scopes = []
             settle.settle(attempt, endings.failed(error))
         return
@@ -234,7 +248,7 @@ def _retry(attempt: Attempt, error: BaseException) -> bool:
     with sending_as(attempt), attempt.during(Phase.RETRY):
         task.signature_from_request(context, **options).apply_async()
     attempt.row["error"] = vars(settle.describe(attempt, endings.lost(error)))
-    attempt.close("retried")
+    settle.retried(attempt)
     return True
 
 

@@ -18,7 +18,7 @@ from celery.exceptions import (
 from kombu.exceptions import EncodeError
 
 from failwell import compat
-from failwell.actions import alerts, endings, results, settle
+from failwell.actions import alerts, endings, postponing, results, settle
 from failwell.actions.attempt import Attempt
 from failwell.actions.endings import Ending
 from failwell.actions.site import Site, logger
@@ -265,11 +265,11 @@ def failed(attempt: Attempt, error: BaseException, trace: str | None) -> None:
     """Celery is marking the step as failed, in the process that ran it."""
     if attempt.phase is Phase.ONWARD and not isinstance(error, EncodeError):
         # The body succeeded; what failed is the passing on.
-        if endings.is_outage(error) and settle.put_off(attempt, None, attempt.storing):
+        if endings.is_outage(error) and postponing.put_off_success(attempt, attempt.storing):
             return
         # A result that the backend refuses is the step's own failure, unless it has gone on.
         if attempt.children or not attempt.storing or endings.is_outage(error):
-            settle.keep_value(attempt)
+            attempt.keep_value()
             attempt.scopes = []
     elif attempt.raised is not None:
         error = attempt.raised
@@ -287,8 +287,9 @@ def rejected(attempt: Attempt, reject: Reject) -> None:
     if isinstance(reject.reason, BaseException):
         reject.__cause__ = reject.__cause__ or reject.reason
     ending = endings.failed(reject, causes.format_traceback(reject))
-    # A poll that has already failed its chord must not come back and fail it again.
-    ending.returnable = attempt.name != canvas.UNLOCK
+    # Only a message that is still unacknowledged can be dead-lettered. A poll that has already
+    # failed its chord must not come back and fail it again.
+    ending.returnable = attempt.acks_late and attempt.name != canvas.UNLOCK
     if settle.settle(attempt, ending):
         run_hooks(attempt, ending, None)
 
@@ -300,7 +301,7 @@ def ignored(attempt: Attempt, error: BaseException) -> None:
             if cause := getattr(error, "exc", None):
                 ending = endings.failed(cause)
                 attempt.row["error"] = vars(settle.describe(attempt, ending))
-            attempt.close("retried")
+            settle.retried(attempt)
         else:
             attempt.close("replaced" if attempt.keeps_id else "handed")
         return

@@ -3,36 +3,27 @@
 The journal hears last. A process that dies half-way is found by the reaper, which starts over.
 """
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from celery import states
 from celery.canvas import maybe_signature
-from kombu.exceptions import EncodeError
+from celery.exceptions import WorkerLostError
 
 from failwell import compat
-from failwell.actions import chords, endings, errbacks, results
+from failwell.actions import chords, endings, errbacks, postponing, results
 from failwell.actions.attempt import Attempt
 from failwell.actions.endings import Ending
-from failwell.actions.sending import now, sending_as
+from failwell.actions.sending import sending_as
 from failwell.actions.site import logger
 from failwell.actions.step_sender import Phase
 from failwell.journal.store import Change
 from failwell.model import canvas, causes, marks, records
 from failwell.model.assemble import assemble
-from failwell.model.exceptions import flatten
 from failwell.model.marks import Scope
-from failwell.model.message import pack_value
-from failwell.model.records import dump
+from failwell.model.records import Record
 from failwell.model.redact import one_line
 from failwell.model.ticket import digest
-
-#: In milliseconds: when to try again after the result backend or the broker was away.
-LATER = 2000
-LATEST = 60_000
-#: A broker that takes no message for this long fails the step, since it may be refusing it.
-BROKER_PATIENCE = 300_000
 
 
 def settle(attempt: Attempt, ending: Ending) -> bool:
@@ -40,7 +31,7 @@ def settle(attempt: Attempt, ending: Ending) -> bool:
     if attempt.over:
         return False
     if attempt.retried:
-        attempt.close("retried")
+        retried(attempt)
         return False
     if not attempt.commit():
         came_late(attempt)
@@ -59,7 +50,7 @@ def settle(attempt: Attempt, ending: Ending) -> bool:
             elif "redo" not in attempt.row:
                 _end_workflow(attempt, ending)
     except Exception as error:
-        if endings.is_outage(error) and put_off(attempt, ending):
+        if endings.is_outage(error) and postponing.put_off_ending(attempt, ending):
             return True
         logger.exception("Could not pass on the end of %s[%s]", attempt.name, attempt.id)
     status = records.RETURNABLE if ending.returnable and not allowed else records.CLOSED
@@ -109,7 +100,7 @@ def succeed(attempt: Attempt) -> None:
     if attempt.over:
         return
     if error := attempt.join_error:
-        keep_value(attempt)
+        attempt.keep_value()
         ending = endings.failed(error, causes.format_traceback(error))
         attempt.scopes = []
         settle(attempt, replace(ending, store_own=False))
@@ -153,20 +144,12 @@ def stand_in(attempt: Attempt, scope: Scope) -> None:
     carry_on(attempt, scope.default)
 
 
-def keep_value(attempt: Attempt) -> None:
-    """Saves what the body returned, so that a resume goes on from it and does not run it again."""
-    if attempt.returned and attempt.name != canvas.UNLOCK:
-        with suppress(EncodeError):
-            packed = pack_value(attempt.returned[0], attempt.message.serializer)
-            attempt.blobs[records.VALUE + attempt.ticket.token] = packed
-
-
 def cut(attempt: Attempt, leaves: list[canvas.Leaf]) -> None:
     """The step succeeded, but took away the rest of its chain."""
     attempt.row["cut"] = True
     reason = f"{attempt.name} ended its chain early"
     attempt.row["error"] = vars(causes.Error("Stopped", reason))
-    keep_value(attempt)
+    attempt.keep_value()
     with attempt.during(Phase.AFTER):
         ending = endings.stopped(reason)
         chords.pass_on(attempt.site, leaves, ending.state, ending.error)
@@ -183,44 +166,21 @@ def came_late(attempt: Attempt) -> None:
     attempt.close("late")
 
 
-def put_off(attempt: Attempt, ending: Ending | None, dispatched: bool = False) -> bool:
-    """Hands the step to the reaper, because the result backend or the broker is away.
+def retried(attempt: Attempt) -> None:
+    """The step has asked for its next turn."""
+    if attempt.unsent_retry:
+        postponing.put_off_retry(attempt)
+        return
+    attempt.close("retried")
+    if attempt.may_have_stood_still and (journal := attempt.journal):
+        _restore_ending(attempt, journal.ask(lambda store: store.load(attempt.ticket.run)))
 
-    With no ``ending``, it succeeded. False if there is no journal to hand it to.
-    """
-    journal, token = attempt.site.journal, attempt.ticket.token
-    waited = now() - attempt.row.setdefault("put_off", now())
-    if journal is None or (ending is None and not dispatched and waited > BROKER_PATIENCE):
-        return False
-    attempt.tally.wind_up()
-    if loops := attempt.tally.as_row():
-        attempt.row["loops"] = loops
-    attempt.row.setdefault("deaths", len(attempt.verdict.deaths.split()) if attempt.verdict else 0)
-    attempt.row["dispatched"] = dispatched
-    attempt.holder, attempt.care = (
-        attempt.site.passing_holder(),
-        records.SWEEP if dispatched else attempt.care,
-    )
-    if ending is None:
-        keep_value(attempt)
-        if records.VALUE + token not in attempt.blobs:
-            return False
-    else:
-        error = flatten(ending.error, attempt.redactor, attempt.backend.plain_exception)
-        saved = vars(ending) | {"error": error, "raised": None}
-        attempt.blobs[records.UNSETTLED + token] = dump(saved).encode()
-    attempt.row["unsettled"] = "ending" if ending else "value"
-    claim = attempt.build_claim()
-    claim.blobs |= attempt.blobs
-    claim.redeliverable, claim.sender = True, ""
-    claim.lease = min(max(LATER, waited // 4), LATEST)
-    if journal.ask(lambda store: store.claim(claim)) is None:
-        journal.keep([claim])
-    attempt.over = True
-    logger.warning(
-        "Task %s[%s] has ended, but the result backend or the broker is away. A worker will pass "
-        "that on when it is back.",
-        one_line(attempt.name),
-        one_line(attempt.id),
-    )
-    return True
+
+def _restore_ending(attempt: Attempt, record: Record | None) -> None:
+    """A worker that was given up in a pause has since stored RETRY over the step's failure."""
+    own = attempt.ticket
+    if record is None or records.LATE + own.key not in record.fields:
+        return
+    if record.tokens[own.token].turn == own.turn and record.row(own.token).get("state") == "lost":
+        error = WorkerLostError("Its worker stood still for longer than failwell_lease.")
+        results.store_by_id(attempt.site, attempt.id, attempt.name, states.FAILURE, error)

@@ -100,6 +100,9 @@ class StepSender(Parent):
         rest = {"chain": merged.get("chain"), "callbacks": merged.get("link")}
         return self._takes_over(merged.get("task_id"), {}, rest)
 
+    def is_retry(self, step_id: object) -> bool:
+        return self.phase is Phase.RETRY and str(step_id) == self.id
+
     def ticket_for(self, message: Outgoing) -> Ticket:
         own, phase = self.ticket, self.phase
         sender = own.key + (":x" if self.outside else "")
@@ -107,7 +110,7 @@ class StepSender(Parent):
             return self.new_run()
         if message.id == self.id and self.scopes and marks.ALLOW not in message.embed:
             message.embed[marks.ALLOW] = self.request[marks.ALLOW]
-        if phase is Phase.RETRY and message.id == self.id:
+        if self.is_retry(message.id):
             if tickets.OWN_REPR in own.flags:
                 message.headers.update({k: self.request[k] for k in ("argsrepr", "kwargsrepr")})
             # A plan that the journal has not confirmed goes along: the retry may overtake it.

@@ -258,7 +258,7 @@ class RequestHooks:
             return answer
         if attempt.retried:
             attempt.row["error"] = vars(settle.describe(attempt, endings.lost(error)))
-            attempt.close("retried")
+            settle.retried(attempt)
         elif self._failwell_requeued:
             attempt.close("requeued", CRASHED, keep_message=True)
         elif self.acknowledged and isinstance(error, WorkerLostError):

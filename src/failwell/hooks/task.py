@@ -11,7 +11,7 @@ from celery.canvas import group
 from celery.exceptions import Ignore, ImproperlyConfigured, Reject, Retry
 
 from failwell import compat
-from failwell.actions import chords, endings, running, saving, settle
+from failwell.actions import chords, endings, postponing, running, saving, settle
 from failwell.actions.attempt import Attempt
 from failwell.actions.running import Halt
 from failwell.actions.sending import current
@@ -168,6 +168,12 @@ class TaskHooks:
             onward = attempt and (attempt.phase is Phase.ONWARD or attempt.joining)
             if not onward or _fits(self, args, kwargs):
                 raise
+        except Exception as error:
+            attempt = Attempt.current()
+            if attempt and attempt.is_retry(options.get("task_id")):
+                if postponing.keep_retry(attempt, error, [args, kwargs, options]):
+                    return self.app.AsyncResult(attempt.id)
+            raise
         # Sent all the same, so that it fails as itself and the step before is not blamed.
         options.setdefault("ignore_result", getattr(self, "ignore_result", False))
         return self.app.send_task(self.name, args, kwargs, task_type=self, **options)

@@ -57,7 +57,7 @@ class SqlStore(SqlQueries):
             if new := rules.seized(edit.token(token), turn, holder, take_from):
                 edit.set_token(token, new, lease)
                 if take_from is not None:
-                    edit.put(f"{FENCE}{token}:{turn}", "{}")
+                    edit.put(f"{FENCE}{token}:{turn}", holder)
                 edit.keep_running(lease)
                 edit.save()
             return edit.verdict(new is not None, new)
@@ -68,7 +68,8 @@ class SqlStore(SqlQueries):
         attempt = f"{close.token}:{close.turn}"
 
         def work(edit: Edit) -> bool:
-            closing, token = rules.closed(edit.token(close.token), close, edit.has(FENCE + attempt))
+            fenced = edit.stored.get(FENCE + attempt) not in (None, close.holder)
+            closing, token = rules.closed(edit.token(close.token), close, fenced)
             if closing == "late":
                 edit.put(records.LATE + attempt, "{}")
                 edit.save(active=False)

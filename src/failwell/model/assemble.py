@@ -185,13 +185,14 @@ class _Assembler:
                 blocked[name] = any(map(is_blocked, self.graph.before(name)))
             return blocked.get(name, False)
 
+        poll_failed = any(step.task == UNLOCK and step.halts for step in ordered)
         for step in ordered:
             rows = self.rows.get(step.id)
             token = self.record.tokens.get(rows[-1]["token"]) if rows else None
             doomed = any(map(is_blocked, self.graph.before(step.id)))
-            if doomed and step.state == "failed" and token is None:
+            if (doomed or poll_failed) and step.state == "failed" and token is None:
                 # Guessed from the result backend, where a skipped step looks like a failed one.
-                step.state, step.error = "skipped", None
+                step.state, step.error, doomed = "skipped", None, True
             if step.state == "pending" and not (token and token.open):
                 if doomed or not self.running:
                     step.state = "skipped"

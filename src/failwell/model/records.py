@@ -26,7 +26,7 @@ SWEEP = 2  # its tokens prove nothing, so a sweep finishes it by its plan
 # Prefixes of a run's fields.
 ROW = "a:"  # + token:slot; one attempt
 PLAN = "p:"  # + token or chord; the steps that follow
-FENCE = "x:"  # + token:turn; the attempt was ended from outside
+FENCE = "x:"  # + token:turn; the holder that ended the attempt from outside
 LATE = "late:"  # + token:turn; it finished all the same
 TRIPPED = "s:"  # + join:scope; an allowed failure in that chord's header
 HANDLER = "h:"  # + id; an on_end handler
@@ -36,7 +36,7 @@ GUESSED = "g:"  # + step id digest; a step seen only in the result backend
 # Prefixes of a run's blobs, which hold users' data and are never shown.
 MESSAGE = "m:"  # + token
 VALUE = "v:"  # + token; the result of a step whose workflow did not go on
-UNSETTLED = "e:"  # + token; an ending that the result backend has yet to hear of
+UNSETTLED = "e:"  # + token; an ending or a retry that an outage kept from being passed on
 JOIN = "j:"  # + chord digest; what a failed chord's join had collected
 RESULTS = "r:"  # final results that a resume may need after they have expired
 CHECKPOINT = "c:"  # + step digest:chunk

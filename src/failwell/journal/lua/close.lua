@@ -2,14 +2,14 @@
 
 local turn, status = A.turn or 0, A.status
 local row, attempt = ('a:%s:%d'):format(A.token, turn % 20), ('%s:%d'):format(A.token, turn)
-local packed, fenced, old_row = open_run('t:' .. A.token, 'x:' .. attempt, row)
+local packed, fenced_by, old_row = open_run('t:' .. A.token, 'x:' .. attempt, row)
 local token = token_of(packed)
 local same = token and token.turn == turn and token or token_of('0|queued|||')
 local mine, releasing = same.holder == A.holder, status == 'released' or status == 'crashed'
 
 local closing = 'new'
 if token and token.turn > turn then
-  closing = fenced and 'late' or 'old'
+  closing = fenced_by and fenced_by ~= A.holder and 'late' or 'old'
 elseif mine then
   if not same.open or (releasing and same.status == 'queued') then closing = 'repeat' end
 elseif releasing and same.holder ~= '' then

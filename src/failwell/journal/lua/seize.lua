@@ -1,4 +1,5 @@
-local packed = open_run('t:' .. A.token)
+local fence = 'x:' .. A.token .. ':' .. A.turn
+local packed, fenced_by = open_run('t:' .. A.token, fence)
 local token, outside = token_of(packed), A.take_from ~= cjson.null
 local nonce, deaths = '', ''
 
@@ -13,7 +14,7 @@ if token and token.turn >= A.turn then
 end
 
 set_token(A.token, packed, token, A.turn, 'ending', A.holder, nonce, deaths)
-if outside then put_new('x:' .. A.token .. ':' .. A.turn, '{}') end
+if outside then put(fence, A.holder, fenced_by) end
 apply_write()
 save_run(true)
 return verdict(true, deaths)

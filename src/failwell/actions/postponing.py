@@ -1,0 +1,98 @@
+"""Hands a step to the reaper, because the result backend or the broker is away.
+
+The step's token goes to a holder that has no heartbeat, with what is left to do. When that one's
+short lease runs out, any worker tries again (``reap.py``).
+"""
+
+from typing import Any
+
+from kombu.exceptions import EncodeError
+
+from failwell.actions import saving
+from failwell.actions.attempt import Attempt
+from failwell.actions.endings import Ending, is_outage
+from failwell.actions.sending import now
+from failwell.actions.site import logger
+from failwell.model import records
+from failwell.model.exceptions import flatten
+from failwell.model.message import pack_value
+from failwell.model.records import dump
+from failwell.model.redact import one_line
+
+#: In milliseconds: when to try again.
+LATER = 2000
+LATEST = 60_000
+#: A broker that takes no message for this long fails the step, since it may be refusing it.
+BROKER_PATIENCE = 300_000
+
+
+def put_off_ending(attempt: Attempt, ending: Ending) -> bool:
+    """False if there is no journal to hand it to."""
+    if attempt.site.journal is None:
+        return False
+    error = flatten(ending.error, attempt.redactor, attempt.backend.plain_exception)
+    saved = vars(ending) | {"error": error, "raised": None}
+    attempt.blobs[records.UNSETTLED + attempt.ticket.token] = dump(saved).encode()
+    _hand_over(attempt, "ending")
+    return True
+
+
+def put_off_success(attempt: Attempt, dispatched: bool) -> bool:
+    """``dispatched`` says that its successors are out. False if the step must fail instead."""
+    if attempt.site.journal is None or (not dispatched and _waited(attempt) > BROKER_PATIENCE):
+        return False
+    attempt.keep_value()
+    if records.VALUE + attempt.ticket.token not in attempt.blobs:
+        return False
+    if dispatched:
+        attempt.care = records.SWEEP
+    attempt.row["dispatched"] = dispatched
+    _hand_over(attempt, "value")
+    return True
+
+
+def keep_retry(attempt: Attempt, error: Exception, call: list[Any]) -> bool:
+    """Takes on a retry that could not be sent. False if the step must fail instead."""
+    if attempt.journal is None or not is_outage(error) or _waited(attempt) > BROKER_PATIENCE:
+        return False
+    if saving.message_to_keep(attempt.site, attempt.message, attempt.request)[1]:
+        return False  # Its arguments must not be saved.
+    try:
+        attempt.unsent_retry = pack_value(call, attempt.message.serializer)
+    except EncodeError:
+        return False
+    attempt.retried = True
+    return True
+
+
+def put_off_retry(attempt: Attempt) -> None:
+    attempt.blobs[records.UNSETTLED + attempt.ticket.token] = attempt.unsent_retry
+    _hand_over(attempt, "retry")
+
+
+def _waited(attempt: Attempt) -> int:
+    return now() - int(attempt.row.setdefault("put_off", now()))
+
+
+def _hand_over(attempt: Attempt, left: str) -> None:
+    journal, row = attempt.site.journal, attempt.row
+    assert journal is not None
+    lease = min(max(LATER, _waited(attempt) // 4), LATEST)
+    attempt.tally.wind_up()
+    if loops := attempt.tally.as_row():
+        row["loops"] = loops
+    row.setdefault("deaths", len(attempt.verdict.deaths.split()) if attempt.verdict else 0)
+    row["unsettled"] = left
+    attempt.holder = attempt.site.passing_holder()
+    claim = attempt.build_claim()
+    claim.blobs |= attempt.blobs
+    claim.redeliverable, claim.sender, claim.lease = True, "", lease
+    if journal.ask(lambda store: store.claim(claim)) is None:
+        journal.keep([claim])
+    attempt.over = True
+    logger.warning(
+        "Task %s[%s] has ended, but the result backend or the broker is away. A worker will pass "
+        "that on when it is back.",
+        one_line(attempt.name),
+        one_line(attempt.id),
+    )
