@@ -9,6 +9,7 @@ from celery.exceptions import ChordError
 
 import failwell
 from lab import Boom, Lab
+from support import wait_for
 
 pytestmark = pytest.mark.worker
 
@@ -165,29 +166,33 @@ def test_a_task_sees_its_own_headers_and_not_ours(lab):
     assert case.events("start")[0]["headers"] == {"tenant": "acme"}
 
 
-def test_a_result_is_stored_as_plain_celery_stores_it(servers):
+@pytest.mark.parametrize("extended", [False, True])
+@pytest.mark.parametrize("shape", ["task", "chord"])
+def test_a_result_is_stored_as_plain_celery_stores_it(servers, extended, shape):
     """On Redis, failwell writes results itself."""
-    settings = {"result_extended": True, "result_expires": 500}
+    settings = {"result_extended": extended, "result_expires": 500, "timezone": "Asia/Tokyo"}
     with Lab(*servers("redis"), **settings) as lab:
-        lab.worker(pool="solo", args=["-Q", "ours"], name="same@test")
-        lab.worker(pool="solo", args=["-Q", "plain"], name="same@test", install=False)
         backend, stored = lab.app.backend, {}
-        for queue in ("ours", "plain"):
-            backend.store_result(f"{queue}-again", "older", "STARTED")
-            backend.store_result(f"{queue}-done", "older", "SUCCESS")
+        for install in (True, False):
+            backend.store_result("again", "older", "STARTED")
+            backend.store_result("done", "older", "SUCCESS")
+            with lab.worker(pool="solo", name="same@test", install=install):
+                for use in ("done", "again", "new"):
+                    step = lab.app.signature("lab.add", (1, 2), task_id=use, parent_id="before")
+                    last = lab.app.tasks["lab.add"].si(3, 4).set(task_id=f"after-{use}")
+                    workflow = chord([step], last) if shape == "chord" else step.set(link=last)
+                    workflow.delay()
+                    wait_for(lambda use=use: backend.client.exists(f"celery-task-meta-after-{use}"))
             for use in ("done", "again", "new"):
-                result = lab.app.tasks["lab.add"].apply_async(
-                    (1, 2), task_id=f"{queue}-{use}", queue=queue
-                )
-            result.get(timeout=30)
-            for use in ("done", "again", "new"):
-                key = backend.get_key_for_task(f"{queue}-{use}")
+                key = backend.get_key_for_task(use)
                 meta = backend.decode(backend.client.get(key))
-                meta |= dict.fromkeys(("task_id", "date_done", "queue"))
-                stored[queue, use] = (meta, 400 < backend.client.ttl(key) <= 500)
+                # Only the time zone of the one, and the presence of the other, can be the same.
+                meta |= {"date_done": meta["date_done"][-6:], "group_id": "group_id" in meta}
+                stored[install, use] = (meta, 400 < backend.client.ttl(key) <= 500)
+                backend.client.delete(key, f"celery-task-meta-after-{use}")
         for use, value in (("done", "older"), ("again", 3), ("new", 3)):
-            assert stored["ours", use] == stored["plain", use]
-            assert (stored["ours", use][0]["result"], stored["ours", use][1]) == (value, True)
+            assert stored[True, use] == stored[False, use]
+            assert (stored[True, use][0]["result"], stored[True, use][1]) == (value, True)
 
 
 def test_a_retry_from_on_failure_runs(lab):

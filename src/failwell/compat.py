@@ -4,6 +4,8 @@ import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 import celery
@@ -23,6 +25,8 @@ Chain, Chord = canvas._chain, canvas._chord
 
 #: From 5.7 on, a hard time limit runs the task's ``on_failure`` and ``after_return``.
 TIME_LIMIT_RUNS_HOOKS = tuple(celery.VERSION[:2]) >= (5, 7)
+#: From 5.7 on, a script counts the members of a chord on Redis.
+REDIS_COUNTS_BY_SCRIPT = tuple(celery.VERSION[:2]) >= (5, 7)
 
 #: The loggers that print a traceback when a chord's header did not succeed.
 CHORD_LOGGERS = (
@@ -187,14 +191,39 @@ def is_stock_redis(backend: Any) -> bool:
 
 def redis_result(
     backend: Any, task_id: str, result: Any, state: str, text: Any, request: Any
-) -> tuple[bytes, int]:
-    """What Celery would store under a task's key, and for how many seconds; 0 for ever."""
-    meta = backend._get_result_meta(result=result, state=state, traceback=text, request=request)
-    value = backend.encode(meta | {"task_id": bytes_to_str(task_id)})
+) -> tuple[bytes, bytes, int]:
+    """A task's key, what Celery would store there, and for how many seconds; 0 for ever."""
+    if state == "SUCCESS" and request and _stores_bare_meta(backend):
+        meta = _success_meta(backend, result, request)
+    else:
+        meta = backend._get_result_meta(result=result, state=state, traceback=text, request=request)
+    meta["task_id"] = bytes_to_str(task_id)
     expires = backend.expires
     if state == "FAILURE":
         expires = getattr(backend, "failure_expires", expires)
-    return ensure_bytes(value), int(expires or 0)
+    return backend.get_key_for_task(task_id), ensure_bytes(backend.encode(meta)), int(expires or 0)
+
+
+@lru_cache(maxsize=16)
+def _stores_bare_meta(backend: Any) -> bool:
+    """A later Celery may store more with a result than ``_success_meta`` knows of."""
+    return tuple(celery.VERSION[:2]) <= (5, 7) and not backend.app.conf.result_extended
+
+
+def _success_meta(backend: Any, result: Any, request: Any) -> dict[str, Any]:
+    """As ``_get_result_meta``, whose ways to the time and to one setting are slow."""
+    meta = {
+        "status": "SUCCESS",
+        "result": result,
+        "traceback": None,
+        "children": backend.current_task_children(request),
+        "date_done": datetime.now(backend.app.timezone).isoformat(),
+    }
+    if group := getattr(request, "group", None):
+        meta["group_id"] = group
+    if parent := getattr(request, "parent_id", None):
+        meta["parent_id"] = parent
+    return meta
 
 
 def redis_overwrite(backend: Any, key: bytes, value: bytes, state: str) -> None:

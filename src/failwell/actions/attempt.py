@@ -59,6 +59,8 @@ class Attempt(StepSender):
         self.keeps_id = False
         #: What follows it has been sent, and its result is being stored.
         self.storing = False
+        #: Its result, as a list of one, while that waits for the write that counts it in its chord.
+        self.unstored: list[Any] = []
         #: Why a chord whose members all succeeded could not send its body.
         self.join_error: BaseException | None = None
         self._claim: Claim | None = None

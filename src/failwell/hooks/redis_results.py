@@ -26,6 +26,16 @@ redis.call('PUBLISH', KEYS[1], ARGV[1])
 return false
 """)
 
+#: Goes before Celery's script for a chord's member. Its own keys and arguments come last.
+_STORE_FIRST = """
+do
+  local key, value, expires = KEYS[#KEYS], ARGV[#ARGV - 1], ARGV[#ARGV]
+  local expiry = expires == '0' and {} or {'EX', expires}
+  if not redis.call('SET', key, value, 'NX', unpack(expiry)) then return false end
+  redis.call('PUBLISH', key, value)
+end
+"""
+
 
 class RedisHooks(BackendHooks):
     @cached_property
@@ -33,20 +43,6 @@ class RedisHooks(BackendHooks):
         """``None`` for a subclass that stores in its own way."""
         backend: Any = self
         return Link(backend.client.connection_pool) if compat.is_stock_redis(self) else None
-
-    @cached_property
-    def _chord_part_return_script(self) -> Any:
-        """Celery 5.7's own script for a chord's member, sent without the client's overhead."""
-        plain = super()._chord_part_return_script  # type: ignore[misc]
-        script = Script(plain.script)
-
-        def run(keys: list[bytes], args: list[Any], client: Any) -> Any:
-            if Attempt.current() and (link := self._failwell_link):
-                values = [arg if isinstance(arg, bytes) else str(arg).encode() for arg in args]
-                return link.run(script, *keys, *values, keys=len(keys))
-            return plain(keys=keys, args=args, client=client)
-
-        return run
 
     def mark_as_done(
         self,
@@ -56,25 +52,61 @@ class RedisHooks(BackendHooks):
         store_result: bool = True,
         state: str = states.SUCCESS,
     ) -> None:
-        """Where results and journal share a server, one write stores one and tells the other."""
+        """Saves a round trip: the result goes along with the write that would come after it."""
         attempt = attempt_of(task_id, request)
-        if attempt and store_result and state == states.SUCCESS and self._failwell_joins(attempt):
-            backend: Any = self
-            stored = backend.encode_result(result, state)
-            value, expires = compat.redis_result(self, task_id, stored, state, None, request)
-            write = {"key": backend.get_key_for_task(task_id), "value": value, "expires": expires}
-            with suppress(ValueError):  # A damaged record must not cost the result.
-                if attempt.succeed_by(partial(RedisStore.close_with_result, **write)):
+        if attempt and store_result and state == states.SUCCESS and self._failwell_first(attempt):
+            if not request.chord:
+                if self._failwell_store_and_close(attempt, result):
                     return
+            elif request.group and compat.REDIS_COUNTS_BY_SCRIPT:
+                attempt.unstored, store_result = [result], False
         super().mark_as_done(task_id, result, request, store_result, state)
 
-    def _failwell_joins(self, attempt: Attempt) -> bool:
-        """Not for a chord's member, whose close must list the body that it may yet send."""
-        site, context = attempt.site, attempt.context
-        first_write = attempt.verdict and not attempt.ticket.turn and not attempt.task.track_started
-        shared = site.settings.backend is None and site.app.backend is self and self._failwell_link
-        plain = attempt.phase is Phase.ONWARD and not (context.chord or context.ignore_result)
-        return bool(first_write and shared and plain)
+    def _failwell_first(self, attempt: Attempt) -> bool:
+        """Whether this is most likely the first result under its id."""
+        if attempt.ticket.turn or attempt.task.track_started or attempt.context.ignore_result:
+            return False
+        return attempt.phase is Phase.ONWARD and self._failwell_link is not None
+
+    def _failwell_success(self, attempt: Attempt, result: Any) -> tuple[bytes, bytes, int]:
+        backend: Any = self
+        stored = backend.encode_result(result, states.SUCCESS)
+        return compat.redis_result(self, attempt.id, stored, states.SUCCESS, None, attempt.context)
+
+    def _failwell_store_and_close(self, attempt: Attempt, result: Any) -> bool:
+        """Only where results and journal share a server."""
+        site = attempt.site
+        if not attempt.verdict or site.settings.backend is not None or site.app.backend is not self:
+            return False
+        write = partial(
+            RedisStore.close_with_result, result=self._failwell_success(attempt, result)
+        )
+        try:
+            return attempt.succeed_by(write)
+        except ValueError:
+            return False  # A damaged record must not cost the result.
+
+    @cached_property
+    def _chord_part_return_script(self) -> Any:
+        """Celery 5.7's own script for a chord's member, which now stores its result too."""
+        backend: Any = self
+        plain = super()._chord_part_return_script  # type: ignore[misc]
+        script = Script(_STORE_FIRST + plain.script)
+
+        def run(keys: list[bytes], args: list[Any], client: Any) -> Any:
+            attempt, link = Attempt.current(), self._failwell_link
+            if attempt and attempt.unstored:
+                result = attempt.unstored.pop()
+                key, value, expires = self._failwell_success(attempt, result)
+                given = (*args, value, expires)
+                values = [arg if isinstance(arg, bytes) else str(arg).encode() for arg in given]
+                with suppress(RedisError, OSError):  # Celery has its own policy for retries.
+                    if reply := link and link.run(script, *keys, key, *values, keys=len(keys) + 1):
+                        return reply
+                backend.store_result(attempt.id, result, states.SUCCESS, request=attempt.context)
+            return plain(keys=keys, args=args, client=client)
+
+        return run
 
     def _store_result(
         self,
@@ -88,8 +120,9 @@ class RedisHooks(BackendHooks):
         """Celery's read and write in one round trip, which pays for most of the journal."""
         backend: Any = self
         if Attempt.current() and (link := self._failwell_link):
-            value, expires = compat.redis_result(self, task_id, result, state, traceback, request)
-            key = backend.get_key_for_task(task_id)
+            key, value, expires = compat.redis_result(
+                self, task_id, result, state, traceback, request
+            )
             try:
                 old = link.run(_STORE_IF_NEW, key, value, b"%d" % expires, keys=1)
             except ResponseError:

@@ -106,10 +106,12 @@ class RedisStore:
     def close(self, close: Close) -> bool:
         return bool(self._write("close", close))
 
-    def close_with_result(
-        self, close: Close, key: bytes, value: bytes, expires: int
-    ) -> bool | None:
-        """Also stores Celery's result here. ``None``, and does neither, if there is one."""
+    def close_with_result(self, close: Close, result: tuple[bytes, bytes, int]) -> bool | None:
+        """Also stores Celery's result, given as its key, value and lifetime in seconds.
+
+        ``None``, and does neither, if there is a result already.
+        """
+        key, value, expires = result
         reply = self._write("close", close, key, value, result=expires)
         return None if reply < 0 else bool(reply)
 
