@@ -9,11 +9,8 @@ from failwell.model import ticket as tickets
 from failwell.model.ticket import Ticket, fresh
 
 
-def ticket_for(site: Site, header: object, request: dict[str, Any], embed: Any) -> Ticket:
+def ticket_for(site: Site, request: dict[str, Any]) -> Ticket:
     step_id = str(request["id"])
-    if ticket := Ticket.parse(header, site.namespace, step_id):
-        return ticket
-    request = request | (embed or {})
     flags = tickets.PLAN + tickets.FOREIGN
     redelivered = bool((request.get("delivery_info") or {}).get("redelivered"))
     if site.journal and (redelivered or request.get("parent_id") or request.get("retries")):

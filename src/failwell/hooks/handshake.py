@@ -6,7 +6,7 @@ than the claim itself.
 """
 
 import mmap
-from collections import deque
+import time
 from typing import Any
 
 #: In seconds. After that the main process makes the claim itself.
@@ -20,7 +20,8 @@ class Handshake:
     def __init__(self, worker: Any) -> None:
         self._worker = worker
         self._claimed = memoryview(mmap.mmap(-1, 8 * SLOTS)).cast("q")
-        self._held: deque[Any] = deque()
+        self.held: set[Any] = set()
+        self._due = 0.0
 
     def give(self, holder: str) -> None:
         number = _delivery(holder)
@@ -32,13 +33,16 @@ class Handshake:
 
     def hold(self, request: Any) -> None:
         """Most requests end, and let go by themselves, before the timer comes round."""
-        self._held.append(request)
-        if len(self._held) == 1:
+        self.held.add(request)
+        # By the clock and not by a flag, since a lost connection may cancel the timer.
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + PATIENCE
             self._worker.timer.call_after(PATIENCE, self._let_go)
 
     def _let_go(self) -> None:
-        while self._held:
-            self._held.popleft().failwell_let_go()
+        self._due = 0.0
+        for request in list(self.held):
+            request.failwell_let_go()
 
 
 def _delivery(holder: str) -> int:

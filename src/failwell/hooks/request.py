@@ -33,7 +33,7 @@ def attempt_in_pool(site: Site, fields: dict[str, Any] | None) -> Attempt | None
     if isinstance(delivery, tuple):
         ticket, holder, content = delivery
         holder = f"{holder}.{os.getpid()}" if site.handshake else holder
-        delivery = Attempt(site, dict(fields), Ticket(*ticket), holder, content)
+        delivery = Attempt(site, dict(fields), Ticket.unpack(ticket), holder, content)
     if not isinstance(delivery, Attempt):
         return None
     fields.pop(marks.ALLOW, None)
@@ -84,7 +84,8 @@ class RequestHooks:
     send_event: Any
 
     _failwell_attempt: Attempt | None = None
-    _failwell_delivery: tuple[Any, str, Any]
+    #: Its packed ticket, its holder and its content.
+    _failwell_delivery: tuple[str, str, Any]
     _failwell_requeued = False
     _failwell_holding = False
     _failwell_cut_off = False
@@ -97,7 +98,7 @@ class RequestHooks:
         if on_success := vars(cls).get("on_success"):
 
             def let_go_first(self: RequestHooks, *args: Any, **kwargs: Any) -> Any:
-                self.failwell_let_go()
+                self.failwell_let_go(claimed=True)
                 return on_success(self, *args, **kwargs)
 
             cls.on_success = let_go_first  # type: ignore[attr-defined]
@@ -110,24 +111,30 @@ class RequestHooks:
         header = (message.headers or {}).get(HEADER)
         if isinstance(fields.get("headers"), dict):
             fields["headers"] = {k: v for k, v in fields["headers"].items() if k != HEADER}
-        try:
-            ticket = arrival.ticket_for(site, header, fields, compat.payload_of(self)[2])
-        except Exception:
-            logger.exception("Could not place %s[%s] in a run", self.task.name, self.id)
-            ticket = Ticket(tickets.run_id(), tickets.fresh())
+        ticket = tickets.packed_in(header, site.namespace, self.id) or self._failwell_place().pack()
         body = self.body  # type: ignore[attr-defined]
         raw = isinstance(body, bytes | str)
         content = (message.content_type, message.content_encoding, body) if raw else None
-        self._failwell_delivery = fields[HEADER] = (tuple(ticket), site.new_holder(), content)
+        self._failwell_delivery = fields[HEADER] = (ticket, site.new_holder(), content)
         if self.eta and self.task.name != canvas.UNLOCK:
             self.failwell_note()
+
+    def _failwell_place(self) -> Ticket:
+        try:
+            return arrival.ticket_for(self.failwell_site, self._failwell_fields())
+        except Exception:
+            logger.exception("Could not place %s[%s] in a run", self.task.name, self.id)
+            return Ticket(tickets.run_id(), tickets.fresh())
+
+    def _failwell_fields(self) -> dict[str, Any]:
+        return self.request_dict | (compat.payload_of(self)[2] or {})
 
     def _failwell_new_attempt(self) -> Attempt:
         ticket, holder, content = self._failwell_delivery
         if self.worker_pid and self.failwell_site.handshake:
             holder = f"{holder}.{self.worker_pid}"
-        fields = self.request_dict | (compat.payload_of(self)[2] or {})
-        return Attempt(self.failwell_site, fields, Ticket(*ticket), holder, content)
+        fields = self._failwell_fields()
+        return Attempt(self.failwell_site, fields, Ticket.unpack(ticket), holder, content)
 
     def _failwell_main(self) -> Attempt:
         """The attempt as this process sees it, for endings that the pool never reports."""
@@ -165,19 +172,21 @@ class RequestHooks:
         if not self._failwell_holding:
             super().acknowledge()  # type: ignore[misc]
 
-    def failwell_let_go(self) -> None:
+    def failwell_let_go(self, claimed: bool = False) -> None:
         """Sends the acknowledgement that was held back."""
         if self._failwell_holding:
-            if not self.failwell_site.handshake.given(self._failwell_delivery[1]):
+            handshake = self.failwell_site.handshake
+            if not (claimed or handshake.given(self._failwell_delivery[1])):
                 _claim(self._failwell_new_attempt(), keep=False)
             self._failwell_holding = False
+            handshake.held.discard(self)
             self.acknowledge()
 
     def revoked(self) -> bool:
         expires = self.expires  # type: ignore[attr-defined]
         expiring = expires and expires.timestamp() < time.time() + 1
         if expiring or self.id in worker_state.revoked or worker_state.revoked_stamps:
-            return self._failwell_check_revoked(Ticket(*self._failwell_delivery[0]))
+            return self._failwell_check_revoked(Ticket.unpack(self._failwell_delivery[0]))
         return bool(super().revoked())  # type: ignore[misc]
 
     @fresh_connections()
@@ -319,7 +328,8 @@ def undeliverable(site: Site, message: Any, error: Exception) -> None:
         blind = True
     if "id" not in fields or "task" not in fields:
         return
-    ticket = arrival.ticket_for(site, headers.get(HEADER), fields, None)
+    packed = tickets.packed_in(headers.get(HEADER), site.namespace, str(fields["id"]))
+    ticket = Ticket.unpack(packed) if packed else arrival.ticket_for(site, fields)
     attempt = Attempt(site, fields, ticket, site.new_holder(), content)
     if blind:
         attempt.row["blind"] = True

@@ -13,7 +13,7 @@ from failwell.model import canvas
 from failwell.model.marks import ALLOW, ON_END
 from failwell.model.ticket import HEADER
 
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 #: What a message's body carries beside the arguments.
 EMBEDDED = ("callbacks", "errbacks", "chain", "chord", ON_END, ALLOW)

@@ -1,9 +1,9 @@
 """The one header that failwell adds to a message: its place in a run."""
 
 import os
+import re
 from hashlib import blake2s
 from typing import NamedTuple
-from zlib import crc32
 
 HEADER = "failwell"
 FORMAT = "1"
@@ -66,24 +66,42 @@ class Ticket(NamedTuple):
     def key(self) -> str:
         return f"{self.token}:{self.turn}"
 
-    def header(self, namespace: str, step_id: str) -> str:
-        return "|".join((FORMAT, _seal(namespace, step_id), *map(str, self)))
+    def pack(self) -> str:
+        return _PACKED % self
 
     @classmethod
-    def parse(cls, header: object, namespace: str, step_id: str) -> "Ticket | None":
-        """``None`` for a header in a newer format, another app's, or copied from another task."""
-        if not isinstance(header, str):
-            return None
-        try:
-            form, seal, *rest = header.split("|")
-            if form != FORMAT or seal != _seal(namespace, step_id):
-                return None
-            run, token, turn, nonce, sender, flags, parent, resumed, skip, join, position = rest
-            text = (nonce, sender, flags, parent)
-            return cls(run, token, int(turn), *text, int(resumed), skip, join, int(position))
-        except ValueError:
-            return None
+    def unpack(cls, text: str) -> "Ticket":
+        run, token, turn, nonce, sender, flags, parent, resumed, skip, join, place = text.split("|")
+        return cls(
+            run,
+            token,
+            int(turn),
+            nonce,
+            sender,
+            flags,
+            parent,
+            int(resumed),
+            skip,
+            join,
+            int(place),
+        )
+
+    def header(self, namespace: str, step_id: str) -> str:
+        return _seal(namespace, step_id) + self.pack()
+
+
+_PACKED = "%s|%s|%d|%s|%s|%s|%s|%d|%s|%s|%d"
+_WELL_PACKED = re.compile(re.escape(_PACKED).replace("%s", "[^|]*").replace("%d", "[0-9]{1,18}"))
+
+
+def packed_in(header: object, namespace: str, step_id: str) -> str | None:
+    """``None`` for a header in a newer format, another app's, or copied from another task."""
+    seal = _seal(namespace, step_id)
+    if isinstance(header, str) and header.startswith(seal):
+        if _WELL_PACKED.fullmatch(packed := header[len(seal) :]):
+            return packed
+    return None
 
 
 def _seal(namespace: str, step_id: str) -> str:
-    return str(crc32(f"{namespace}\0{step_id}".encode(errors="replace")))
+    return f"{FORMAT}|{namespace}|{step_id}|"
