@@ -71,15 +71,15 @@ class Attempt(StepSender):
         sender = current.get()
         return sender if isinstance(sender, Attempt) else None
 
-    @cached_property
+    @property
     def message(self) -> Message:
-        request, content = self.request, self.content
-        if content is None:
+        request = self.request
+        if self.content is None:
             embed = {name: request.get(name) for name in EMBEDDED}
             body = (request["args"], request["kwargs"], embed)
-            content = serialization.dumps(body, self.site.app.conf.task_serializer)
+            self.content = serialization.dumps(body, self.site.app.conf.task_serializer)
         properties = request.get("properties") or request
-        return Message.of(request, properties, request.get("delivery_info") or {}, content)
+        return Message.of(request, properties, request.get("delivery_info") or {}, self.content)
 
     @cached_property
     def redactor(self) -> Redactor:
@@ -167,15 +167,16 @@ class Attempt(StepSender):
 
     def build_claim(self, waiting: bool = False) -> Claim:
         site, ticket, request, row = self.site, self.ticket, self.request, self.row
-        saved, remarks = saving.message_to_keep(site, self.message, request)
+        message = self.message
+        saved, remarks = saving.message_to_keep(site, message, request)
         row.update(remarks)
         row.setdefault("args", saving.arguments(site, self.task, request, ticket))
         if not waiting:
             row.setdefault("worker", request.get("hostname"))
             row.setdefault("start", now())
-        if self.acks_late:
+        if late := self.acks_late:
             row["late"] = True
-        if self.acks_late or self.retries_if_lost:
+        if late or self.retries_if_lost:
             row["repeatable"] = True
         if request.get("expires"):
             row["expires"] = request["expires"]
@@ -192,12 +193,12 @@ class Attempt(StepSender):
             nonce=ticket.nonce,
             sender=ticket.sender,
             waiting=waiting,
-            redeliverable=self.acks_late and not arrival.may_be_a_copy(request),
+            redeliverable=late and not arrival.may_be_a_copy(request),
         )
         if ticket.parent:
             claim.fields["parent"] = ticket.parent
         if tickets.PLAN in ticket.flags:
-            self._chords_planned = saving.add_plan(site, claim, request, self.message.serializer)
+            self._chords_planned = saving.add_plan(site, claim, request, message)
         return claim
 
     def commit(self) -> bool:

@@ -248,8 +248,10 @@ def returned(attempt: Attempt, value: Any) -> None:
 
 def _check_storable(attempt: Attempt, value: Any) -> None:
     """Celery sends the next step first, so a result that it cannot store would fail too late."""
+    if value is None or type(value) in (str, int, float, bool):
+        return
     backend, context = attempt.backend, attempt.context
-    if value is None or type(value) in (str, int, float, bool) or compat.is_disabled(backend):
+    if compat.is_disabled(backend):
         return
     if context.ignore_result or (context.ignore_result is None and attempt.task.ignore_result):
         return

@@ -2,7 +2,7 @@
 
 import base64
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -42,13 +42,18 @@ def _named(site: Site, task: Any, args: Any, kwargs: Any) -> list[tuple[str, Any
     return _parameters(task).name(args, kwargs)
 
 
-def _own_reprs(request: Request, ticket: Ticket | None) -> Iterator[str | None]:
+def _own_reprs(request: Request, ticket: Ticket | None) -> list[str | None]:
     """For the args and then the kwargs, the text that the sender chose to show, if any."""
     flags = ticket.flags if ticket else ""
+    if tickets.OWN_REPR not in flags and tickets.FOREIGN not in flags:
+        return [None, None]
+    texts: list[str | None] = []
     for name in ("args", "kwargs"):
         given = str(request.get(name + "repr") or "")
-        may_be = tickets.OWN_REPR in flags or (given and tickets.FOREIGN in flags)
-        yield given if may_be and not _is_made_from(given, request.get(name) or ()) else None
+        may_be = given or tickets.OWN_REPR in flags
+        own = may_be and not _is_made_from(given, request.get(name) or ())
+        texts.append(given if own else None)
+    return texts
 
 
 def _is_made_from(text: str, value: Any) -> bool:
@@ -67,10 +72,10 @@ def redactor_for(site: Site, task: Any, request: Request, ticket: Ticket | None 
 
 
 def arguments(site: Site, task: Any, request: Request, ticket: Ticket) -> str:
-    if request["task"] == canvas.UNLOCK:
-        return ""
     args, kwargs = request.get("args") or (), request.get("kwargs") or {}
     own_args, own_kwargs = _own_reprs(request, ticket)
+    if request["task"] == canvas.UNLOCK or not (args or kwargs or own_args or own_kwargs):
+        return ""
     named, redactor = _named(site, task, args, kwargs), Redactor(site.settings.redact)
     if own_args is None and own_kwargs is None:
         return redactor.summary(named)
@@ -106,11 +111,11 @@ def message_to_keep(site: Site, message: Message, request: Request) -> tuple[byt
     return outline.pack(), {"unsaved": "own" if complete else "all", "notes": [note]}
 
 
-def add_plan(site: Site, claim: Claim, request: Request, serializer: str) -> list[tuple[str, str]]:
+def add_plan(site: Site, claim: Claim, request: Request, message: Message) -> list[tuple[str, str]]:
     """Adds what follows the step to its claim. Returns the chords that this covers."""
     step_id, task = str(request["id"]), request["task"]
     ids, tasks = {step_id}, {task}
-    _add_handlers(claim, request, serializer)
+    _add_handlers(claim, request, message)
 
     def record(name: str, walk: Walk, first: list[Node]) -> list[canvas.Seat]:
         seated = [leaf for leaf in walk.leaves if leaf.seat]
@@ -123,7 +128,7 @@ def add_plan(site: Site, claim: Claim, request: Request, serializer: str) -> lis
         ids.update(walk.ids)
         for leaf in walk.leaves:
             tasks.add(leaf.task)
-            _add_handlers(claim, leaf.options, serializer)
+            _add_handlers(claim, leaf.options, message)
         return canvas.joins([leaf.seat for leaf in seated])
 
     seats = record(claim.token, canvas.following(step_id, request), [Node(step_id, task, ())])
@@ -144,8 +149,8 @@ def add_plan(site: Site, claim: Claim, request: Request, serializer: str) -> lis
     return covered
 
 
-def _add_handlers(claim: Claim, holder: Request, serializer: str) -> None:
+def _add_handlers(claim: Claim, holder: Request, message: Message) -> None:
     for name, signature, when in holder.get(marks.ON_END) or ():
-        packed = base64.b64encode(pack_value(signature, serializer)).decode()
+        packed = base64.b64encode(pack_value(signature, message.serializer)).decode()
         claim.fields[records.HANDLER + name] = dump({"when": when, "signature": packed})
         claim.care = max(claim.care, records.FINISH)

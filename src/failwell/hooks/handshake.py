@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 #: In seconds. After that the main process makes the claim itself.
-PATIENCE = 0.02
+PATIENCE = 0.05
 SLOTS = 4096
 
 

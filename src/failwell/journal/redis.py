@@ -61,8 +61,9 @@ def _pairs(flat: list[str]) -> dict[str, str]:
     return dict(zip(items, items, strict=True))
 
 
-def _verdict(reply: bytes) -> Verdict:
-    return Verdict(reply[:1] == b"1", reply[1:2] == b"1", reply[2:].decode(errors="replace"))
+def _verdict(reply: Any) -> Verdict:
+    flags, deaths = (reply, b"") if isinstance(reply, int) else reply
+    return Verdict(flags & 1 == 1, flags & 2 == 2, deaths.decode(errors="replace"))
 
 
 class RedisStore:

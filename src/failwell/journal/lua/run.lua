@@ -160,6 +160,8 @@ local function save_run(active)
   end
 end
 
+-- As a number where that will do, which is the quickest reply to read.
 local function verdict(granted, deaths)
-  return (granted and '1' or '0') .. (run.cancelled and '1' or '0') .. (deaths or '')
+  local flags = (granted and 1 or 0) + (run.cancelled and 2 or 0)
+  return deaths and deaths ~= '' and {flags, deaths} or flags
 end
