@@ -11,17 +11,17 @@ from benchmarks.workloads import Workload, chain_of, noop_chain, noop_chord
 
 def chain(effort):
     """No-op steps in three-step chains, on Redis."""
-    return _compare(noop_chain(3, effort.size(500, 10)), effort.rounds(5), 1.15)
+    return _compare(noop_chain(3, effort.size(400, 10)), effort.rounds(21), 1.15)
 
 
 def chord(effort):
     """No-op steps in a chord of 1,000, on Redis."""
-    return _compare(noop_chord(effort.size(1000, 20)), effort.rounds(7), 1.15)
+    return _compare(noop_chord(effort.size(1000, 20)), effort.rounds(11), 1.15)
 
 
 def chain_postgres(effort):
     """Three-step chains, with results and journal in PostgreSQL."""
-    return _compare(noop_chain(3, effort.size(150, 5)), effort.rounds(5), 1.5, "postgres")
+    return _compare(noop_chain(3, effort.size(150, 5)), effort.rounds(11), 1.5, "postgres")
 
 
 def chord_postgres(effort):
@@ -40,7 +40,7 @@ def long_chain(effort):
     length = effort.size(300, 12)
     works = noop_chain(3, length // 3 * 2), noop_chain(length, 1)
     with _warm_sides(works[1]) as sides:
-        taken = alternate(sides, effort.rounds(5), lambda side: [one.run(side) for one in works])
+        taken = alternate(sides, effort.rounds(9), lambda side: [one.run(side) for one in works])
     figures = []
     for index, work in enumerate(works):
         cpu = [median(costs[index].cpu for costs in own) for own in taken]

@@ -4,6 +4,7 @@ import itertools
 from contextlib import ExitStack
 from dataclasses import replace
 
+import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
@@ -72,6 +73,23 @@ def operation(random):
     )
 
 
+def ordinary_operation(random):
+    """As a chain's steps mostly are, for which Redis has scripts of their own."""
+    if random.random() < 0.2:
+        return operation(random)
+    pick = random.choice
+    token, holder = pick("abc"), pick(["live.1"] * 4 + HOLDERS)
+    lease = lease_of(holder)
+    if random.random() < 0.1:
+        return "seize", "r1", token, 0, "live.2", HOUR, holder
+    if random.random() < 0.5:
+        write = {"blobs": {f"m:{token}": pick([b"1", b"22"])}, "sender": pick(["a:0", "b:0"])}
+        return "claim", claim("r1", token, 0, holder, lease=lease, nonce="n", task="t", **write)
+    child = pick(["", *"abcd".replace(token, "")])
+    write = {"count": "succeeded t", "unsure": not child, "lease": lease}
+    return "close", close("r1", token, 0, holder, child, **write)
+
+
 def view(store):
     found = [store.count(TAGS), store.counters(), sorted(store.stranded(99))]
     found += [sorted(store.find("x")), sorted(cause[:3] for cause in store.causes())]
@@ -82,7 +100,8 @@ def view(store):
     return found
 
 
-def test_the_stores_agree(request):
+@pytest.mark.parametrize("draw", [operation, ordinary_operation])
+def test_the_stores_agree(request, draw):
     numbers = itertools.count()
     with ExitStack() as stack:
         places = [stack.enter_context(Place(request, kind)) for kind in KINDS]
@@ -91,8 +110,8 @@ def test_the_stores_agree(request):
         @settings(max_examples=40, deadline=None, database=None, suppress_health_check=HealthCheck)
         @given(st.randoms(use_true_random=True))
         def check(random):
-            namespace = f"agreement{next(numbers)}"
-            operations = [operation(random) for _ in range(30)]
+            namespace = f"{draw.__name__}{next(numbers)}"
+            operations = [draw(random) for _ in range(30)]
             histories = []
             for place in places:
                 store, history = place.open(namespace), []

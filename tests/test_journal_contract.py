@@ -382,7 +382,7 @@ def test_namespaces_do_not_see_each_other(place, store):
 def test_a_newer_format_is_refused_and_left_alone(request, kind):
     with Place(request, kind, own=True) as place:
         end(place.store, "run")
-        place.store.claim(claim("held", lease=0))
+        place.store.claim(claim("held", lease=0, task="t"))
         if kind == "redis":
             place.redis().set(place.prefix + "format", 2)
         else:
@@ -391,7 +391,9 @@ def test_a_newer_format_is_refused_and_left_alone(request, kind):
         for store in (place.store, fresh):
             for call, *arguments in [
                 (store.claim, claim("new")),
+                (store.claim, claim("held", "b", blobs={"m:b": b"message"})),
                 (store.close, close("held")),
+                (store.close, close("held", children="b", count="succeeded t")),
                 (store.seize, "held", "a", 0, ME, HOUR),
                 (store.update, "run", Change(cancelled=True)),
                 (store.beat, "boot", "", HOUR),

@@ -9,6 +9,7 @@ from failwell.model.assemble import assemble
 from journal_kit import HOUR, KINDS, Place, claim, close, end, ids
 
 GARBAGE = ["", "garbage", "-1", "1e999", "|||||", "[]", '{"id": 1}', "[" * 5000]
+FIRST_STEP = {"task": "shop.pay", "blobs": {"m:a": b"x"}}
 SHARED_KEYS = [
     *("ids", "due", "leases", "workers", "held:dead", "forbidden", "causes", "counters", "usage"),
     *("scrub", "tag:all", "tag:saved", "tag:unsuccessful", "tag:state:running", "tag:state:failed"),
@@ -19,7 +20,15 @@ SHARED_KEYS = [
 def fill(store):
     for name in ("good", "bad"):
         end(store, name)
-        store.claim(claim(f"{name}-held", holder="dead.1", lease=0, blobs={"m:a": b"x"}))
+        store.claim(claim(f"{name}-held", holder="dead.1", lease=0, **FIRST_STEP))
+
+
+def go_on(store, run):
+    """As in the middle of a chain, for which Redis has scripts of their own."""
+    store.close(close(run, holder="dead.1", children="b", count="succeeded shop.pay"))
+    assert store.claim(claim(run, "b", holder="dead.2", lease=0, blobs={"m:b": b"x"})).granted
+    assert store.blobs(run, ["m:b"]) == {"m:b": b"x"}
+    assert (run, "b", "dead.2") in store.stranded(9)
 
 
 def read_everything(store):
@@ -40,7 +49,8 @@ def assert_unharmed(store):
     listed, stranded, due = read_everything(store)
     assert "good" in listed
     assert "good-held" in stranded & due
-    store.close(close("bad-held", holder="dead.1"))
+    go_on(store, "bad-held")
+    store.close(close("bad-held", "b", holder="dead.2"))
     store.update("bad", Change(state="failed", causes={}, fields={"a:a:0": None}))
     store.trim("saved", 0, None, 9, blobs_only=True)
     store.trim("unsuccessful", 0, None, 9)
@@ -119,6 +129,7 @@ def test_a_shared_key_is_lost(on_redis, evicted):
 
     for use in (
         read_everything,
+        lambda store: go_on(store, "good-held"),
         lambda store: store.drop("bad"),
         lambda store: store.tidy(0),
         lambda store: store.beat("boot", "", HOUR),

@@ -88,14 +88,13 @@ class TaskHooks:
 
     def _failwell_attempt(self) -> Attempt | None:
         """The attempt, if a worker is running this task just now."""
-        attempt, context = Attempt.current(), self.request
-        if attempt and attempt.id == str(context.id) and not context.is_eager:
-            return attempt
-        return None
+        context = self.request
+        return backend.attempt_of(context.id, context)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = super().__call__  # type: ignore[misc]
-        attempt = self._failwell_attempt()
+        context = self.request
+        attempt = backend.attempt_of(context.id, context)
         if attempt is None or attempt.phase is not Phase.BEFORE:
             if eager.is_starting(self):
                 own_call = compat.overrides(self.failwell_base, "__call__")
@@ -103,7 +102,7 @@ class TaskHooks:
             return _call_directly(self, call, args, kwargs)
         # As Celery would have chosen without our __call__.
         body = call if self._failwell_own_call else self.run
-        attempt.context, attempt.phase = self.request, Phase.BODY
+        attempt.context, attempt.phase = context, Phase.BODY
         try:
             if self.name == canvas.UNLOCK:
                 with chords.join_of(attempt.site, args[0], args[1], kwargs.get("result")):

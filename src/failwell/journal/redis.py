@@ -9,6 +9,7 @@ from typing import Any
 from redis.exceptions import RedisError, ResponseError
 
 from failwell.errors import JournalTooNew, JournalUnavailable
+from failwell.journal import redis_quick
 from failwell.journal.redis_link import Link, Script
 from failwell.journal.store import (
     CauseEntry,
@@ -28,20 +29,22 @@ _BOOKKEEPING = ("book", "tags", "size", "blob_size")
 _BOOK = re.compile(r"-?\d+ (\d+) (\d+) (\d) -?\d+ -?\d+")
 _REFUSAL = re.compile("OOM|maxmemory|READONLY|MISCONF|NOREPLICAS|NOPERM|ACL|can't (run|access)")
 _SEP = "\x1f"
+_GRANTED = Verdict(True)
 
 
 def _script(*parts: str) -> Script:
     folder = files("failwell.journal") / "lua"
-    sources = [(folder / f"{part}.lua").read_text("utf-8") for part in ("prelude", *parts)]
+    sources = [(folder / f"{part}.lua").read_text("utf-8") for part in parts]
     return Script("\n".join(sources))
 
 
 # Read together, so that upgrading the package under a running worker cannot mix two versions.
 _SCRIPTS = {
-    **{name: _script("run", name) for name in ("claim", "seize", "close")},
-    "update": _script("run", "shed", "update"),
-    "trim": _script("shed", "trim"),
-    "query": _script("query"),
+    **{name: _script("prelude", "run", name) for name in ("claim", "seize", "close")},
+    **{name: _script("quick", name) for name in ("quick_claim", "quick_close")},
+    "update": _script("prelude", "run", "shed", "update"),
+    "trim": _script("prelude", "shed", "trim"),
+    "query": _script("prelude", "query"),
 }
 
 
@@ -72,8 +75,11 @@ class RedisStore:
         self._prefix = prefix.encode()
 
     def _run(self, name: str, request: dict[str, Any], *more: bytes) -> Any:
+        return self._call(name, dump(request).encode(), *more)
+
+    def _call(self, name: str, *args: bytes) -> Any:
         try:
-            return self._link.run(_SCRIPTS[name], self._prefix, dump(request).encode(), *more)
+            return self._link.run(_SCRIPTS[name], self._prefix, *args)
         except (RedisError, OSError) as error:
             if newer := re.search(r"FAILWELL_FORMAT (\S+)", str(error)):
                 raise JournalTooNew.of(newer[1], FORMAT) from None
@@ -86,9 +92,10 @@ class RedisStore:
     def _query(self, op: str, **request: Any) -> Any:
         return json.loads(self._run("query", request | {"op": op}).decode(errors="replace"))
 
-    def _write(self, name: str, write: Write, *result: bytes, **extra: int) -> Any:
+    def _write(self, name: str, write: Write, *result: bytes) -> Any:
         request = {field: value for field, value in vars(write).items() if value}
-        request.update(extra)
+        if result:
+            request["result"] = True
         more = [request.pop("row", "").encode(), *result]
         for blob, value in request.pop("blobs", {}).items():
             if value:
@@ -96,6 +103,8 @@ class RedisStore:
         return self._run(name, request, *more)
 
     def claim(self, claim: Claim) -> Verdict:
+        if (args := redis_quick.for_claim(claim)) and self._call("quick_claim", *args):
+            return _GRANTED
         return _verdict(self._write("claim", claim))
 
     def seize(
@@ -105,7 +114,7 @@ class RedisStore:
         return _verdict(self._run("seize", request | {"take_from": take_from}))
 
     def close(self, close: Close) -> bool:
-        return bool(self._write("close", close))
+        return bool(self._close(close))
 
     def close_with_result(self, close: Close, result: tuple[bytes, bytes, int]) -> bool | None:
         """Also stores Celery's result, given as its key, value and lifetime in seconds.
@@ -113,8 +122,13 @@ class RedisStore:
         ``None``, and does neither, if there is a result already.
         """
         key, value, expires = result
-        reply = self._write("close", close, key, value, result=expires)
+        reply = self._close(close, key, value, b"%d" % expires)
         return None if reply < 0 else bool(reply)
+
+    def _close(self, close: Close, *result: bytes) -> int:
+        args = redis_quick.for_close(close)
+        reply = self._call("quick_close", *args, *result) if args else None
+        return int(self._write("close", close, *result) if reply is None else reply)
 
     def load(self, run: str) -> Record | None:
         flat, blobs, now = self._query("load", run=run)

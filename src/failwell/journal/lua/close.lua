@@ -23,9 +23,9 @@ if closing == 'late' then
   save_run(false)
   return 0
 end
--- Celery's result of the step, as ARGV[4] and [5]. One that is already there is Celery's to judge.
+-- Celery's result of the step, as ARGV[4] to [6]. One that is already there is Celery's to judge.
 if A.result and closing ~= 'repeat' then
-  local expiry = A.result > 0 and {'EX', A.result} or {}
+  local expiry = ARGV[6] == '0' and {} or {'EX', ARGV[6]}
   if not redis.call('SET', ARGV[4], ARGV[5], 'NX', unpack(expiry)) then return -1 end
   redis.call('PUBLISH', ARGV[4], ARGV[5])
 end

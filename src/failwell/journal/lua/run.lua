@@ -119,7 +119,7 @@ end
 -- The parts that the writes of a step share. Creates the run, or reopens one with an open token.
 local function apply_write()
   -- Blobs are binary, so they follow the request as name and value.
-  for i = A.result and 6 or 4, #ARGV, 2 do put_blob(ARGV[i], ARGV[i + 1]) end
+  for i = A.result and 7 or 4, #ARGV, 2 do put_blob(ARGV[i], ARGV[i + 1]) end
   if A.tags then add_tags(A.tags) end
   if A.ids or not run.state then add_ids(A.ids or {}) end
   if not run.state then
