@@ -1,5 +1,6 @@
 """Whether a chord's cost grows faster than its number of members."""
 
+import gc
 import time
 from statistics import median
 
@@ -19,20 +20,23 @@ def wide_chord(effort):
         # The narrow chord is quick, and so noisier.
         small = alternate(sides, effort.rounds(3), lambda side: _costs(side, narrow))
         large = alternate(sides, effort.rounds(1), lambda side: _costs(side, wide))
+        reports = _reports(ours, (narrow, wide), effort.rounds(9))
+    few, many = ([_medians(own) for own in taken] for taken in (small, large))
+    few[1]["report"], many[1]["report"] = reports
     figures = []
     for work in ("running", "failing", "report", "resume"):
-        few, many = ([_median(own, work) for own in taken] for taken in (small, large))
-        growth = [one and other / one for one, other in zip(few, many, strict=True)]
+        less, more = ([own.get(work) for own in sides] for sides in (few, many))
+        growth = [one and other / one for one, other in zip(less, more, strict=True)]
         figures += [
-            Figure(f"{work}, CPU per member of {narrow:,}", "ms", *few),
-            Figure(f"{work}, CPU per member of {wide:,}", "ms", *many),
+            Figure(f"{work}, CPU per member of {narrow:,}", "ms", *less),
+            Figure(f"{work}, CPU per member of {wide:,}", "ms", *more),
             Figure(f"{work}, wide against narrow", "x", *growth, at_most=1.3),
         ]
     return figures
 
 
-def _median(rounds, work):
-    return median(costs[work] for costs in rounds) if work in rounds[0] else None
+def _medians(rounds):
+    return {work: median(costs[work] for costs in rounds) for work in rounds[0]}
 
 
 def _costs(side, members):
@@ -45,17 +49,26 @@ def _costs(side, members):
     }
     seconds = {work: cost.cpu + cost.publisher for work, cost in costs.items()}
     if side.install:
-        seconds["report"] = median(_report(side, sent[0], members) for _ in range(3))
         side.set_mended(True)
         cost = side.measure(lambda: failwell.resume(sent[0], app=side.app), members // 10 + 1)
         seconds["resume"] = cost.cpu + cost.publisher
     return {work: 1000 * value / members for work, value in seconds.items()}
 
 
+def _reports(side, widths, rounds):
+    """In milliseconds per member. Reports are quick, so those on both widths can take turns."""
+    side.set_mended(False)
+    runs = [(failing_chord(members).make(side).delay().id, members) for members in widths]
+    side.wait_for_steps(sum(widths))
+    side.settle()
+    return [median(own) for own in alternate(runs, rounds, lambda run: _report(side, *run))]
+
+
 def _report(side, run_id, members):
+    gc.collect()  # Neither pays for the other's garbage.
     servers, own = side.servers_cpu(), time.process_time()
     run = failwell.report(run_id, app=side.app)
     seconds = time.process_time() - own + side.servers_cpu() - servers
     if run.counts.get("failed") != members // 10:
         raise RuntimeError(f"The report is not of the chord that failed:\n{run}")
-    return seconds
+    return 1000 * seconds / members

@@ -20,6 +20,8 @@ RATE = 40
 BACKLOG = 100
 #: In seconds: the shortest time over which workflows are spread, in which every fault fits.
 SHORTEST, SHORTEST_SMOKE = 100, 14
+#: In seconds. Plain Celery redelivers steps that exit for ever, which can choke its workers.
+LONGEST_PUBLISHING = 1200
 #: In seconds: the most that one wait may take, however busy the workers still are.
 LONGEST_WAIT = 600
 
@@ -81,7 +83,11 @@ class Driver:
     def _publish_all(self):
         shortest = SHORTEST_SMOKE if self.options.smoke else SHORTEST
         interval, due = max(1 / RATE, shortest / len(self.flows)), time.monotonic()
+        deadline = due + LONGEST_PUBLISHING
         for flow in self.flows:
+            if time.monotonic() > deadline:
+                self.say(f"Out of time after {len(self.accepted):,} workflows")
+                return
             # After a stall it catches up by a second at most.
             due = max(due + interval, time.monotonic() - 1)
             time.sleep(max(0, due - time.monotonic()))

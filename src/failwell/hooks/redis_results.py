@@ -44,6 +44,10 @@ class RedisHooks(BackendHooks):
         backend: Any = self
         return Link(backend.client.connection_pool) if compat.is_stock_redis(self) else None
 
+    @cached_property
+    def _failwell_is_apps(self) -> bool:
+        return self.failwell_site.app.backend is self
+
     def mark_as_done(
         self,
         task_id: str,
@@ -75,8 +79,8 @@ class RedisHooks(BackendHooks):
 
     def _failwell_store_and_close(self, attempt: Attempt, result: Any) -> bool:
         """Only where results and journal share a server."""
-        site = attempt.site
-        if not attempt.verdict or site.settings.backend is not None or site.app.backend is not self:
+        shared = attempt.site.settings.backend is None and self._failwell_is_apps
+        if not (shared and attempt.verdict):
             return False
         write = partial(
             RedisStore.close_with_result, result=self._failwell_success(attempt, result)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import lru_cache
 from hashlib import sha1
 from typing import Any
 
@@ -15,8 +16,14 @@ class Script:
 
 
 def _pack(parts: Sequence[bytes]) -> list[bytes]:
-    packed = [b"$%d\r\n%b\r\n" % (len(part), part) for part in parts]
-    return [b"*%d\r\n%b" % (len(parts), b"".join(packed))]
+    sized: list[object] = [None] * (2 * len(parts))
+    sized[::2], sized[1::2] = map(len, parts), parts
+    return [_template(len(parts)) % tuple(sized)]
+
+
+@lru_cache(maxsize=32)
+def _template(parts: int) -> bytes:
+    return b"*%d\r\n" % parts + b"$%d\r\n%b\r\n" * parts
 
 
 class Link:
