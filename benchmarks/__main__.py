@@ -1,7 +1,6 @@
 """Runs benchmarks by name, or all of them. Exits with 1 if one misses its target."""
 
 import argparse
-import os
 import sys
 import time
 from importlib import import_module
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from benchmarks import endurance, figures, loops, publishing, steps, width
 from benchmarks.workloads import Effort
+from support import forget_celery_environment
 
 BESIDE_CELERY = {
     benchmark.__name__.replace("_", "-"): benchmark
@@ -54,9 +54,7 @@ def parse(argv):
 
 def main(argv=None):
     options = parse(argv)
-    # Celery lets these outrank an app's own settings, which would send the load to a real broker.
-    for variable in [name for name in os.environ if name.startswith("CELERY_")]:
-        del os.environ[variable]
+    forget_celery_environment()
     effort = Effort(options.smoke, options.rounds, options.scale)
     full = not options.smoke and options.scale == 1
     output = options.output or figures.FOLDER / ("results.json" if full else "trial.json")

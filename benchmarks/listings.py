@@ -7,7 +7,6 @@ is one whole request or command inside this process, with its queries but withou
 import argparse
 import itertools
 import json
-import os
 import statistics
 import sys
 import time
@@ -27,7 +26,7 @@ from failwell.cli import failwell as command
 from failwell.journal.sql_schema import metadata
 from failwell.web import wsgi_app
 from lab import Lab
-from support import Postgres, Redis
+from support import Postgres, Redis, forget_celery_environment
 
 TARGET_MS = 200
 #: The copies end within the last 20 hours, so the histograms have to count every one.
@@ -206,9 +205,7 @@ def parse(argv):
 def main(argv=None):
     """Returns 1 if any median misses the target."""
     options = parse(argv)
-    # Celery lets these outrank an app's own settings, which would send the load to a real broker.
-    for variable in [name for name in os.environ if name.startswith("CELERY_")]:
-        del os.environ[variable]
+    forget_celery_environment()
     found = {}
     for store in options.store or ("redis", "postgres"):
         with Redis() as broker, (Redis if store == "redis" else Postgres)() as server:

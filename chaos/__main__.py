@@ -5,7 +5,6 @@ Exits with 1 if failwell broke a promise outside its stated limits.
 
 import argparse
 import json
-import os
 import shutil
 import sys
 import tempfile
@@ -21,6 +20,7 @@ from chaos.flows import generate
 from chaos.guards import GUARDS
 from chaos.history import History
 from chaos.summary import SHOWN, Summary
+from support import forget_celery_environment
 
 SETUPS = ("redis", "rabbitmq")
 
@@ -93,9 +93,7 @@ def main(argv=None):
     asked = parse(argv)
     if asked.recheck:
         return 1 if judge(asked.recheck).violations else 0
-    # Celery lets these outrank an app's own settings, which would send the load to a real broker.
-    for variable in [name for name in os.environ if name.startswith("CELERY_")]:
-        del os.environ[variable]
+    forget_celery_environment()
     workflows = asked.workflows or (100 if asked.smoke else 10_000)
     setups = [asked.setup] if asked.setup else SETUPS[:1] if asked.smoke else SETUPS
     variant = (asked.plain, asked.without, asked.shared, asked.smoke)

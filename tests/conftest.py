@@ -8,7 +8,14 @@ import pytest
 pytest.register_assert_rewrite("lab")
 
 from oncall import Desk
-from support import MissingServer, Postgres, RabbitMQ, Redis, find_chromium
+from support import (
+    MissingServer,
+    Postgres,
+    RabbitMQ,
+    Redis,
+    find_chromium,
+    forget_celery_environment,
+)
 
 _MISSING = "Missing server: "
 
@@ -38,10 +45,7 @@ def chromium():
 
 
 def pytest_configure():
-    # Celery lets these outrank an app's own settings, which would send tests to a real broker.
-    for name in list(os.environ):
-        if name.startswith("CELERY_"):
-            del os.environ[name]
+    forget_celery_environment()
 
 
 def _skip_for_missing_server():

@@ -55,7 +55,8 @@ def operation(random):
         write["unsure"] = pick([True, False, False])
         return kind, close(run, token, turn, holder, some(*"ab".replace(token, "")), **write)
     if kind == "seize":
-        return kind, run, token, turn, holder, lease_of(holder), pick([None, None, "", *HOLDERS])
+        how = pick([None, None, "", *HOLDERS]), pick([True, True, False])
+        return kind, run, token, turn, holder, lease_of(holder), *how
     if kind == "update":
         change = Change(pick([None, *STATES]), pick([None, "", "why"]), pick([None, True, False]))
         change.care, change.due, change.lease = pick([None, 0]), pick([None, -1]), lease_of(holder)

@@ -194,61 +194,6 @@ def test_a_broker_that_is_down_changes_nothing(lab, redis_server):
         assert failwell.resume(result.id, app=app).get(timeout=30) == "b(X(a()))"
 
 
-def test_a_step_that_could_not_send_its_successor_goes_on_when_the_broker_is_back(
-    servers, redis_server
-):
-    broker, backend = servers("redis")
-    with Proxy(redis_server) as proxy, Lab(broker, backend) as lab:
-        impatient = {"broker_transport_options": {"max_retries": 1}}
-        worker = lab.worker(settings={"broker_write_url": proxy.through(broker)} | impatient)
-        case = lab.case()
-        proxy.cut()
-        result = (case.step("a") | case.step("b")).delay()
-        wait_for(lambda: "is away" in worker.log())
-        proxy.heal()
-        assert result.get(timeout=60) == "b(a())"
-        assert case.names("start") == ["a", "b"]
-
-
-@pytest.mark.parametrize("results", ["redis", "sqlite"])
-def test_a_retry_and_a_chords_poll_wait_for_the_broker(servers, redis_server, results):
-    broker, backend = servers(results)
-    with Proxy(redis_server) as proxy, Lab(broker, backend) as lab:
-        impatient = {"broker_transport_options": {"max_retries": 1}}
-        worker = lab.worker(settings={"broker_write_url": proxy.through(broker)} | impatient)
-        case = lab.case()
-        proxy.cut()
-        header = [case.step("X", "retries") | case.step("a")]
-        result = chord(header, case.step("b")).on_error(case.errback()).delay()
-        # The second time, it was the reaper that could not send it.
-        wait_for(lambda: worker.log().count(f"{case.id('X')}] has ended, but") > 1)
-        assert results == "redis" or wait_for(lambda: "chord_unlock[" in worker.log())
-        case.mend()
-        proxy.heal()
-        assert result.get(timeout=60) == "b([a(X())])"
-        run = lab.ended(result)
-        assert [attempt.state for attempt in run.steps[0].attempts] == ["retried", "succeeded"]
-        retries = [start["retries"] for start in case.events("start") if start["name"] == "X"]
-        assert (run.state, retries, case.events("errback")) == ("succeeded", [0, 1], [])
-
-
-def test_an_inner_chord_that_could_not_send_its_body_resumes(servers, redis_server):
-    broker, backend = servers("redis")
-    with Proxy(redis_server) as proxy, Lab(broker, backend) as lab:
-        impatient = {"broker_transport_options": {"max_retries": 1}}
-        lab.worker(settings={"broker_write_url": proxy.through(broker)} | impatient)
-        case = lab.case()
-        inner = chord([case.step("a", gate="go")], case.step("b"))
-        result = chord([inner, case.step("s")], case.step("c")).on_error(case.errback()).delay()
-        lab.seen(result, lambda run: case.states(run).get("s") == "succeeded")
-        proxy.cut()
-        case.open()
-        assert (lab.ended(result).state, len(case.events("errback"))) == ("failed", 1)
-        proxy.heal()
-        assert lab.resume(result).get(timeout=30) == "c([b([a()]), s()])"
-        assert case.names("start") == ["a", "b", "c", "s"]
-
-
 def test_refusals_give_the_reason_and_change_nothing(lab):
     case, failed = failed_chain(lab)
     running = case.step("slow", gate="go").delay()

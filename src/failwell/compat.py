@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
-from functools import lru_cache
 from typing import Any
 
 import celery
@@ -193,7 +192,7 @@ def redis_result(
     backend: Any, task_id: str, result: Any, state: str, text: Any, request: Any
 ) -> tuple[bytes, bytes, int]:
     """A task's key, what Celery would store there, and for how many seconds; 0 for ever."""
-    if state == "SUCCESS" and request and _stores_bare_meta(backend):
+    if state == "SUCCESS" and request and backend.failwell_bare_meta:
         meta = _success_meta(backend, result, request)
     else:
         meta = backend._get_result_meta(result=result, state=state, traceback=text, request=request)
@@ -204,10 +203,9 @@ def redis_result(
     return backend.get_key_for_task(task_id), ensure_bytes(backend.encode(meta)), int(expires or 0)
 
 
-@lru_cache(maxsize=16)
-def _stores_bare_meta(backend: Any) -> bool:
+def stores_bare_meta(app: Any) -> bool:
     """A later Celery may store more with a result than ``_success_meta`` knows of."""
-    return tuple(celery.VERSION[:2]) <= (5, 7) and not backend.app.conf.result_extended
+    return tuple(celery.VERSION[:2]) <= (5, 7) and not app.conf.result_extended
 
 
 def _success_meta(backend: Any, result: Any, request: Any) -> dict[str, Any]:

@@ -3,9 +3,8 @@
 import pytest
 
 from djlab.rig import django_lab
-from lab.matrix import FAULTS, Matrix
-from lab.shapes import SHAPES
-from test_matrix import Outcomes
+from lab.matrix import Matrix
+from test_matrix import Outcomes, test_cell  # noqa: F401
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -16,14 +15,6 @@ def outcomes():
         matrix = Matrix(lab)
         matrix.run_on_workers()
         yield Outcomes(matrix)
-
-
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("stage", ["ends", "resumes"])
-def test_cell(outcomes, stage, fault, shape):
-    if error := outcomes.errors.get((stage, shape, fault)):
-        raise error
 
 
 def test_no_chord_counter_is_left(outcomes):

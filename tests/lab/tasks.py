@@ -63,6 +63,20 @@ def pass_chain_on(task, arguments):
     raise Ignore
 
 
+def retry_once_the_broker_is_away(task, arguments):
+    """Adds a member to its chord first, or gives the retry a callback with a secret."""
+    case, diary = arguments["case"], arguments["diary"]
+    options = {}
+    if arguments.get("secret"):
+        options["link"] = task.app.signature("lab.unsaved", (arguments["secret"],))
+    else:
+        task.add_to_chord(task.s(name="extra", case=case).set(queue="slow"))
+    diary.write(case, "ready", name="X")
+    diary.wait_until_set(case, "away")
+    diary.set(case, "mended")
+    task.retry(countdown=0, **options)
+
+
 def swallow_retry(task):
     for _ in range(5):
         try:
@@ -93,7 +107,10 @@ FAULTS = {
     "stored_success": lambda task, _: store_then_ignore(task, "SUCCESS", "by hand"),
     "cancelled_error": lambda task, _: throw(asyncio.CancelledError()),
     "retry_and_go_on": lambda task, _: task.request.retries or task.retry(countdown=0, throw=False),
-    "add_member": lambda task, arguments: task.add_to_chord(task.s(name="extra", **arguments)),
+    "add_member": lambda task, arguments: task.add_to_chord(
+        task.s(name="extra", case=arguments["case"])
+    ),
+    "retry_when_away": retry_once_the_broker_is_away,
     "pass_chain_on": pass_chain_on,
     "hold_gil": lambda task, arguments: ctypes.PyDLL(None).sleep(arguments["seconds"]),
 }
@@ -147,7 +164,7 @@ def add_tasks(app, diary):
         if fault and not (diary.is_set(case, "mended") or diary.is_set(case, f"mended-{name}")):
             if fault == "unserialisable":
                 return (number for number in ())
-            FAULTS[fault](self, arguments | {"case": case})
+            FAULTS[fault](self, arguments | {"case": case, "diary": diary})
         diary.write(case, "done", name=name)
         return value_of(name, inputs)
 

@@ -4,6 +4,7 @@ Nothing in this package imports pytest.
 """
 
 from support.browser import Chromium, find_chromium
+from support.processes import forget_celery_environment
 from support.programs import MissingServer
 from support.proxy import Proxy
 from support.servers import Postgres, RabbitMQ, Redis
@@ -19,5 +20,6 @@ __all__ = [
     "Redis",
     "Worker",
     "find_chromium",
+    "forget_celery_environment",
     "wait_for",
 ]

@@ -25,6 +25,12 @@ def clean_environment(*prefixes: str) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
 
 
+def forget_celery_environment() -> None:
+    """Celery lets these outrank an app's own settings, which would send work to a real broker."""
+    for name in [name for name in os.environ if name.startswith("CELERY_")]:
+        del os.environ[name]
+
+
 class Process:
     """Starts `command` at once and keeps its output. `options` go to `subprocess.Popen`."""
 

@@ -21,7 +21,7 @@ def ticket_for(site: Site, request: dict[str, Any]) -> Ticket:
         return Ticket(tickets.run_id(), fresh(), 0, fresh(4), flags=flags)
     # Nobody has said how many members there are, but they all name the same group.
     run = tickets.run_id(site.namespace, group)
-    position = request.get("group_index") or 0
+    position = index if isinstance(index := request.get("group_index"), int) else 0
     return Ticket(run, fresh(), 0, fresh(4), flags=flags + tickets.LOOSE, position=position)
 
 

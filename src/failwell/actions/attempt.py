@@ -59,8 +59,6 @@ class Attempt(StepSender):
         self.keeps_id = False
         #: What follows it has been sent, and its result is being stored.
         self.storing = False
-        #: Its result, as a list of one, while that waits for the write that counts it in its chord.
-        self.unstored: list[Any] = []
         #: Why a chord whose members all succeeded could not send its body.
         self.join_error: BaseException | None = None
         self._claim: Claim | None = None
@@ -214,24 +212,26 @@ class Attempt(StepSender):
             return self.committed
         return True
 
-    def seize(self, take_from: str | None = None) -> bool:
+    def seize(self, take_from: str | None = None, fence: bool = True) -> bool:
         journal, (run, token, turn, *_) = self.journal, self.ticket
         if journal is None:
             return True
         verdict = journal.ask(
-            lambda store: store.seize(run, token, turn, self.holder, self.site.lease, take_from)
+            lambda store: store.seize(
+                run, token, turn, self.holder, self.site.lease, take_from, fence
+            )
         )
         if verdict and self.verdict is not None:
             self.verdict = verdict
         return verdict is None or verdict.granted
 
-    def take_over(self, holder: str, take_from: str) -> bool:
-        """Makes this process the one to end the step, and fences off the one that ran it."""
+    def take_over(self, holder: str, take_from: str, fence: bool = True) -> bool:
+        """Makes this process the one to end the step. ``fence`` voids what the last one sent."""
         self.holder = holder
         self.outside = self.committed = True
         if self._claim:
             self._claim = replace(self._claim, holder=holder)
-        self.over = self.over or not self.seize(take_from)
+        self.over = self.over or not self.seize(take_from, fence)
         return not self.over
 
     def close(self, state: str, status: str = records.CLOSED, keep_message: bool = False) -> None:

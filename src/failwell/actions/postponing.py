@@ -4,7 +4,7 @@ The step's token goes to a holder that has no heartbeat, with what is left to do
 short lease runs out, any worker tries again (``reap.py``).
 """
 
-from typing import Any
+from typing import Any, Literal
 
 from kombu.exceptions import EncodeError
 
@@ -18,6 +18,9 @@ from failwell.model.exceptions import flatten
 from failwell.model.message import pack_value
 from failwell.model.records import dump
 from failwell.model.redact import one_line
+
+#: What is left to pass on.
+Left = Literal["ending", "value", "retry"]
 
 #: In milliseconds: when to try again.
 LATER = 2000
@@ -55,12 +58,15 @@ def keep_retry(attempt: Attempt, error: Exception, call: list[Any]) -> bool:
     """Takes on a retry that could not be sent. False if the step must fail instead."""
     if attempt.journal is None or not is_outage(error) or _waited(attempt) > BROKER_PATIENCE:
         return False
-    if saving.message_to_keep(attempt.site, attempt.message, attempt.request)[1]:
-        return False  # Its arguments must not be saved.
     try:
-        attempt.unsent_retry = pack_value(call, attempt.message.serializer)
+        packed = pack_value(call, attempt.message.serializer)
     except EncodeError:
         return False
+    options = call[-1]
+    outgoing = options | {"task": attempt.name, "callbacks": options.get("link")}
+    if saving.why_not_to_keep(attempt.site, outgoing, len(packed)):
+        return False
+    attempt.unsent_retry = packed
     attempt.retried = True
     return True
 
@@ -74,7 +80,7 @@ def _waited(attempt: Attempt) -> int:
     return now() - int(attempt.row.setdefault("put_off", now()))
 
 
-def _hand_over(attempt: Attempt, left: str) -> None:
+def _hand_over(attempt: Attempt, left: Left) -> None:
     journal, row = attempt.site.journal, attempt.row
     assert journal is not None
     lease = min(max(LATER, _waited(attempt) // 4), LATEST)
@@ -82,7 +88,7 @@ def _hand_over(attempt: Attempt, left: str) -> None:
     if loops := attempt.tally.as_row():
         row["loops"] = loops
     row.setdefault("deaths", len(attempt.verdict.deaths.split()) if attempt.verdict else 0)
-    row["unsettled"] = left
+    row |= {"unsettled": left, "children": [attempt.children, attempt.child_ids]}
     attempt.holder = attempt.site.passing_holder()
     claim = attempt.build_claim()
     claim.blobs |= attempt.blobs

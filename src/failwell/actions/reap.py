@@ -1,6 +1,8 @@
 """Ends the steps whose process is gone."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
@@ -157,11 +159,11 @@ def reap(site: Site, store: Store, record: Record, stranded: Stranded) -> None:
     kinds = (records.MESSAGE, records.VALUE, records.UNSETTLED)
     blobs = store.blobs(stranded.run, [kind + name for kind in kinds])
     attempt = revive(site, record, name, blobs.get(records.MESSAGE + name))
-    if unsettled := attempt.row.pop("unsettled", None):
-        kind = records.VALUE if unsettled == "value" else records.UNSETTLED
-        if kind + name in blobs:
-            _complete(attempt, unsettled, blobs[kind + name])
-            return
+    if rest := _left_to_do(attempt, blobs):
+        # It was handed over on purpose, so what it had sent by then stands.
+        if attempt.take_over(site.new_holder(), holder, fence=False):
+            rest()
+        return
     if had_succeeded(attempt, record):
         return
     crashes = len(token.deaths.split()) + 1
@@ -171,21 +173,26 @@ def reap(site: Site, store: Store, record: Record, stranded: Stranded) -> None:
         _declare_lost(attempt, crashes if row.get("late") else 0)
 
 
-def _complete(attempt: Attempt, kind: str, saved: bytes) -> None:
-    """Passes on an ending that its own process could not."""
-    if not attempt.take_over(attempt.site.new_holder(), attempt.holder):
-        return
-    if kind == "value":
-        value = unpack_value(saved, attempt.site.accept)
-        go_on(attempt, value, attempt.row.pop("dispatched", False))
-        return
-    if kind == "retry":
-        _send_retry(attempt, unpack_value(saved, attempt.site.accept))
-        return
-    fields = json.loads(saved)
-    fields["error"] = attempt.backend.exception_to_python(fields["error"])
-    attempt.row["described"] = True
-    settle.settle(attempt, Ending(**fields))
+def _left_to_do(attempt: Attempt, blobs: dict[str, bytes]) -> Callable[[], object] | None:
+    """What ``postponing.py`` has put off. A step for which that cannot be read counts as lost."""
+    row, token, accept = attempt.row, attempt.ticket.token, attempt.site.accept
+    left: postponing.Left | None = row.pop("unsettled", None)
+    if left is None:
+        return None
+    try:
+        attempt.children, attempt.child_ids = row.pop("children", ({}, []))
+        if left == "value":
+            value = unpack_value(blobs[records.VALUE + token], accept)
+            return partial(go_on, attempt, value, row.pop("dispatched", False))
+        saved = blobs[records.UNSETTLED + token]
+        if left == "retry":
+            return partial(_send_retry, attempt, unpack_value(saved, accept))
+        fields = json.loads(saved)
+        ending = Ending(**fields | {"error": attempt.backend.exception_to_python(fields["error"])})
+    except Exception:
+        return None
+    row["described"] = True
+    return partial(settle.settle, attempt, ending)
 
 
 def _send_retry(attempt: Attempt, call: list[Any]) -> None:
@@ -245,8 +252,12 @@ def _retry(attempt: Attempt, error: BaseException) -> bool:
     if task.max_retries is not None and context.retries >= task.max_retries:
         return False
     options = {"countdown": task.default_retry_delay, "retries": context.retries + 1}
-    with sending_as(attempt), attempt.during(Phase.RETRY):
-        task.signature_from_request(context, **options).apply_async()
+    try:
+        with sending_as(attempt), attempt.during(Phase.RETRY):
+            task.signature_from_request(context, **options).apply_async()
+    except Exception:
+        logger.exception("Could not retry %s[%s]", one_line(attempt.name), one_line(attempt.id))
+        return False
     attempt.row["error"] = vars(settle.describe(attempt, endings.lost(error)))
     settle.retried(attempt)
     return True

@@ -46,6 +46,18 @@ class _Declared(Stop):
 # Before the body
 
 
+def claim(attempt: Attempt, **options: bool) -> bool:
+    """Whether the step may run. A fault of our own must not keep it from that."""
+    try:
+        return attempt.verdict.granted if attempt.verdict else attempt.claim(**options)
+    except Exception as error:
+        if is_celerys(error):
+            raise
+        logger.exception("Task %s[%s] runs without the journal", attempt.name, attempt.id)
+        attempt.journal = None
+        return True
+
+
 def start(attempt: Attempt, granted: bool) -> Halt | None:
     """Given the answer to the step's claim, returns a ``Halt`` if it must not run."""
     if not granted:

@@ -88,21 +88,29 @@ def arguments(site: Site, task: Any, request: Request, ticket: Ticket) -> str:
     return shorten(redactor.scrub(", ".join(filter(None, texts))), SUMMARY_LENGTH)
 
 
-def message_to_keep(site: Site, message: Message, request: Request) -> tuple[bytes, Row]:
-    """The message or its outline, and what the step's row must say about that."""
-    limit = site.settings.max_message_bytes
-    later = site.unsaved_tasks and any(
+def _carries_unsaved(site: Site, request: Request) -> bool:
+    return bool(site.unsaved_tasks) and any(
         signature.get("task") in site.unsaved_tasks and (signature["args"] or signature["kwargs"])
         for signature in canvas.embedded(request)
     )
-    if later:
-        why = "it carries the arguments of a later task that has resumable=False"
-    elif request["task"] in site.unsaved_tasks:
-        why = "the task has resumable=False"
-    elif len(message.body) > limit:
-        why = f"it is over failwell_max_message_bytes ({limit:,} bytes)"
-    else:
+
+
+def why_not_to_keep(site: Site, request: Request, size: int) -> str | None:
+    if _carries_unsaved(site, request):
+        return "it carries the arguments of a later task that has resumable=False"
+    if request["task"] in site.unsaved_tasks:
+        return "the task has resumable=False"
+    if size > (limit := site.settings.max_message_bytes):
+        return f"it is over failwell_max_message_bytes ({limit:,} bytes)"
+    return None
+
+
+def message_to_keep(site: Site, message: Message, request: Request) -> tuple[bytes, Row]:
+    """The message or its outline, and what the step's row must say about that."""
+    why = why_not_to_keep(site, request, len(message.body))
+    if why is None:
         return message.pack(), {}
+    limit, later = site.settings.max_message_bytes, _carries_unsaved(site, request)
     outline = message.outline(request, keep_later=not later)
     complete = not later and len(outline.body) <= limit
     if not later and not complete:

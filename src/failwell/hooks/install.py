@@ -10,7 +10,7 @@ from celery import Celery
 from failwell import compat
 from failwell.actions.chords import is_quiet
 from failwell.actions.site import Site
-from failwell.hooks import backend, publishing, task
+from failwell.hooks import backend, publishing, task, tracer
 from failwell.hooks.mixing import mix_into
 
 _lock = threading.Lock()
@@ -52,7 +52,7 @@ class RegistryHooks:
 @cache
 def _once_in_this_process() -> None:
     publishing.watch_canvases()
-    compat.wrap_exception_info(task.sparing_halts)
+    compat.wrap_exception_info(tracer.sparing_halts)
     # A stop costs one log line, so these drop what Celery would add to it.
     logging.getLogger("celery.app.trace").addFilter(_is_not_a_halt)
     for name in compat.CHORD_LOGGERS:

@@ -1,6 +1,7 @@
 """What the Redis result backend needs beyond the others."""
 
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import cached_property, partial
 from queue import Empty
 from typing import Any
@@ -36,6 +37,9 @@ do
 end
 """
 
+#: A member's result, key, value and lifetime, until the script has taken them.
+_unstored: ContextVar[list[Any] | None] = ContextVar("failwell_unstored", default=None)
+
 
 class RedisHooks(BackendHooks):
     @cached_property
@@ -47,6 +51,10 @@ class RedisHooks(BackendHooks):
     @cached_property
     def _failwell_is_apps(self) -> bool:
         return self.failwell_site.app.backend is self
+
+    @cached_property
+    def failwell_bare_meta(self) -> bool:
+        return compat.stores_bare_meta(self.failwell_site.app)
 
     def mark_as_done(
         self,
@@ -63,7 +71,8 @@ class RedisHooks(BackendHooks):
                 if self._failwell_store_and_close(attempt, result):
                     return
             elif request.group and compat.REDIS_COUNTS_BY_SCRIPT:
-                attempt.unstored, store_result = [result], False
+                self._failwell_store_and_count(attempt, result)
+                return
         super().mark_as_done(task_id, result, request, store_result, state)
 
     def _failwell_first(self, attempt: Attempt) -> bool:
@@ -90,6 +99,15 @@ class RedisHooks(BackendHooks):
         except ValueError:
             return False  # A damaged record must not cost the result.
 
+    def _failwell_store_and_count(self, attempt: Attempt, result: Any) -> None:
+        """Celery's own code goes on to the script below, which takes the result along."""
+        unstored = [(result, *self._failwell_success(attempt, result))]
+        reset = _unstored.set(unstored)
+        try:
+            super().mark_as_done(attempt.id, result, attempt.context, False, states.SUCCESS)
+        finally:
+            _unstored.reset(reset)
+
     @cached_property
     def _chord_part_return_script(self) -> Any:
         """Celery 5.7's own script for a chord's member, which now stores its result too."""
@@ -99,9 +117,8 @@ class RedisHooks(BackendHooks):
 
         def run(keys: list[bytes], args: list[Any], client: Any) -> Any:
             attempt, link = Attempt.current(), self._failwell_link
-            if attempt and attempt.unstored:
-                result = attempt.unstored.pop()
-                key, value, expires = self._failwell_success(attempt, result)
+            if attempt and (unstored := _unstored.get()):
+                result, key, value, expires = unstored.pop()
                 given = (*args, value, expires)
                 values = [arg if isinstance(arg, bytes) else str(arg).encode() for arg in given]
                 with suppress(RedisError, OSError):  # Celery has its own policy for retries.

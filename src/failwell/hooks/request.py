@@ -1,6 +1,5 @@
 """A message in the worker's main process: its arrival, and the endings that only it can see."""
 
-import os
 import time
 from typing import Any
 
@@ -19,55 +18,10 @@ from failwell.actions.site import Site, logger
 from failwell.actions.step_sender import Phase
 from failwell.hooks.databases import fresh_connections
 from failwell.journal.store import CRASHED, RELEASED
-from failwell.model import canvas, marks
+from failwell.model import canvas
 from failwell.model import ticket as tickets
 from failwell.model.message import Message
 from failwell.model.ticket import HEADER, Ticket
-
-
-def attempt_in_pool(site: Site, fields: dict[str, Any] | None) -> Attempt | None:
-    """Takes what the main process sent along out of the request, which the task will see."""
-    delivery = fields.pop(HEADER, None) if fields else None
-    if fields is None or delivery is None:
-        return None
-    if isinstance(delivery, tuple):
-        ticket, holder, content = delivery
-        holder = f"{holder}.{os.getpid()}" if site.handshake else holder
-        delivery = Attempt(site, dict(fields), Ticket.unpack(ticket), holder, content)
-    if not isinstance(delivery, Attempt):
-        return None
-    fields.pop(marks.ALLOW, None)
-    fields.pop(marks.ON_END, None)
-    for name in ("chain", "callbacks"):
-        # The task may edit these in place; the attempt keeps them as they came.
-        if isinstance(fields.get(name), list):
-            delivery.request[name] = list(fields[name])
-    return delivery
-
-
-def claim_in_pool(attempt: Attempt) -> tuple[Attempt, bool]:
-    """The attempt to run under, and whether it may run."""
-    site, holder = attempt.site, attempt.holder
-    granted = _claim(attempt)
-    if not granted and (ticket := arrival.own_run_for_copy(site, attempt.ticket, attempt.request)):
-        attempt = Attempt(site, attempt.request, ticket, holder, attempt.content)
-        granted = _claim(attempt)
-    if not granted and site.handshake:
-        reap.end_if_put_back(attempt)
-    if site.handshake and not attempt.acks_late:
-        site.handshake.give(holder)
-    return attempt, granted
-
-
-def _claim(attempt: Attempt, **options: bool) -> bool:
-    try:
-        return attempt.verdict.granted if attempt.verdict else attempt.claim(**options)
-    except Exception as error:
-        if running.is_celerys(error):
-            raise
-        logger.exception("Task %s[%s] runs without the journal", attempt.name, attempt.id)
-        attempt.journal = None
-        return True
 
 
 class RequestHooks:
@@ -111,7 +65,7 @@ class RequestHooks:
         header = (message.headers or {}).get(HEADER)
         if isinstance(fields.get("headers"), dict):
             fields["headers"] = {k: v for k, v in fields["headers"].items() if k != HEADER}
-        ticket = tickets.packed_in(header, site.namespace, self.id) or self._failwell_place().pack()
+        ticket = tickets.packed_in(header, site.namespace, self.id) or self._failwell_place()
         body = self.body  # type: ignore[attr-defined]
         raw = isinstance(body, bytes | str)
         content = (message.content_type, message.content_encoding, body) if raw else None
@@ -119,12 +73,12 @@ class RequestHooks:
         if self.eta and self.task.name != canvas.UNLOCK:
             self.failwell_note()
 
-    def _failwell_place(self) -> Ticket:
+    def _failwell_place(self) -> str:
         try:
-            return arrival.ticket_for(self.failwell_site, self._failwell_fields())
+            return arrival.ticket_for(self.failwell_site, self._failwell_fields()).pack()
         except Exception:
             logger.exception("Could not place %s[%s] in a run", self.task.name, self.id)
-            return Ticket(tickets.run_id(), tickets.fresh())
+            return Ticket(tickets.run_id(), tickets.fresh()).pack()
 
     def _failwell_fields(self) -> dict[str, Any]:
         return self.request_dict | (compat.payload_of(self)[2] or {})
@@ -149,7 +103,7 @@ class RequestHooks:
         """Tells the journal of a message that waits here, for its ETA or for a free process."""
         self.failwell_noted = True
         attempt = self._failwell_new_attempt()
-        if _claim(attempt, waiting=True, keep=False) and attempt.cancelled:
+        if running.claim(attempt, waiting=True, keep=False) and attempt.cancelled:
             if attempt.name != canvas.UNLOCK and attempt.take_over(attempt.holder + "c", ""):
                 settle.settle(attempt, endings.cancelled())
 
@@ -160,7 +114,7 @@ class RequestHooks:
         if site.journal and not self.task.acks_late:
             if site.handshake is None:
                 attempt = self._failwell_new_attempt()
-                _claim(attempt)
+                running.claim(attempt)
                 if HEADER in self.request_dict:
                     self.request_dict[HEADER] = attempt
             elif not site.handshake.given(self._failwell_delivery[1]):
@@ -177,7 +131,7 @@ class RequestHooks:
         if self._failwell_holding:
             handshake = self.failwell_site.handshake
             if not (claimed or handshake.given(self._failwell_delivery[1])):
-                _claim(self._failwell_new_attempt(), keep=False)
+                running.claim(self._failwell_new_attempt(), keep=False)
             self._failwell_holding = False
             handshake.held.discard(self)
             self.acknowledge()
@@ -309,7 +263,7 @@ class RequestHooks:
 
 def end_unstarted(attempt: Attempt, ending: Ending) -> bool:
     """A copy of the message that is running elsewhere is left to finish."""
-    if attempt.over or not _claim(attempt, waiting=True, keep=False):
+    if attempt.over or not running.claim(attempt, waiting=True, keep=False):
         attempt.over = True
         return False
     return attempt.take_over(attempt.holder, "") and settle.settle(attempt, ending)

@@ -1,30 +1,23 @@
 """The mixin that every task of an installed app gets."""
 
-import sys
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
-from billiard.einfo import ExceptionInfo
-from celery import states
 from celery.canvas import group
-from celery.exceptions import Ignore, ImproperlyConfigured, Reject, Retry
+from celery.exceptions import Ignore, ImproperlyConfigured, Retry
 
 from failwell import compat
-from failwell.actions import chords, endings, postponing, running, saving, settle
+from failwell.actions import chords, postponing, running, saving
 from failwell.actions.attempt import Attempt
 from failwell.actions.running import Halt
-from failwell.actions.sending import current
 from failwell.actions.site import Site, logger
 from failwell.actions.step_sender import Phase
-from failwell.errors import Stop, Stopped
+from failwell.errors import Stopped
 from failwell.hooks import backend, eager, request
 from failwell.hooks.mixing import mixed
-from failwell.model import canvas, causes, marks
-from failwell.model import ticket as tickets
+from failwell.hooks.tracer import Tracer, around
+from failwell.model import canvas, marks
 from failwell.settings import exception_classes
-
-Tracer = Callable[..., Any]
 
 
 def adopt(site: Site, task: Any) -> None:
@@ -75,7 +68,7 @@ class TaskHooks:
     def __trace__(self, tracer: Tracer | None) -> None:
         """Workers set this to the function that runs the task and stores its result."""
         self._failwell_own_call = compat.overrides(self.failwell_base, "__call__")
-        vars(self)["_failwell_trace"] = tracer and _around(self, tracer)
+        vars(self)["_failwell_trace"] = tracer and around(self, tracer)
 
     @classmethod
     def bind(cls, app: Any) -> Any:
@@ -240,87 +233,3 @@ def _call_directly(task: Any, call: Callable[..., Any], args: Any, kwargs: Any) 
         redactor = saving.redactor_for(site, task, {"args": args, "kwargs": kwargs})
         running.log_stop(stop, task, "called directly", redactor)
         raise Stopped(stop.reason) from error
-
-
-def _around(task: Any, tracer: Tracer) -> Tracer:
-    def trace(uuid: str, args: Any, kwargs: Any, fields: Any = None) -> Any:
-        attempt = request.attempt_in_pool(task.failwell_site, fields)
-        if attempt is None:
-            return tracer(uuid, args, kwargs, fields)
-        backend.adopt(task.failwell_site, task.backend)
-        attempt, granted = request.claim_in_pool(attempt)
-        if tickets.REDO in attempt.ticket.flags:
-            # The step's result stands, and what follows it has long since run.
-            nothing = dict.fromkeys(("chain", "callbacks", "chord", "errbacks"))
-            fields.update(nothing, ignore_result=True)
-            attempt.request = attempt.request | nothing
-        reset = current.set(attempt)
-        try:
-            if halt := running.start(attempt, granted):
-                return _halted(halt)
-            outcome = tracer(uuid, args, kwargs, fields)
-            _conclude(attempt, outcome.info)
-            return outcome
-        except (Stop, SystemExit, Exception) as error:
-            return _escaped(attempt, error)
-        finally:
-            current.reset(reset)
-            attempt.tally.wind_up()
-
-    return trace
-
-
-def _conclude(attempt: Attempt, info: Any) -> None:
-    """Sees to the endings that never reach the result backend."""
-    if attempt.over:
-        return
-    attempt.phase = Phase.AFTER
-    if info is None:
-        settle.succeed(attempt)
-    elif info.state == states.REJECTED:
-        running.rejected(attempt, info.retval)
-    elif info.state in (states.IGNORED, states.RETRY):
-        running.ignored(attempt, info.retval)
-    else:
-        running.failed(attempt, info.retval, None)
-
-
-def _escaped(attempt: Attempt, error: BaseException) -> Any:
-    """Something raised outside the body: in one of the task's hooks, or in Celery itself."""
-    if isinstance(error, MemoryError) or (
-        isinstance(error, SystemExit) and not running.is_own_exit(error)
-    ):
-        raise error
-    if isinstance(error, Reject):
-        if not attempt.over:
-            running.rejected(attempt, error)
-        raise error
-    trace = causes.format_traceback(error)
-    logger.error("Task %s[%s] raised outside its body", attempt.name, attempt.id, exc_info=error)
-    settle.settle(attempt, endings.failed(running.as_failure(error) or error, trace))
-    return _halted(Halt("succeeded" if attempt.row.get("state") == "succeeded" else "failed"))
-
-
-def _halted(halt: Halt) -> Any:
-    """What the tracer returns after ``Ignore``."""
-    return compat.trace_ok_t(_info_of(halt.args[0]), halt, 0.0, None)
-
-
-@cache
-def _info_of(event: Any) -> Any:
-    """Nobody reads a halt's traceback, so one serves for all."""
-    try:
-        raise Halt(event) from None
-    except Halt as halt:
-        halt.__context__ = None
-        return ExceptionInfo(internal=True)
-
-
-def sparing_halts(make: Callable[..., Any]) -> Callable[..., Any]:
-    def exception_info(*args: Any, **kwargs: Any) -> Any:
-        error = sys.exc_info()[1]
-        if type(error) is Halt and not args and "exc_info" not in kwargs:
-            return _info_of(error.args[0])
-        return make(*args, **kwargs)
-
-    return exception_info

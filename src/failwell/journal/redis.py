@@ -108,10 +108,17 @@ class RedisStore:
         return _verdict(self._write("claim", claim))
 
     def seize(
-        self, run: str, token: str, turn: int, holder: str, lease: int, take_from: str | None = None
+        self,
+        run: str,
+        token: str,
+        turn: int,
+        holder: str,
+        lease: int,
+        take_from: str | None = None,
+        fence: bool = True,
     ) -> Verdict:
         request = {"run": run, "token": token, "turn": turn, "holder": holder, "lease": lease}
-        return _verdict(self._run("seize", request | {"take_from": take_from}))
+        return _verdict(self._run("seize", request | {"take_from": take_from, "fence": fence}))
 
     def close(self, close: Close) -> bool:
         return bool(self._close(close))

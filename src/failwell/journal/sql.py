@@ -51,12 +51,19 @@ class SqlStore(SqlQueries):
         return self._edit(claim.run, names, claim.ids, work)
 
     def seize(
-        self, run: str, token: str, turn: int, holder: str, lease: int, take_from: str | None = None
+        self,
+        run: str,
+        token: str,
+        turn: int,
+        holder: str,
+        lease: int,
+        take_from: str | None = None,
+        fence: bool = True,
     ) -> Verdict:
         def work(edit: Edit) -> Verdict:
             if new := rules.seized(edit.token(token), turn, holder, take_from):
                 edit.set_token(token, new, lease)
-                if take_from is not None:
+                if take_from is not None and fence:
                     edit.put(f"{FENCE}{token}:{turn}", holder)
                 edit.keep_running(lease)
                 edit.save()

@@ -141,12 +141,19 @@ class Store(Protocol):
         """Takes a token for a holder. Never reopens a closed one."""
 
     def seize(
-        self, run: str, token: str, turn: int, holder: str, lease: int, take_from: str | None = None
+        self,
+        run: str,
+        token: str,
+        turn: int,
+        holder: str,
+        lease: int,
+        take_from: str | None = None,
+        fence: bool = True,
     ) -> Verdict:
         """Wins the right to end an attempt; only one holder can.
 
         With ``take_from`` the attempt is ended from outside: the token must be that holder's or
-        nobody's, and whatever the attempt publishes is fenced off.
+        nobody's, and with ``fence`` whatever the attempt publishes is refused from now on.
         """
 
     def close(self, close: Close) -> bool:

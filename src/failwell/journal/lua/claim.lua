@@ -1,4 +1,5 @@
 -- The request leaves out whatever is empty, false or 0. ARGV[3] is the row.
+-- quick_claim.lua does the same for the commonest case.
 
 local turn, nonce = A.turn or 0, A.nonce or ''
 local row = ('a:%s:%d'):format(A.token, turn % 20)

@@ -1,4 +1,5 @@
 -- The request leaves out whatever is empty, false or 0. ARGV[3] is the row.
+-- quick_close.lua does the same for the commonest case.
 
 local turn, status = A.turn or 0, A.status
 local row, attempt = ('a:%s:%d'):format(A.token, turn % 20), ('%s:%d'):format(A.token, turn)

@@ -14,7 +14,7 @@ if token and token.turn >= A.turn then
 end
 
 set_token(A.token, packed, token, A.turn, 'ending', A.holder, nonce, deaths)
-if outside then put(fence, A.holder, fenced_by) end
+if outside and A.fence then put(fence, A.holder, fenced_by) end
 apply_write()
 save_run(true)
 return verdict(true, deaths)

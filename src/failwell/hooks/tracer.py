@@ -1,0 +1,144 @@
+"""Around the function with which a pool runs a task: the claim before it, the close after it."""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from billiard.einfo import ExceptionInfo
+from celery import states
+from celery.exceptions import Reject
+
+from failwell import compat
+from failwell.actions import arrival, endings, reap, running, settle
+from failwell.actions.attempt import Attempt
+from failwell.actions.running import Halt
+from failwell.actions.sending import current
+from failwell.actions.site import Site, logger
+from failwell.actions.step_sender import Phase
+from failwell.errors import Stop
+from failwell.hooks import backend
+from failwell.model import causes, marks
+from failwell.model import ticket as tickets
+from failwell.model.ticket import HEADER, Ticket
+
+Tracer = Callable[..., Any]
+
+
+def around(task: Any, tracer: Tracer) -> Tracer:
+    def trace(uuid: str, args: Any, kwargs: Any, fields: Any = None) -> Any:
+        attempt = _attempt_of(task.failwell_site, fields)
+        if attempt is None:
+            return tracer(uuid, args, kwargs, fields)
+        backend.adopt(task.failwell_site, task.backend)
+        attempt, granted = _claim(attempt)
+        if tickets.REDO in attempt.ticket.flags:
+            # The step's result stands, and what follows it has long since run.
+            nothing = dict.fromkeys(("chain", "callbacks", "chord", "errbacks"))
+            fields.update(nothing, ignore_result=True)
+            attempt.request = attempt.request | nothing
+        reset = current.set(attempt)
+        try:
+            if halt := running.start(attempt, granted):
+                return _halted(halt)
+            outcome = tracer(uuid, args, kwargs, fields)
+            _conclude(attempt, outcome.info)
+            return outcome
+        except (Stop, SystemExit, Exception) as error:
+            return _escaped(attempt, error)
+        finally:
+            current.reset(reset)
+            attempt.tally.wind_up()
+
+    return trace
+
+
+def _attempt_of(site: Site, fields: dict[str, Any] | None) -> Attempt | None:
+    """Takes what the main process sent along out of the request, which the task will see."""
+    delivery = fields.pop(HEADER, None) if fields else None
+    if fields is None or delivery is None:
+        return None
+    if isinstance(delivery, tuple):
+        ticket, holder, content = delivery
+        holder = f"{holder}.{os.getpid()}" if site.handshake else holder
+        delivery = Attempt(site, dict(fields), Ticket.unpack(ticket), holder, content)
+    if not isinstance(delivery, Attempt):
+        return None
+    fields.pop(marks.ALLOW, None)
+    fields.pop(marks.ON_END, None)
+    for name in ("chain", "callbacks"):
+        # The task may edit these in place; the attempt keeps them as they came.
+        if isinstance(fields.get(name), list):
+            delivery.request[name] = list(fields[name])
+    return delivery
+
+
+def _claim(attempt: Attempt) -> tuple[Attempt, bool]:
+    """The attempt to run under, and whether it may run."""
+    site, holder = attempt.site, attempt.holder
+    granted = running.claim(attempt)
+    if not granted and (ticket := arrival.own_run_for_copy(site, attempt.ticket, attempt.request)):
+        attempt = Attempt(site, attempt.request, ticket, holder, attempt.content)
+        granted = running.claim(attempt)
+    if not granted and site.handshake:
+        reap.end_if_put_back(attempt)
+    if site.handshake and not attempt.acks_late:
+        site.handshake.give(holder)
+    return attempt, granted
+
+
+def _conclude(attempt: Attempt, info: Any) -> None:
+    """Sees to the endings that never reach the result backend."""
+    if attempt.over:
+        return
+    attempt.phase = Phase.AFTER
+    if info is None:
+        settle.succeed(attempt)
+    elif info.state == states.REJECTED:
+        running.rejected(attempt, info.retval)
+    elif info.state in (states.IGNORED, states.RETRY):
+        running.ignored(attempt, info.retval)
+    else:
+        running.failed(attempt, info.retval, None)
+
+
+def _escaped(attempt: Attempt, error: BaseException) -> Any:
+    """Something raised outside the body: in one of the task's hooks, or in Celery itself."""
+    if isinstance(error, MemoryError) or (
+        isinstance(error, SystemExit) and not running.is_own_exit(error)
+    ):
+        raise error
+    if isinstance(error, Reject):
+        if not attempt.over:
+            running.rejected(attempt, error)
+        raise error
+    trace = causes.format_traceback(error)
+    logger.error("Task %s[%s] raised outside its body", attempt.name, attempt.id, exc_info=error)
+    settle.settle(attempt, endings.failed(running.as_failure(error) or error, trace))
+    return _halted(Halt("succeeded" if attempt.row.get("state") == "succeeded" else "failed"))
+
+
+def _halted(halt: Halt) -> Any:
+    """What the tracer returns after ``Ignore``."""
+    return compat.trace_ok_t(_info_of(halt.args[0]), halt, 0.0, None)
+
+
+@cache
+def _info_of(event: Any) -> Any:
+    """Nobody reads a halt's traceback, so one serves for all."""
+    try:
+        raise Halt(event) from None
+    except Halt as halt:
+        halt.__context__ = None
+        return ExceptionInfo(internal=True)
+
+
+def sparing_halts(make: Callable[..., Any]) -> Callable[..., Any]:
+    def exception_info(*args: Any, **kwargs: Any) -> Any:
+        error = sys.exc_info()[1]
+        if type(error) is Halt and not args and "exc_info" not in kwargs:
+            return _info_of(error.args[0])
+        return make(*args, **kwargs)
+
+    return exception_info
