@@ -113,7 +113,7 @@ def _repeats(one):
 def _lost_alive(history, one):
     for name, worker in one.lost.items():
         starts = [start for start in one.of("start", name) if start["worker"] == worker]
-        if starts and history.struck(starts[-1]):
+        if starts and (history.struck(starts[-1]) or history.pauses_before(starts[-1])):
             continue
         # Its process may have died after it took the message, but before the task's first line.
         arrivals = [entry for entry in one.of("received", name) if entry["worker"] == worker]

@@ -83,6 +83,11 @@ class History:
             if kinds is None or fault["kind"] in kinds
         ]
 
+    def pauses_before(self, entry):
+        """The long pauses from which the worker that wrote an entry had only just woken."""
+        pauses = self.faults_between(entry["at"] - 1, entry["at"], ["long-pause"])
+        return [pause for pause in pauses if pause["worker"] == entry.get("worker")]
+
     def next_delivery(self, after):
         """When a message that was sent after this moment first reached a worker."""
         sent = set()

@@ -7,15 +7,9 @@ from chaos.history import FATAL, OUTAGES
 BREAKER = 6
 
 
-def _pauses_before(history, entry):
-    """The long pauses from which the worker that wrote an entry had only just woken."""
-    pauses = history.faults_between(entry["at"] - 1, entry["at"], ["long-pause"])
-    return [pause for pause in pauses if pause["worker"] == entry.get("worker")]
-
-
 def _without_journal(history, entry):
     # A worker that was paused in an outage learns of its end only after it wakes.
-    moments = [entry["at"], *(pause["since"] for pause in _pauses_before(history, entry))]
+    moments = [entry["at"], *(pause["since"] for pause in history.pauses_before(entry))]
     return any(history.faults_between(at - BREAKER, at, OUTAGES) for at in moments)
 
 
@@ -128,7 +122,7 @@ def handler_killed(history, violation):
     unharmed = [
         call
         for call in violation.evidence
-        if not (history.struck(call, within=1) or _pauses_before(history, call))
+        if not (history.struck(call, within=1) or history.pauses_before(call))
     ]
     return len(unharmed) <= 1
 
@@ -143,14 +137,25 @@ def handler_redelivered(history, violation):
 
 
 def killed_before_replay(history, violation):
-    """A step ended in an outage, and its worker died before it could tell the journal."""
-    if violation.rule != "lost-alive" or not violation.evidence:
+    """A step ended in an outage, and its worker was struck before it could tell the journal.
+
+    The step is declared lost. If it had already ended a chord, that stays as the step left it.
+    """
+    one = violation.where
+    if violation.rule == "lost-alive":
+        names = [start["step"] for start in violation.evidence]
+    elif violation.rule == "errback-missing" or (
+        violation.rule == "value" and one.of("not-resumed")
+    ):
+        joins = [step.after for step in one.flow.steps.values() if len(step.after) > 1]
+        names = [name for name in one.lost if any(name in members for members in joins)]
+    else:
         return False
-    end = violation.where.end_of(violation.evidence[-1])
-    outages = history.faults_between(end["at"] - BREAKER, end["at"] + 1, OUTAGES) if end else []
     return any(
         fault["worker"] == end["worker"] and fault["kind"] != "kill-child"
-        for outage in outages
+        for name in names
+        for end in one.of("end", name)[-1:]
+        for outage in history.faults_between(end["at"] - BREAKER, end["at"] + 1, OUTAGES)
         for fault in history.faults_between(end["at"], outage["until"] + BREAKER, FATAL)
     )
 

@@ -326,6 +326,21 @@ def test_a_finished_step_is_lost_only_if_its_worker_had_no_time_to_say_so(gap, l
     assert story.found() == {("lost-alive", limit)}
 
 
+@pytest.mark.parametrize(("fault", "limit"), [("cut", "killed-before-replay"), ("warm-stop", None)])
+def test_a_chord_stays_as_a_lost_member_left_it_only_in_an_outage(fault, limit):
+    story = Story(["chord", Step("a"), Step("b"), Step("c")]).ran("b").fault(fault, worker="two")
+    story.ran("a", "stops").fault("long-pause", worker="one").fails(lost="a")
+    story.add("not-resumed", error="CannotResume()")
+    assert story.found() == {("errback-missing", limit), ("value", limit)}
+
+
+@pytest.mark.parametrize(("gap", "explained"), [(0, True), (5, False)])
+def test_a_step_may_be_paused_between_its_claim_and_its_first_line(gap, explained):
+    story = Story().fault("long-pause", worker="one").errback().later(gap).ran("a")
+    found = story.fails(lost="a").resumed("a", "b").found()
+    assert found == (set() if explained else broken("lost-alive"))
+
+
 def test_a_violations_story_has_the_ids_the_report_and_the_faults():
     story = Story().start("a").fault("cut").errback().on_end("failed")
     story.look("failed", "FAILURE", lost="a", report=["w0-a lost one"]).resumed("a", "b")
