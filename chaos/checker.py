@@ -105,7 +105,11 @@ def _repeats(one):
         return
     for name in dict.fromkeys(name for name, _ in attempts):
         done = [end for end in one.earlier.of("end", name) if end["outcome"] == "ok"]
-        if done and name not in one.earlier.lost:
+        # A step that replaces itself has succeeded only once its first heir is out.
+        heirs = [heir for heir, step in one.flow.steps.items() if name in step.after]
+        replaces = one.flow.steps[name].trait == "replaces"
+        unsent = replaces and not any(one.earlier.sendings(heir) for heir in heirs)
+        if done and not unsent and name not in one.earlier.lost:
             text = f"{name} had succeeded, and the resume ran it again"
             yield Violation("repeat", one, text, done + one.of("start", name))
 
@@ -160,13 +164,16 @@ def _errbacks(history, one):
 def _met_outage(history, one):
     """Whether the broker or the results were away, or just back, as one of its steps ended.
 
-    The task that polls for a chord writes no entries, so its end shows only as the errback.
+    The task that polls for a chord writes no entries, so it may have ended at any time between
+    the last step and the handler.
     """
-    ends = one.of("end") + [call for call in one.of("errback") if "chord_unlock" in call["error"]]
-    return any(
-        history.faults_between(end["at"] - history.RECONNECT, end["at"] + 1, history.away)
-        for end in ends
-    )
+    spans = [(end["at"] - history.RECONNECT, end["at"] + 1) for end in one.of("end")]
+    for call in one.of("on_end")[:1] if spans else ():
+        if (call.get("cause") or {}).get("task") == "celery.chord_unlock":
+            spans.append((spans[-1][0], call["at"]))
+    polls = [call for call in one.of("errback") if "chord_unlock" in call["error"]]
+    spans += [(call["at"] - history.RECONNECT, call["at"]) for call in polls]
+    return any(history.faults_between(*span, history.away) for span in spans)
 
 
 def _handlers(history, one):

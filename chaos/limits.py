@@ -114,6 +114,33 @@ def killed_while_sending(history, violation):
     return len(members) > 1 and in_time and history.struck(end, within=1)
 
 
+def killed_without_journal(history, violation):
+    """A step died just after it had sent its successor, and no journal could fence that off."""
+    if violation.rule != "order" or len(violation.evidence) != 2:
+        return False
+    end = violation.evidence[0]
+    return history.struck(end, within=1) and _without_journal(history, end)
+
+
+def paused_while_storing(history, violation):
+    """A chord's member was paused as it stored its result, which a poll then took for good."""
+    one = violation.where
+    if history.on_redis or violation.rule not in ("order", "errback-missing"):
+        return False
+    return "value" in one.look and any(
+        pause["worker"] == end["worker"]
+        for name in _lost_members(one)
+        for end in one.of("end", name)
+        if end["outcome"] == "ok"
+        for pause in history.faults_between(end["at"], end["at"] + 1, ["long-pause"])
+    )
+
+
+def _lost_members(one):
+    joins = [step.after for step in one.flow.steps.values() if len(step.after) > 1]
+    return [name for name in one.lost if any(name in members for members in joins)]
+
+
 def handler_killed(history, violation):
     """The process that ran an errback or a handler died or stalled before that was recorded."""
     if violation.rule not in ("errback-extra", "on-end-extra") or len(violation.evidence) < 2:
@@ -147,8 +174,7 @@ def killed_before_replay(history, violation):
     elif violation.rule == "errback-missing" or (
         violation.rule == "value" and one.of("not-resumed")
     ):
-        joins = [step.after for step in one.flow.steps.values() if len(step.after) > 1]
-        names = [name for name in one.lost if any(name in members for members in joins)]
+        names = _lost_members(one)
     else:
         return False
     return any(
@@ -169,6 +195,8 @@ LIMITS = {
         published_without_journal,
         allowed_without_journal,
         killed_while_sending,
+        killed_without_journal,
+        paused_while_storing,
         handler_killed,
         handler_redelivered,
         killed_before_replay,

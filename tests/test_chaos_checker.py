@@ -341,6 +341,33 @@ def test_a_step_may_be_paused_between_its_claim_and_its_first_line(gap, explaine
     assert found == (set() if explained else broken("lost-alive"))
 
 
+@pytest.mark.parametrize(
+    ("fault", "limit"), [("cut", "killed-without-journal"), ("warm-stop", None)]
+)
+def test_a_lost_steps_successor_runs_only_if_no_journal_could_fence_it(fault, limit):
+    story = Story().fault(fault, worker="two").ran("a").fault("kill-worker", worker="one")
+    assert story.errback().ran("b").fails(lost="a").resumed("a").found() == {("order", limit)}
+
+
+@pytest.mark.parametrize(
+    ("setup", "limit"), [("rabbitmq", "paused-while-storing"), ("redis", None)]
+)
+def test_only_a_poll_can_take_a_paused_members_result(setup, limit):
+    story = Story(["chord", Step("a"), Step("b"), Step("c")], setup=setup).ran("b").ran("a")
+    story.fault("long-pause", worker="one").ran("c").on_end("failed")
+    story.look("failed", "SUCCESS", "a", value=story.flow.value).resumed("a")
+    assert story.found() == {("order", limit), ("errback-missing", limit)}
+
+
+@pytest.mark.parametrize("sent", [False, True])
+def test_a_step_whose_replacement_could_not_be_sent_is_resumed(sent):
+    story = Story(["replace", Step("a", "replaces"), Step("b", heir_of="a")])
+    story.fault("restart-broker").ran("a")
+    if sent:
+        story.sent("b")
+    assert story.errback().fails().resumed("a", "b").found() == broken(*["repeat"] * sent)
+
+
 def test_a_violations_story_has_the_ids_the_report_and_the_faults():
     story = Story().start("a").fault("cut").errback().on_end("failed")
     story.look("failed", "FAILURE", lost="a", report=["w0-a lost one"]).resumed("a", "b")

@@ -267,7 +267,7 @@ def test_a_chord_whose_count_is_lost_is_no_false_success(lab):
 
 def test_a_step_whose_process_dies_before_the_worker_sees_it_start_runs_once(servers):
     with Lab(*servers("redis")) as lab:
-        lab.worker(settings={"lab_unseen_start": True})
+        lab.worker(settings={"lab_mishap": "miss_the_first_start"})
         case = lab.case()
         result = case.step("X", "kill_child").on_error(case.errback()).delay()
         assert lab.ended(result).cause.state == "lost"

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from failwell.errors import JournalUnavailable
 from failwell.journal import guarded, spool
 from failwell.journal.guarded import Journal
+from failwell.journal.store import RELEASED
 from journal_kit import HOUR, Place, claim, close, end, in_processes, in_threads, location_of
 from support import Proxy, Redis, wait_for
 
@@ -219,6 +220,13 @@ def journal(redis_server):
 
 def spooled(tmp_path):
     return sorted(tmp_path.glob("failwell-*/*"))
+
+
+def test_a_shutdown_that_releases_a_step_does_not_erase_its_ending():
+    waiting = spool.Spool("a journal")
+    waiting.put([claim(), close()])
+    waiting.put([close(status=RELEASED)])
+    assert sorted(writes[-1].status for writes in waiting.drain()) == ["closed", RELEASED]
 
 
 def test_any_process_replays_the_latest_writes_of_each_attempt(journal, tmp_path):

@@ -126,7 +126,9 @@ def test_a_worker_that_was_paused_past_its_lease_continues_nothing(lab, pool, wh
 
 
 def test_a_worker_that_is_paused_as_it_retries_leaves_the_failure_standing(lab):
-    with lab.worker(pool="solo", settings={"lab_pause": True}, **VICTIM) as victim:
+    with lab.worker(
+        pool="solo", settings={"lab_mishap": "pause_after_sending"}, **VICTIM
+    ) as victim:
         case = lab.case()
         result = case.step("X", "slow_retry").set(queue="victim").delay()
         assert lab.ended(result).cause.state == "lost"

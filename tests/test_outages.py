@@ -162,6 +162,33 @@ def test_a_successor_that_is_out_survives_a_result_backend_that_is_away(servers)
         assert case.names("start") == ["a", "b"]
 
 
+def test_a_poll_that_is_interrupted_as_it_fails_its_chord_still_calls_the_errback(servers):
+    with Lab(*servers("sqlite")) as lab:
+        lab.worker(pool="solo", settings={"lab_mishap": "fail_a_polls_first_store"})
+        case = lab.case()
+        workflow = chord([case.step("X", "exception")], case.step("b"))
+        result = workflow.on_error(case.errback()).delay()
+        assert (lab.ended(result).state, len(case.events("errback"))) == ("failed", 1)
+        case.mend()
+        assert lab.resume(result).get(timeout=30) == "b([X()])"
+
+
+def test_a_worker_that_stops_before_it_has_noticed_an_outages_end_still_replays(
+    servers, redis_server
+):
+    url = redis_server.fresh()
+    with Proxy(redis_server) as proxy, Lab(*servers("redis"), failwell_backend=url) as lab:
+        settings = {"failwell_backend": proxy.through(url), "lab_mishap": "never_beat"}
+        worker = lab.worker(settings=settings)
+        proxy.cut()
+        result = lab.case().step("a").delay()
+        result.get(timeout=30)
+        wait_for(lambda: f"{result.id}] succeeded" in worker.log())
+        proxy.heal()
+        worker.stop()
+        assert lab.report(result).state == "succeeded"
+
+
 def test_a_handler_that_has_run_is_not_sent_again(servers):
     """The second copy could arrive in an outage, when nothing would drop it."""
     with Lab(*servers("redis")) as lab:

@@ -1,4 +1,4 @@
-"""Kills this process at a moment too short to hit from outside."""
+"""Strikes this process at a moment too short to hit from outside."""
 
 import os
 import signal
@@ -7,8 +7,9 @@ from billiard.pool import ApplyResult
 from celery.canvas import Signature
 from celery.result import ResultSet
 
-from failwell.actions import finish, resume
+from failwell.actions import finish, results, resume
 from failwell.actions.attempt import Attempt
+from failwell.hooks.worker import Keeper
 
 #: What to watch, and whether it gets to run first.
 MOMENTS = {
@@ -45,6 +46,24 @@ def pause_after_sending():
         return result
 
     Signature.apply_async = pausing
+
+
+def fail_a_polls_first_store():
+    """As when the result backend goes away just as a poll finds that its chord has failed."""
+    real = results.store_all
+
+    def failing(*args, **kwargs):
+        if Attempt.current().name != "celery.chord_unlock":
+            return real(*args, **kwargs)
+        results.store_all = real
+        raise ConnectionError("the result backend is away")
+
+    results.store_all = failing
+
+
+def never_beat():
+    """As in the time between two beats."""
+    Keeper._beat_once = lambda self: None
 
 
 def miss_the_first_start():

@@ -184,6 +184,8 @@ def fail(site: Site, backend: Any, body: Sig, error: BaseException) -> None:
         if state == states.FAILURE and not cancelled and _first_to_tell(attempt, join):
             errbacks.call_for_body(site, backend, body, error)
         pass_on(site, [leaf for leaf in leaves if leaf.seat], state, error, trace)
+    if attempt and attempt.name == canvas.UNLOCK:
+        attempt.row["chord_ended"] = True  # Until here, an outage makes the poll start over.
 
 
 def _first_to_tell(attempt: Attempt | None, join: Join | None) -> bool:

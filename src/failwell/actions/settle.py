@@ -76,7 +76,7 @@ def _end_workflow(attempt: Attempt, ending: Ending) -> None:
     stored = ending.store_own and results.stores_errors(site, attempt.name, attempt.request)
     if stored:
         backend.store_result(attempt.id, error, ending.state, traceback=trace, request=context)
-    if attempt.name == canvas.UNLOCK and "broken" not in attempt.row and context.args:
+    if attempt.name == canvas.UNLOCK and "chord_ended" not in attempt.row and context.args:
         # Nothing else would ever end its chord.
         with chords.join_of(site, context.args[0], context.args[1], context.kwargs.get("result")):
             chords.fail(site, backend, context.args[1], error)

@@ -191,6 +191,9 @@ class Keeper:
             self.helper.kill()
             self.helper.communicate()
         with suppress(JournalUnavailable):
+            # An outage may have ended since the last beat, and no worker may follow on this host.
+            if self.journal.down:
+                self.journal.ask(lambda store: store.now(), probe=True)
             if not self.journal.down:
                 self.journal.replay()
                 if not cold and not worker_state.active_requests:

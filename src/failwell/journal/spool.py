@@ -45,7 +45,7 @@ class Spool:
         return folder
 
     def put(self, writes: Sequence[Write]) -> None:
-        """Keeps one attempt's writes, in place of its earlier ones. Raises ``OSError``."""
+        """Keeps one attempt's writes, in place of its earlier claim. Raises ``OSError``."""
         entries = [
             [
                 type(write).__name__,
@@ -56,13 +56,15 @@ class Spool:
         ]
         data, last = json.dumps(entries).encode(), writes[-1]
         name = digest(last.run, last.token, last.turn, last.holder)
+        # A shutdown may release a step that has just closed, and must not erase that.
+        status = last.status if isinstance(last, Close) else None
         for _ in range(5):
             # A replay may remove the empty folder just then.
             with suppress(FileNotFoundError):
-                return self._write(name, data, isinstance(last, Claim))
-        return self._write(name, data, isinstance(last, Claim))
+                return self._write(name, data, status)
+        return self._write(name, data, status)
 
-    def _write(self, name: str, data: bytes, is_claim: bool) -> None:
+    def _write(self, name: str, data: bytes, status: str | None) -> None:
         folder = self._folder(create=True)
         # Measured about 64 times as it fills, by lot, since no one process sees all the writes.
         if int(name, 16) % (MAX_BYTES // 64) < max(len(data), _BLOCK):
@@ -73,11 +75,11 @@ class Spool:
         draft = folder / f"{fresh()}.draft"
         try:
             draft.write_bytes(data)
-            draft.replace(folder / f"{int(is_claim)}-{name}.json")
+            draft.replace(folder / (f"0-{name}-{status}.json" if status else f"1-{name}.json"))
         except OSError:
             draft.unlink(missing_ok=True)
             raise
-        if not is_claim:
+        if status:
             (folder / f"1-{name}.json").unlink(missing_ok=True)
 
     def drain(self) -> Iterator[list[Write]]:

@@ -70,7 +70,9 @@ class Assembly:
 
     def finals(self, links_count: bool = False) -> "Final | None":
         """The step, or the nested list of steps, whose results are the workflow's value."""
-        return _finals(self.run.tree, set() if links_count else self._below(self.graph.linked))
+        aside = set() if links_count else self._below(self.graph.linked)
+        polls = {step.id for step in self.run.steps if step.task == UNLOCK}
+        return _finals(self.run.tree, aside | polls)
 
 
 Final = Step | list["Final"]
