@@ -17,24 +17,31 @@ def delay(effort):
     for name, make in shapes.items():
         work = Workload(make, 0, effort.size(500, 10))
         with Side(False, counted=True) as plain, Side(True, counted=True) as ours:
-            trips = [_trips_per_call(side, work) for side in (plain, ours)]
+            trips = [_per_call(side, work, lambda side: side.trips) for side in (plain, ours)]
         with Side(False) as plain, Side(True) as ours:
+            commands = [_per_call(side, work, _commands) - 1 for side in (plain, ours)]
             warm_up_and_rounds = effort.rounds(7) + 1
             taken = alternate((plain, ours), warm_up_and_rounds, lambda s, w=work: _time(s, w)[0])
         times = (1e6 * median(own[1:]) / work.count for own in taken)
         figures.append(Figure(f"round trips per {name}", "trips", *trips, ratio_at_most=1.0))
+        figures.append(Figure(f"Redis commands per {name}", "commands", *commands))
         figures.append(Figure(f"time per {name}", "µs", *times))
     return figures
 
 
-def _trips_per_call(side, work):
+def _per_call(side, work, count):
     # A result that is collected unsubscribes at a moment of its own, so these are kept.
     results, counts = [], []
     for _ in range(work.count):
-        before = side.trips
+        before = count(side)
         results.append(work.make(side).delay())
-        counts.append(side.trips - before)
+        counts.append(count(side) - before)
     return median(counts)
+
+
+def _commands(side):
+    """Asking is a command too."""
+    return side.app.backend.client.info("stats")["total_commands_processed"]
 
 
 def _time(side, work):

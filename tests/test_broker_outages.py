@@ -65,7 +65,8 @@ def test_a_member_that_was_added_before_a_waiting_retry_still_counts(lab):
     lab.proxy.heal()
     lab.seen(result, lambda run: case.states(run)["X"] == "succeeded")
     lab.app.control.add_consumer("slow")
-    assert result.get(timeout=60) == "b([X(), extra()])"
+    # Celery gives the new member the same place, so their ids decide the order.
+    assert result.get(timeout=60) in ("b([X(), extra()])", "b([extra(), X()])")
     assert lab.ended(result).state == "succeeded"
 
 

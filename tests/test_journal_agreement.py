@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from failwell.journal.store import CRASHED, RELEASED, RETRIED, Change
+from failwell.journal.store import CRASHED, OVERTAKEN, RELEASED, RETRIED, Change
 from failwell.model.records import CLOSED, OPEN, RETURNABLE, Token
 from journal_kit import HOUR, KINDS, Place, claim, close
 
@@ -50,7 +50,7 @@ def operation(random):
         write |= dict.fromkeys(some("waiting", "redeliverable"), True)
         return kind, claim(run, token, turn, holder, **write)
     if kind == "close":
-        write["status"] = pick([CLOSED, CLOSED, CLOSED, RETURNABLE, RETRIED, RELEASED, CRASHED])
+        write["status"] = pick([*[CLOSED] * 3, RETURNABLE, RETRIED, RELEASED, CRASHED, OVERTAKEN])
         write |= {"keep_message": pick([True, False]), "count": pick(["", "failed t"])}
         write["unsure"] = pick([True, False, False])
         return kind, close(run, token, turn, holder, some(*"ab".replace(token, "")), **write)

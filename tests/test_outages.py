@@ -1,12 +1,16 @@
 """A journal that is away, and processes that have no failwell."""
 
+import signal
+
 import pytest
 from celery import chord, group
 from celery.exceptions import ChordError
 
 import failwell
-from failwell.actions import finish
+from failwell.actions import finish, reap, resume
 from failwell.journal.store import ALL
+from failwell.model.message import Message
+from failwell.model.ticket import Ticket
 from lab import Boom, Lab
 from support import Proxy, Redis, wait_for
 
@@ -187,6 +191,31 @@ def test_a_worker_that_stops_before_it_has_noticed_an_outages_end_still_replays(
         proxy.heal()
         worker.stop()
         assert lab.report(result).state == "succeeded"
+
+
+def test_a_copy_that_began_in_an_outage_leaves_the_step_to_its_holder(servers, redis_server):
+    url = redis_server.fresh()
+    settings = {"failwell_backend": url, "failwell_lease": "2m"}
+    with Proxy(redis_server) as proxy, Lab(*servers("redis"), **settings) as lab:
+        holder = lab.worker(pool="solo")
+        case, site = lab.case(), lab.app.failwell_site
+        result = (case.step("a", gate="go") | case.step("b")).delay()
+        case.wait_started("a")
+        holder.signal(signal.SIGSTOP)
+        proxy.cut()
+        other = lab.worker(pool="solo", settings={"failwell_backend": proxy.through(url)})
+        record = site.store.load(lab.report(result).id)
+        [token] = record.tokens
+        message = Message.unpack(reap.saved_message(site.store, record.head.id, token))
+        with lab.app.producer_or_acquire() as producer:
+            resume.republish(site, producer, message, Ticket(record.head.id, token))
+        case.wait("start", 2)
+        proxy.heal()
+        wait_for(lambda: f"{proxy.through(url)} is back" in other.log())
+        case.open()
+        lab.seen(result, lambda run: "finished late" in str(run))
+        holder.signal(signal.SIGCONT)
+        assert (result.get(timeout=30), lab.ended(result).state) == ("b(a())", "succeeded")
 
 
 def test_a_handler_that_has_run_is_not_sent_again(servers):

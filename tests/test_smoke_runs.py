@@ -37,9 +37,9 @@ def test_benchmarks_measure_merge_and_plot(tmp_path):
     found = json.loads(results.read_text())
     assert list(found) == ["chain", "delay", "wide-chord", "bulk-resume", "each"]
     assert all(figure["plain"] > 0 < figure["failwell"] for figure in found["chain"]["figures"])
-    # Counts, unlike times, hold on a busy machine.
-    trips = [figure for figure in found["delay"]["figures"] if figure["unit"] == "trips"]
-    assert [figure["failwell"] for figure in trips] == [figure["plain"] for figure in trips] != []
+    # Unlike times, and round trips that may overlap, these counts hold on a busy machine.
+    sent = [figure for figure in found["delay"]["figures"] if figure["unit"] == "commands"]
+    assert [figure["failwell"] for figure in sent] == [figure["plain"] for figure in sent] != []
     done = run("benchmarks.plot", results, picture)
     assert done.returncode == 0, done.stdout
     assert picture.read_bytes().startswith(b"\x89PNG")

@@ -16,7 +16,7 @@ from failwell.actions.site import Site, logger
 from failwell.actions.step_sender import Phase, StepSender
 from failwell.actions.tally import Tally
 from failwell.journal.guarded import Journal, send
-from failwell.journal.store import RETRIED, Claim, Close, Write, key
+from failwell.journal.store import OVERTAKEN, RETRIED, Claim, Close, Write, key
 from failwell.model import canvas, records
 from failwell.model import ticket as tickets
 from failwell.model.message import EMBEDDED, Message, pack_value
@@ -258,7 +258,7 @@ class Attempt(StepSender):
         row.update(state=state, end=now())
         if loops := self.tally.as_row():
             row["loops"] = loops
-        if self.retried:
+        if self.retried and status != OVERTAKEN:
             status = RETRIED
         troubled = state not in ("succeeded", "retried", "replaced", "handed", "requeued")
         if troubled or self.tally.failed or "cut" in row or "redo" in row:

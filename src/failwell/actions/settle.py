@@ -17,7 +17,7 @@ from failwell.actions.endings import Ending
 from failwell.actions.sending import sending_as
 from failwell.actions.site import logger
 from failwell.actions.step_sender import Phase
-from failwell.journal.store import Change
+from failwell.journal.store import OVERTAKEN, Change
 from failwell.model import canvas, causes, marks, records
 from failwell.model.assemble import assemble
 from failwell.model.marks import Scope
@@ -163,7 +163,7 @@ def came_late(attempt: Attempt) -> None:
         one_line(attempt.id),
     )
     attempt.over = False
-    attempt.close("late")
+    attempt.close("late", OVERTAKEN)
 
 
 def retried(attempt: Attempt) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from failwell.journal.store import CRASHED, RELEASED, RETRIED, Claim, Close
+from failwell.journal.store import CRASHED, OVERTAKEN, RELEASED, RETRIED, Claim, Close
 from failwell.model.records import (
     BUSY,
     CLOSED,
@@ -54,6 +54,8 @@ Closing = Literal["new", "old", "repeat", "late"]
 
 def closed(token: Token | None, close: Close, fenced: bool) -> tuple[Closing, Token | None]:
     """``old`` is an attempt that a later turn has overtaken, ``late`` one that another ended."""
+    if close.status == OVERTAKEN:
+        return "late", None
     releasing = close.status in (RELEASED, CRASHED)
     if token and token.turn > close.turn:
         return ("late" if fenced else "old"), None

@@ -78,8 +78,9 @@ class SqlStore(SqlQueries):
             fenced = edit.stored.get(FENCE + attempt) not in (None, close.holder)
             closing, token = rules.closed(edit.token(close.token), close, fenced)
             if closing == "late":
-                edit.put(records.LATE + attempt, "{}")
-                edit.save(active=False)
+                if edit.exists:
+                    edit.put(records.LATE + attempt, "{}")
+                    edit.save(active=False)
                 return False
             if closing != "repeat":
                 _close(edit, close, token)

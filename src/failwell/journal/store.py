@@ -23,6 +23,7 @@ CAUSE = "cause:"
 RETRIED = "retried"  # queued again, one turn on
 RELEASED = "released"  # the broker will redeliver it
 CRASHED = "crashed"  # the same, after the step's process died
+OVERTAKEN = "overtaken"  # as it is: the attempt was refused the right to end the step
 
 
 def key(text: str) -> str:

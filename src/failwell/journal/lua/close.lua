@@ -9,7 +9,10 @@ local same = token and token.turn == turn and token or token_of('0|queued|||')
 local mine, releasing = same.holder == A.holder, status == 'released' or status == 'crashed'
 
 local closing = 'new'
-if token and token.turn > turn then
+if status == 'overtaken' then
+  if not run.state then return 0 end
+  closing = 'late'
+elseif token and token.turn > turn then
   closing = fenced_by and fenced_by ~= A.holder and 'late' or 'old'
 elseif mine then
   if not same.open or (releasing and same.status == 'queued') then closing = 'repeat' end
