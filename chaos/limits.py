@@ -67,8 +67,9 @@ def resent_without_journal(history, violation):
         return False
     sent = one.sendings(runs[0].get("step", "on_end"))
     # A sender that is struck just after a publish writes no entry for it, and is repeated.
-    unwritten = all(entry["since"] > runs[0]["at"] for entry in sent) and history.faults_between(
-        one.entries[0]["at"], runs[0]["at"], (*FATAL, "restart-broker")
+    unwritten = any(history.struck(end, within=1) for end in one.of("end")) or (
+        all(entry["since"] > runs[0]["at"] for entry in sent)
+        and history.faults_between(one.entries[0]["at"], runs[0]["at"], (*FATAL, "restart-broker"))
     )
     # Each retry is a message too.
     enough = len(sent) + bool(unwritten) >= len(runs) + runs[0].get("retries", 0)
@@ -114,12 +115,23 @@ def killed_while_sending(history, violation):
     return len(members) > 1 and in_time and history.struck(end, within=1)
 
 
-def killed_without_journal(history, violation):
-    """A step died just after it had sent its successor, and no journal could fence that off."""
-    if violation.rule != "order" or len(violation.evidence) != 2:
-        return False
-    end = violation.evidence[0]
-    return history.struck(end, within=1) and _without_journal(history, end)
+def unfenced_without_journal(history, violation):
+    """A step was declared lost, but had sent its successor, and no journal could refuse that."""
+    one = violation.where
+    slipped = [
+        start
+        for name in one.lost
+        for end in one.of("end", name)
+        if end["outcome"] == "ok"
+        for start in one.of("start")
+        if name in one.flow.steps[start["step"]].after
+        if _without_journal(history, start)
+        or (_without_journal(history, end) and history.struck(end, within=1))
+    ]
+    if violation.rule == "order":
+        # Its evidence is the lost step's ends, and then the start.
+        return len(violation.evidence) > 1 and violation.evidence[-1] in slipped
+    return violation.rule == "on-end-wrong" and len(violation.evidence) > 1 and bool(slipped)
 
 
 def paused_while_storing(history, violation):
@@ -195,7 +207,7 @@ LIMITS = {
         published_without_journal,
         allowed_without_journal,
         killed_while_sending,
-        killed_without_journal,
+        unfenced_without_journal,
         paused_while_storing,
         handler_killed,
         handler_redelivered,

@@ -342,7 +342,7 @@ def test_a_step_may_be_paused_between_its_claim_and_its_first_line(gap, explaine
 
 
 @pytest.mark.parametrize(
-    ("fault", "limit"), [("cut", "killed-without-journal"), ("warm-stop", None)]
+    ("fault", "limit"), [("cut", "unfenced-without-journal"), ("warm-stop", None)]
 )
 def test_a_lost_steps_successor_runs_only_if_no_journal_could_fence_it(fault, limit):
     story = Story().fault(fault, worker="two").ran("a").fault("kill-worker", worker="one")

@@ -48,6 +48,7 @@ def operation(random):
     if kind == "claim":
         write |= {"task": pick(["", "t", "u"]), "nonce": pick("nnm"), "sender": pick(["", "a:0"])}
         write |= dict.fromkeys(some("waiting", "redeliverable"), True)
+        write |= dict.fromkeys(some("take_from"), pick(HOLDERS))
         return kind, claim(run, token, turn, holder, **write)
     if kind == "close":
         write["status"] = pick([*[CLOSED] * 3, RETURNABLE, RETRIED, RELEASED, CRASHED, OVERTAKEN])

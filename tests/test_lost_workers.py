@@ -125,6 +125,28 @@ def test_a_worker_that_was_paused_past_its_lease_continues_nothing(lab, pool, wh
     assert (case.result("X").state, case.result("b").state) == ("FAILURE", "FAILURE")
 
 
+def test_a_cold_shutdown_leaves_the_result_of_a_step_that_had_just_ended(lab):
+    with lab.worker(settings={"lab_mishap": "hang_after_settling"}, **VICTIM) as victim:
+        case = lab.case()
+        result = case.step("X", "stop").set(queue="victim").delay()
+        assert lab.ended(result).state == "stopped"
+        wait_for(lambda: result.id in str(lab.app.control.inspect([victim.name]).active()))
+        victim.signal(signal.SIGQUIT)
+        wait_for(lambda: not victim.alive())
+    assert case.result("X").state == "REVOKED"
+
+
+def test_a_reaper_that_got_no_answer_waits_and_then_ends_the_step(servers):
+    with Lab(*servers("redis")) as lab:
+        reaper = lab.worker(settings={"lab_mishap": "lose_a_reapers_answer"}, args=["-Q", "celery"])
+        with lab.worker(pool="solo", **VICTIM) as victim:
+            case, result = start_on_victim(lab)
+            victim.kill()
+        assert (lab.ended(result).cause.state, len(case.events("errback"))) == ("lost", 1)
+        assert "An answer was lost." in reaper.log()
+        assert "is unreachable" not in reaper.log(), "it went on as a task does"
+
+
 def test_a_worker_that_is_paused_as_it_retries_leaves_the_failure_standing(lab):
     with lab.worker(
         pool="solo", settings={"lab_mishap": "pause_after_sending"}, **VICTIM

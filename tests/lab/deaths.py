@@ -2,14 +2,17 @@
 
 import os
 import signal
+import sys
 
 from billiard.pool import ApplyResult
 from celery.canvas import Signature
 from celery.result import ResultSet
 
-from failwell.actions import finish, results, resume
+from failwell.actions import finish, results, resume, running
 from failwell.actions.attempt import Attempt
+from failwell.errors import JournalUnavailable
 from failwell.hooks.worker import Keeper
+from failwell.journal.redis import RedisStore
 
 #: What to watch, and whether it gets to run first.
 MOMENTS = {
@@ -59,6 +62,24 @@ def fail_a_polls_first_store():
         raise ConnectionError("the result backend is away")
 
     results.store_all = failing
+
+
+def lose_a_reapers_answer():
+    """The first takeover reaches the journal, but its answer does not come back."""
+    real = RedisStore.seize
+
+    def unanswered(*args, **kwargs):
+        RedisStore.seize = real
+        real(*args, **kwargs)
+        print("An answer was lost.", file=sys.__stdout__, flush=True)
+        raise JournalUnavailable("no answer")
+
+    RedisStore.seize = unanswered
+
+
+def hang_after_settling():
+    """Its worker still counts the task as running."""
+    running.run_hooks = lambda *args: signal.pause()
 
 
 def never_beat():

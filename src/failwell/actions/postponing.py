@@ -87,12 +87,12 @@ def _hand_over(attempt: Attempt, left: Left) -> None:
     attempt.tally.wind_up()
     if loops := attempt.tally.as_row():
         row["loops"] = loops
-    row.setdefault("deaths", len(attempt.verdict.deaths.split()) if attempt.verdict else 0)
     row |= {"unsettled": left, "children": [attempt.children, attempt.child_ids]}
-    attempt.holder = attempt.site.passing_holder()
+    holder, attempt.holder = attempt.holder, attempt.site.passing_holder()
     claim = attempt.build_claim()
     claim.blobs |= attempt.blobs
-    claim.redeliverable, claim.sender, claim.lease = True, "", lease
+    # From that holder alone, since a replay may repeat this when a reaper has the step.
+    claim.take_from, claim.redeliverable, claim.sender, claim.lease = holder, False, "", lease
     if journal.ask(lambda store: store.claim(claim)) is None:
         journal.keep([claim])
     attempt.over = True

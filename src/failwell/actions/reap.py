@@ -161,7 +161,7 @@ def reap(site: Site, store: Store, record: Record, stranded: Stranded) -> None:
     attempt = revive(site, record, name, blobs.get(records.MESSAGE + name))
     if rest := _left_to_do(attempt, blobs):
         # It was handed over on purpose, so what it had sent by then stands.
-        if attempt.take_over(site.new_holder(), holder, fence=False):
+        if take(attempt, holder, fence=False):
             rest()
         return
     if had_succeeded(attempt, record):
@@ -169,8 +169,18 @@ def reap(site: Site, store: Store, record: Record, stranded: Stranded) -> None:
     crashes = len(token.deaths.split()) + 1
     if row.get("late") and crashes < site.settings.max_crashes:
         attempt.close("requeued", CRASHED, keep_message=True)
-    elif attempt.take_over(site.new_holder(), holder):
+    elif take(attempt, holder):
         _declare_lost(attempt, crashes if row.get("late") else 0)
+
+
+def take(attempt: Attempt, holder: str, fence: bool = True) -> bool:
+    """Every worker's upkeep is after this step, so unlike a task it may not go on unanswered."""
+    site, (run, token, turn, *_) = attempt.site, attempt.ticket
+    taken = Stranded(run, token, site.new_holder())
+    site.unanswered.add(taken)
+    verdict = site.store.seize(run, token, turn, taken.holder, site.lease, holder, fence)
+    site.unanswered.discard(taken)
+    return verdict.granted and attempt.take_over(taken.holder, holder, fence)
 
 
 def _left_to_do(attempt: Attempt, blobs: dict[str, bytes]) -> Callable[[], object] | None:

@@ -11,7 +11,7 @@ from failwell import compat
 from failwell.errors import JournalUnavailable
 from failwell.journal.guarded import Journal
 from failwell.journal.locate import HOW_TO_TURN_ON, locate, namespace
-from failwell.journal.store import Store
+from failwell.journal.store import Store, Stranded
 from failwell.model.ticket import fresh
 from failwell.settings import Settings, exception_classes, read
 
@@ -32,6 +32,8 @@ class Site:
         self.handshake: Any = None
         #: The chords whose plans this process has already written.
         self.planned: set[tuple[str, str]] = set()
+        #: Tokens that the reaper may have taken, with no answer to say so.
+        self.unanswered: set[Stranded] = set()
         #: The tasks with ``resumable=False``.
         self.unsaved_tasks: set[str] = set()
         self._deliveries = itertools.count()

@@ -125,6 +125,6 @@ def _expire(site: Site, store: Store, record: Record) -> list[int]:
         if meta["status"] in (states.PENDING, states.RETRY):
             saved = reap.saved_message(store, record.head.id, name)
             attempt = reap.revive(site, record, name, saved)
-            if attempt.take_over(site.new_holder(), ""):
+            if reap.take(attempt, ""):
                 settle.settle(attempt, endings.expired())
     return waits

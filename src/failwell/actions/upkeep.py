@@ -49,6 +49,8 @@ class Upkeep:
         found = store.stranded(10 * BATCH) if trusted() else []
         if not trusted():
             return  # The question itself may have waited out an outage.
+        # Nobody else would reap these, since their holder is alive.
+        found += self.site.unanswered
         self._first_seen = {one: self._first_seen.get(one, time.monotonic()) for one in found}
         for stranded in found:
             by_run[stranded.run].append(stranded)
@@ -60,9 +62,12 @@ class Upkeep:
                 with self._contained(run):
                     if (record := record or store.load(run)) and not self._leave(record, stranded):
                         self._reap_one(record, stranded)
+                    self.site.unanswered.discard(stranded)
 
     def _leave(self, record: Record, stranded: Stranded) -> bool:
         """A worker that has the task goes first, since it also has its errbacks and hooks."""
+        if stranded in self.site.unanswered:
+            return False
         if stranded.token not in record.tokens:
             return True
         row = record.row(stranded.token)

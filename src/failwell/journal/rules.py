@@ -24,7 +24,7 @@ def claimed(token: Token | None, claim: Claim, fenced: bool) -> tuple[bool, Toke
     if fenced or (token and token.turn > claim.turn) or (same and same.status == CLOSED):
         return False, None
     deaths = same.deaths if same else ""
-    if same and same.status in BUSY:
+    if same and same.status in BUSY and same.holder != claim.take_from:
         if claim.waiting:
             return True, None
         if not claim.redeliverable or same.nonce != claim.nonce:

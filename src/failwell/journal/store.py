@@ -65,6 +65,8 @@ class Claim(Write):
     waiting: bool = False
     #: The message is acknowledged late, so the broker may deliver it again.
     redeliverable: bool = False
+    #: The holder that is handing the step over.
+    take_from: str = ""
 
 
 @dataclass

@@ -126,8 +126,7 @@ class _Assembler:
     def _fill(self, step: Step, rows: list[Row]) -> None:
         last = rows[-1]
         token = self.record.tokens.get(last["token"], records.Token(status=records.CLOSED))
-        deaths = token.deaths.split()[: last.get("deaths")]
-        crashes = [Attempt(last["task"], "lost") for _ in deaths]
+        crashes = [Attempt(last["task"], "lost") for _ in token.deaths.split()]
         attempts = [_attempt(row) for row in rows if row.get("start")]
         if token.status == records.QUEUED or last.get("crashed_out"):
             attempts = attempts[:-1] + crashes if crashes else attempts

@@ -14,7 +14,7 @@ if fenced or (token and token.turn > turn) or (same and same.status == 'closed')
   return verdict(false)
 end
 local deaths = same and same.deaths or ''
-if same and same.boot then
+if same and same.boot and same.holder ~= A.take_from then
   if A.waiting then return verdict(true, deaths) end
   if not A.redeliverable or same.nonce ~= nonce then return verdict(false) end
   deaths = (deaths == '' and '' or deaths .. ' ') .. same.boot
