@@ -378,6 +378,13 @@ def test_namespaces_do_not_see_each_other(place, store):
     assert other.blobs("run", ["m:a"]) == {"m:a": b"message"}
 
 
+def test_a_close_straight_after_its_claim_does_not_reopen_a_child_that_has_run(store):
+    store.close(close(token="b", care=records.SWEEP))
+    store.claim(claim())
+    store.close(close(children="b"))
+    assert not store.load("run").open
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_newer_format_is_refused_and_left_alone(request, kind):
     with Place(request, kind, own=True) as place:
@@ -390,10 +397,10 @@ def test_a_newer_format_is_refused_and_left_alone(request, kind):
         before, fresh = place.contents(), place.open()
         for store in (place.store, fresh):
             for call, *arguments in [
+                (store.close, close("held", children="b", count="succeeded t")),
                 (store.claim, claim("new")),
                 (store.claim, claim("held", "b", blobs={"m:b": b"message"})),
                 (store.close, close("held")),
-                (store.close, close("held", children="b", count="succeeded t")),
                 (store.seize, "held", "a", 0, ME, HOUR),
                 (store.update, "run", Change(cancelled=True)),
                 (store.beat, "boot", "", HOUR),

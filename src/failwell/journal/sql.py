@@ -1,12 +1,13 @@
 """The journal on PostgreSQL or SQLite: the operations on one run."""
 
 import json
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
 from failwell.journal import rules
-from failwell.journal.sql_edit import Contended, Edit, read_head, split
+from failwell.journal.sql_edit import Contended, Edit, View, read, read_head, split
 from failwell.journal.sql_queries import SqlQueries, head_of
 from failwell.journal.sql_session import Session
 from failwell.journal.sql_statements import BLOB, HEAD, TOKEN
@@ -18,22 +19,54 @@ T = TypeVar("T")
 
 #: How often an edit is tried on PostgreSQL before it locks the run.
 UNLOCKED_TRIES = 2
+#: In milliseconds: a step that takes longer has seized its token since its claim.
+FRESH = 50
 
 
 class SqlStore(SqlQueries):
-    def _edit(self, run: str, names: list[str], ids: list[str], work: Callable[[Edit], T]) -> T:
+    #: The latest claim of a run's only step: its holder, its time, and how it left the run.
+    _claimed: tuple[tuple[str, str, str], float, View] | None = None
+
+    def _edit(
+        self,
+        run: str,
+        names: list[str],
+        ids: list[str],
+        work: Callable[[Edit], T],
+        likely: View | None = None,
+    ) -> T:
+        def once(db: Session, locked: bool, view: View | None = None) -> T:
+            view = view or read(db, self.space, run, names, ids)
+            return work(Edit(db, self.space, run, view, ids, locked))
+
         def attempt(db: Session) -> T:
+            if likely:
+                with suppress(Contended):
+                    return once(db, False, likely)
             for _ in range(UNLOCKED_TRIES if self.postgres else 0):
                 with suppress(Contended):
-                    return work(Edit(db, self.space, run, names, ids, locked=False))
+                    return once(db, False)
             # Even now another worker may be first to create the run.
             while True:
                 with suppress(Contended), db.transaction():
                     if self.postgres:
                         db.ask(db.sql.lock, {"space": self.space, "run": run})
-                    return work(Edit(db, self.space, run, names, ids, locked=True))
+                    return once(db, True)
 
         return self.link.run(attempt)
+
+    def _as_claimed(self, close: Close) -> View | None:
+        """A quick step of a chain mostly finds its run as it left it, which saves a read."""
+        claimed, self._claimed = self._claimed, None
+        if claimed is None or close.status != records.CLOSED or close.fields or close.ids:
+            return None
+        step, when, view = claimed
+        age = int((time.monotonic() - when) * 1000)
+        if step != (close.run, f"{close.token}:{close.turn}", close.holder) or age > FRESH:
+            return None
+        if len(close.children) != 1:
+            return None
+        return view._replace(now=view.now + age, assumed=TOKEN + next(iter(close.children)))
 
     def claim(self, claim: Claim) -> Verdict:
         def work(edit: Edit) -> Verdict:
@@ -45,6 +78,9 @@ class SqlStore(SqlQueries):
                 edit.head["task"] = edit.head["task"] or claim.task
                 edit.apply(claim)
                 edit.save()
+                if not edit.locked and edit.head["open"] == 1:
+                    step = (claim.run, f"{claim.token}:{claim.turn}", claim.holder)
+                    self._claimed = step, time.monotonic(), edit.saved_view(TOKEN + claim.token)
             return edit.verdict(granted, (token or old) if granted else None)
 
         names = [TOKEN + claim.token, FENCE + claim.sender, *claim.fields]
@@ -88,7 +124,8 @@ class SqlStore(SqlQueries):
             return not head["open"] and head["state"] == "running" and head["care"] < records.SWEEP
 
         tokens = [TOKEN + name for name in (close.token, *close.children)]
-        return self._edit(close.run, [*tokens, FENCE + attempt, *close.fields], close.ids, work)
+        names = [*tokens, FENCE + attempt, *close.fields]
+        return self._edit(close.run, names, close.ids, work, self._as_claimed(close))
 
     def update(self, run: str, change: Change, version: int | None = None) -> Updated | None:
         def work(edit: Edit) -> Updated | None:

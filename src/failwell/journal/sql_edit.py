@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from failwell.journal import store
 from failwell.journal.sql_session import Session, check_format
@@ -34,20 +34,35 @@ def split(tags: object) -> list[str]:
     return [tag for tag in str(tags or "").split(SEP) if tag]
 
 
+class View(NamedTuple):
+    """What an edit goes by."""
+
+    now: int
+    #: The run's ``COLUMNS``.
+    values: Sequence[Any]
+    entries: dict[str, str | None]
+    any_forbidden: bool = False
+    #: Set if the view was remembered and not read: an entry that is taken to be absent.
+    assumed: str = ""
+
+
+def read(db: Session, space: str, run: str, names: list[str], ids: list[str]) -> View:
+    """Reads a run and its entries ``names``. ``ids`` are those that it is to be given."""
+    asked = {"space": space, "run": run, "names": dump(names), "ids": dump([run, *ids])}
+    [(now, found, entries, *values)] = db.ask(db.sql.read, asked)
+    check_format(found)
+    return View(now, values, json.loads(entries or "{}"), bool(values[-1]))
+
+
 class Edit:
     def __init__(
-        self, db: Session, space: str, run: str, names: list[str], ids: list[str], locked: bool
+        self, db: Session, space: str, run: str, view: View, ids: list[str], locked: bool
     ) -> None:
-        """Reads the run and its entries ``names``. ``ids`` are those that it is to be given."""
         self.db, self.id, self.locked = db, run, locked
         self._key = {"space": space, "run": run}
         self._ids = ids
-        asked = self._key | {"names": dump(names), "ids": dump([run, *ids])}
-        [(self.now, found, entries, *values)] = db.ask(db.sql.read, asked)
-        check_format(found)
-        self.stored: dict[str, str | None] = json.loads(entries or "{}")
+        self.now, values, self.stored, self._any_forbidden, self._assumed = view
         self._seen = values[COLUMNS.index("revision")]
-        self._any_forbidden = values[-1]
         self.head = read_head(values)
         self.tags = split(self.head["tags"])
         self._puts: dict[str, dict[str, Any]] = {}
@@ -174,9 +189,11 @@ class Edit:
         if active:
             head.update(version=head["version"] + 1, updated=self.now)
         head.update(revision=head["revision"] + 1, tags=SEP.join(self.tags))
-        parts = {"seen" if self.exists else "create": self._seen} | self._changes() | self._parts
+        first = "assumed" if self._assumed else "seen" if self.exists else "create"
+        parts = {first: self._assumed} | self._changes() | self._parts
         data = b"".join(self._blobs.values())
         parameters = {**self._key, **head, **parts, "now": self.now, "data": data}
+        parameters["seen"] = self._seen
         if db.sql.postgres:
             if not db.ask(db.sql.joined(*parts), parameters):
                 raise Contended
@@ -202,6 +219,11 @@ class Edit:
         if self._tagged:
             changes["tagged"] = dump(sorted(self._tagged))
         return changes
+
+    def saved_view(self, name: str) -> View:
+        """The run as this edit has left it, with one of the entries that it wrote."""
+        values = [self.head[column] for column in COLUMNS]
+        return View(self.now, values, {name: self._puts[name]["value"]})
 
     def verdict(self, granted: bool, token: Token | None = None) -> store.Verdict:
         return store.Verdict(granted, self.head["cancelled"], token.deaths if token else "")

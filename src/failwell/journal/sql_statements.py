@@ -2,6 +2,8 @@
 
 from functools import cache
 
+from failwell.model.records import FORMAT
+
 HEAD = ("state", "created", "updated", "task", "summary")
 COLUMNS = (*HEAD, "open", "version", "revision", "care", "cancelled", "due", "tags")
 
@@ -99,14 +101,17 @@ class Statements:
         ``{saved}`` stands for the condition that it was.
         """
         entries = "name text, value text, start integer, size integer, deadline bigint, boot text"
+        seen = f"""
+            UPDATE failwell_runs SET {", ".join(f"{name} = :{name}" for name in COLUMNS)}
+            WHERE {_RUN} AND revision = :seen"""
         return {
             "create": f"""
                 INSERT INTO failwell_runs (space, run, {", ".join(COLUMNS)})
                 VALUES (:space, :run, {", ".join(f":{name}" for name in COLUMNS)})
                 ON CONFLICT DO NOTHING""",
-            "seen": f"""
-                UPDATE failwell_runs SET {", ".join(f"{name} = :{name}" for name in COLUMNS)}
-                WHERE {_RUN} AND revision = :seen""",
+            "seen": seen,
+            "assumed": f"""{seen} AND ({_FORMAT} AND name = '') = {FORMAT}
+                AND NOT EXISTS (SELECT FROM failwell_entries WHERE {_RUN} AND name = :assumed)""",
             "puts": f"""
                 INSERT INTO failwell_entries (space, run, name, value, blob, deadline, boot)
                 SELECT :space, :run, name, value, substr(:data, start, size), deadline, boot
