@@ -9,6 +9,9 @@ from benchmarks.figures import Figure
 from benchmarks.rig import Side, alternate
 from benchmarks.workloads import Workload, chain_of
 
+#: Publishing and resuming take turns after this many runs, since a machine's speed drifts.
+BATCH = 500
+
 
 def delay(effort):
     """.delay() of a task and of a chain."""
@@ -54,31 +57,32 @@ def _time(side, work):
 
 
 def bulk_resume(effort):
-    """Resuming 10,000 chains whose second step failed, against publishing them."""
+    """Resuming 10,000 chains whose second step failed, against publishing as many."""
     work = Workload(chain_of("noop", "fragile", "noop"), 2, effort.size(10_000, 20))
-    plain, published, resumed = zip(
-        *(_publish_and_resume(work) for _ in range(effort.rounds(1))), strict=True
-    )
+    with Side(True) as side, Side(False) as plain, Side(True) as twin:
+        _, ids = _time(side, work)
+        side.start_worker().wait_for_steps(2 * work.count)
+        side.settle()
+        # No worker runs while the clock does, so that no time depends on a free core.
+        side.worker.kill()
+        side.set_mended(True)
+        by_plain = published = resumed = 0.0
+        for start in range(0, len(ids), BATCH):
+            batch = ids[start : start + BATCH]
+            by_plain += _time(plain, work._replace(count=len(batch)))[0]
+            published += _time(twin, work._replace(count=len(batch)))[0]
+            resumed += _time_resumes(side, batch)
+        side.start_worker().wait_for_steps(2 * work.count)
     return [
-        Figure(f"publishing {work.count:,} runs", "s", median(plain), median(published)),
-        Figure("resuming them", "s", None, median(resumed)),
-        Figure("resuming against publishing", "x", None, median(resumed) / median(published), 3),
+        Figure(f"publishing {work.count:,} runs", "s", by_plain, published),
+        Figure("resuming them", "s", None, resumed),
+        Figure("resuming against publishing", "x", None, resumed / published, 3),
     ]
 
 
-def _publish_and_resume(work):
-    """No worker runs while the clock does, so that neither time depends on a free core."""
-    with Side(False) as side:
-        plain, _ = _time(side, work)
-    with Side(True) as side:
-        published, ids = _time(side, work)
-        side.start_worker().wait_for_steps(2 * work.count)
-        side.settle()
-        side.worker.kill()
-        side.set_mended(True)
-        started = time.perf_counter()
-        for one in ids:
-            failwell.resume(one, app=side.app)
-        resumed = time.perf_counter() - started
-        side.start_worker().wait_for_steps(2 * work.count)
-    return plain, published, resumed
+def _time_resumes(side, ids):
+    gc.collect()
+    started = time.perf_counter()
+    for one in ids:
+        failwell.resume(one, app=side.app)
+    return time.perf_counter() - started
