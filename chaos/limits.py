@@ -61,10 +61,13 @@ def redelivered_without_journal(history, violation):
 def resent_without_journal(history, violation):
     """A message was sent again, and only the journal knew that it had run."""
     one, runs = violation.where, violation.evidence
-    if violation.rule == "on-end-wrong" and len(runs) == 2:
-        runs = one.of("start", runs[1]["step"])  # The step after the handler may be the copy.
-    elif violation.rule not in ("repeat", "on-end-extra"):
-        return False
+    if violation.rule == "on-end-wrong" and len(runs) > 1:
+        # Each step that started after the handler must be such a copy.
+        return all(_resent(history, one, one.of("start", late["step"])) for late in runs[1:])
+    return violation.rule in ("repeat", "on-end-extra") and _resent(history, one, runs)
+
+
+def _resent(history, one, runs):
     sent = one.sendings(runs[0].get("step", "on_end"))
     # A sender that is struck just after a publish writes no entry for it, and is repeated.
     unwritten = any(history.struck(end, within=1) for end in one.of("end")) or (

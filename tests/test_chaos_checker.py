@@ -368,6 +368,16 @@ def test_a_step_whose_replacement_could_not_be_sent_is_resumed(sent):
     assert story.errback().fails().resumed("a", "b").found() == broken(*["repeat"] * sent)
 
 
+@pytest.mark.parametrize("sent", ["bcbc", "bcb"])
+def test_each_step_after_the_handler_must_be_a_copy(sent):
+    story = Story(["chain", *map(Step, "abc")]).ran("a")
+    for name in sent:
+        story.sent(name)
+    story.ran("b").ran("c").fault("freeze").on_end("succeeded").ran("b").ran("c")
+    found = story.look("succeeded", "SUCCESS", value=story.flow.value).found()
+    assert ("on-end-wrong", "resent-without-journal" if sent == "bcbc" else None) in found
+
+
 def test_a_violations_story_has_the_ids_the_report_and_the_faults():
     story = Story().start("a").fault("cut").errback().on_end("failed")
     story.look("failed", "FAILURE", lost="a", report=["w0-a lost one"]).resumed("a", "b")
