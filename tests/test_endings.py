@@ -274,6 +274,20 @@ def test_a_step_whose_process_dies_before_the_worker_sees_it_start_runs_once(ser
         assert (case.names("start"), len(case.events("errback"))) == (["X"], 1)
 
 
+def test_a_failure_outranks_an_earlier_stop_in_an_inner_chord_that_polls(servers):
+    with Lab(*servers("sqlite")) as lab:
+        lab.worker()
+        case = lab.case()
+        header = [case.step("s", "stop"), case.step("X", "exception", gate="go")]
+        inner = chord(header, case.step("b"))
+        result = chord([inner, case.step("t")], case.step("c")).on_error(case.errback()).delay()
+        wait_for(lambda: case.result("c").state == "REVOKED")
+        assert case.result("b").state == "PENDING"
+        case.open()
+        assert (lab.ended(result).state, len(case.events("errback"))) == ("failed", 1)
+        assert (case.result("b").state, case.result("c").state) == ("FAILURE", "FAILURE")
+
+
 @pytest.mark.parametrize("recorded", [True, False])
 def test_a_poll_that_cannot_send_the_body_is_the_step_to_resume(servers, recorded):
     with Lab(*servers("sqlite")) as lab:

@@ -114,7 +114,11 @@ def _foretell(site: Site, seat: Seat, member: str, error: BaseException, trace: 
     known = results.meta_of(results.backend_for(site, leaves[0].task), leaves[0].id)["status"]
     if known in (states.FAILURE, states.SUCCESS, state):
         return
-    results.store_all(site, leaves, state, wrapped, trace)
+    # An outer chord's poll would end on this stop, though another member here may yet fail.
+    wait = state == states.REVOKED and not compat.counts_chords(site.app.backend)
+    results.store_all(
+        site, [one for one in leaves if not (wait and one.seat)], state, wrapped, trace
+    )
     for outer in canvas.joins([leaf.seat for leaf in leaves]):
         _foretell(site, outer, member, error, trace)
 
