@@ -108,6 +108,24 @@ def test_a_task_that_always_kills_its_process_runs_three_times(lab):
     assert len(case.events("errback")) == 1
 
 
+@pytest.mark.parametrize("throw", [True, False])
+def test_an_attempt_that_its_retry_overtakes_leaves_the_result_alone(lab, throw):
+    case = lab.case()
+    result = case.step("X", "retry_and_linger", throw=throw).delay()
+    case.wait("on_failure")
+    case.open("overtaken")
+    wait_for(lambda: f"[{result.id}] retry:" in lab.main.log())
+    assert result.state == "FAILURE"
+
+
+def test_a_step_that_waits_for_its_retry_shows_why(lab):
+    case = lab.case()
+    result = case.step("X", "slow_retry").delay()
+    wait_for(lambda: f"[{result.id}] retry:" in lab.main.log())
+    assert (result.state, repr(result.result)) == ("RETRY", "Boom('later')")
+    assert "Boom: later" in result.traceback
+
+
 def test_a_swallowed_retry_sends_one_retry_and_one_successor(lab):
     case = lab.case()
     result = (case.step("X", "swallow_retry") | case.step("b")).delay()

@@ -149,7 +149,7 @@ def test_a_reaper_that_got_no_answer_waits_and_then_ends_the_step(servers):
 
 def test_a_worker_that_is_paused_as_it_retries_leaves_the_failure_standing(lab):
     with lab.worker(
-        pool="solo", settings={"lab_mishap": "pause_after_sending"}, **VICTIM
+        pool="solo", settings={"lab_mishap": "pause_before_sending"}, **VICTIM
     ) as victim:
         case = lab.case()
         result = case.step("X", "slow_retry").set(queue="victim").delay()

@@ -38,15 +38,14 @@ def die_at(moment):
     setattr(owner, name, deadly)
 
 
-def pause_after_sending():
-    """Stops this process once, between a publish and whatever follows it."""
+def pause_before_sending():
+    """Stops this process once, when it has made sure that it may go on."""
     real = Signature.apply_async
 
     def pausing(*args, **kwargs):
         Signature.apply_async = real
-        result = real(*args, **kwargs)
         os.kill(os.getpid(), signal.SIGSTOP)
-        return result
+        return real(*args, **kwargs)
 
     Signature.apply_async = pausing
 

@@ -77,6 +77,16 @@ def retry_once_the_broker_is_away(task, arguments):
     task.retry(countdown=0, **options)
 
 
+def retry_and_linger(task, arguments):
+    """The first attempt gets to its end only when the test lets it."""
+    case, diary = arguments["case"], arguments["diary"]
+    try:
+        raise task.retry(exc=Boom("it broke"), countdown=0, max_retries=1, throw=arguments["throw"])
+    finally:
+        if not task.request.retries:
+            diary.wait_until_set(case, "overtaken")
+
+
 def swallow_retry(task):
     for _ in range(5):
         try:
@@ -110,6 +120,7 @@ FAULTS = {
     "add_member": lambda task, arguments: task.add_to_chord(
         task.s(name="extra", case=arguments["case"])
     ),
+    "retry_and_linger": retry_and_linger,
     "retry_when_away": retry_once_the_broker_is_away,
     "pass_chain_on": pass_chain_on,
     "hold_gil": lambda task, arguments: ctypes.PyDLL(None).sleep(arguments["seconds"]),

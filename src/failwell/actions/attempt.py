@@ -53,6 +53,9 @@ class Attempt(StepSender):
         self.returned: list[Any] = []
         #: The ``Retry`` or ``Ignore`` with which the body should have ended, having sent its heir.
         self.heir: Exception | None = None
+        #: While it may send a retry, the exception to blame, as a list of one.
+        self.retry_cause: list[BaseException | None] = []
+        self.stored_retry = False
         #: The call of a retry that the broker did not take, packed.
         self.unsent_retry = b""
         #: The last step of its replacement takes its id.

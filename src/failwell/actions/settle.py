@@ -8,10 +8,9 @@ from typing import Any
 
 from celery import states
 from celery.canvas import maybe_signature
-from celery.exceptions import WorkerLostError
 
 from failwell import compat
-from failwell.actions import chords, endings, errbacks, postponing, results
+from failwell.actions import chords, endings, errbacks, postponing, results, retrying
 from failwell.actions.attempt import Attempt
 from failwell.actions.endings import Ending
 from failwell.actions.sending import sending_as
@@ -21,7 +20,6 @@ from failwell.journal.store import OVERTAKEN, Change
 from failwell.model import canvas, causes, marks, records
 from failwell.model.assemble import assemble
 from failwell.model.marks import Scope
-from failwell.model.records import Record
 from failwell.model.redact import one_line
 from failwell.model.ticket import digest
 
@@ -172,15 +170,4 @@ def retried(attempt: Attempt) -> None:
         postponing.put_off_retry(attempt)
         return
     attempt.close("retried")
-    if attempt.may_have_stood_still and (journal := attempt.journal):
-        _restore_ending(attempt, journal.ask(lambda store: store.load(attempt.ticket.run)))
-
-
-def _restore_ending(attempt: Attempt, record: Record | None) -> None:
-    """A worker that was given up in a pause has since stored RETRY over the step's failure."""
-    own = attempt.ticket
-    if record is None or records.LATE + own.key not in record.fields:
-        return
-    if record.tokens[own.token].turn == own.turn and record.row(own.token).get("state") == "lost":
-        error = WorkerLostError("Its worker stood still for longer than failwell_lease.")
-        results.store_by_id(attempt.site, attempt.id, attempt.name, states.FAILURE, error)
+    retrying.restore_ending(attempt)

@@ -8,12 +8,12 @@ from typing import Any
 
 from celery import states
 from celery.backends.base import EXCEPTION_ABLE_CODECS, Backend
-from celery.exceptions import ChordError, NotRegistered, Retry, TaskRevokedError
+from celery.exceptions import ChordError, NotRegistered, TaskRevokedError
 from celery.result import GroupResult
 from celery.utils.serialization import ensure_serializable
 
 from failwell import compat
-from failwell.actions import chords, errbacks, results, running, settle
+from failwell.actions import chords, errbacks, results, retrying, running, settle
 from failwell.actions.attempt import Attempt
 from failwell.actions.site import Site
 from failwell.actions.step_sender import Phase
@@ -86,10 +86,8 @@ class Endings(Backend):
             super().mark_as_revoked(task_id, reason, request, *args, **kwargs)
 
     def mark_as_retry(self, task_id: str, exc: Any, *args: Any, **kwargs: Any) -> Any:
-        """A cold shutdown says this of each task that it cuts off, even one that has just ended."""
-        if isinstance(exc, Retry) and Attempt.current() is None:
-            if results.meta_of(self, task_id)["status"] in states.READY_STATES:
-                return None
+        if retrying.is_too_late(self, task_id, exc):
+            return None
         return super().mark_as_retry(task_id, exc, *args, **kwargs)
 
     def chord_error_from_stack(self, callback: Any, exc: BaseException | None = None) -> None:

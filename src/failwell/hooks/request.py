@@ -213,6 +213,7 @@ class RequestHooks:
         attempt = self._failwell_main()
         # The pool process has seen to whatever the task itself raised.
         attempt.over = attempt.over or return_ok or isinstance(error, Reject)
+        attempt.retry_cause = [error]  # For retry_on_worker_lost.
         with fresh_connections(), sending_as(attempt), attempt.during(Phase.RETRY):
             answer = handle(exc_info, send_failed_event, return_ok)
         if not return_ok and attempt.row.get("state") in ("failed", "lost"):

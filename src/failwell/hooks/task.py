@@ -7,7 +7,7 @@ from celery.canvas import group
 from celery.exceptions import Ignore, ImproperlyConfigured, Retry
 
 from failwell import compat
-from failwell.actions import chords, postponing, running, saving
+from failwell.actions import chords, postponing, retrying, running, saving
 from failwell.actions.attempt import Attempt
 from failwell.actions.running import Halt
 from failwell.actions.site import Site, logger
@@ -122,6 +122,7 @@ class TaskHooks:
         _check_still_ours(attempt)
         phase = Phase.RETRY if throw else Phase.HANDING_ON
         joining, attempt.joining = attempt.joining, ""
+        attempt.retry_cause = [error if isinstance(error, BaseException) else None]
         try:
             with attempt.during(phase):
                 return super().retry(*args, **options)  # type: ignore[misc]
@@ -131,7 +132,7 @@ class TaskHooks:
                 attempt.raised = error
             raise
         finally:
-            attempt.joining = joining
+            attempt.joining, attempt.retry_cause = joining, []
 
     def replace(self, sig: Any) -> Any:
         attempt = self._failwell_attempt()
@@ -153,6 +154,9 @@ class TaskHooks:
             raise
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
+        if options.get("retries") and (own := Attempt.current()):
+            if own.id == str(options.get("task_id")):
+                retrying.store_first(own)
         try:
             return super().apply_async(args, kwargs, *more, **options)  # type: ignore[misc]
         except TypeError:

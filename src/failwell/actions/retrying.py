@@ -1,0 +1,52 @@
+"""Keeps the state RETRY from replacing a step's final result.
+
+Celery sends a retry and only then stores RETRY, by when the retry may have ended. Nothing would
+put the result back, so ``get()`` and a polling chord would wait for ever.
+"""
+
+from celery import states
+from celery.exceptions import Retry, SoftTimeLimitExceeded, WorkerLostError
+
+from failwell.actions import results
+from failwell.actions.attempt import Attempt
+from failwell.actions.site import logger
+from failwell.model import causes, records
+from failwell.model.redact import one_line
+
+
+def store_first(attempt: Attempt) -> None:
+    """Just before the retry is sent. The retry matters more than its state, so this may fail."""
+    site, backend = attempt.site, attempt.backend
+    if not (attempt.retry_cause and results.stores_errors(site, attempt.name, attempt.request)):
+        return
+    cause, attempt.stored_retry = attempt.retry_cause.pop(), True
+    trace = None if cause is None else causes.format_traceback(cause)
+    try:
+        backend.store_result(attempt.id, cause, states.RETRY, trace, request=attempt.context)
+    except SoftTimeLimitExceeded:
+        raise
+    except Exception as error:
+        names = map(one_line, (attempt.name, attempt.id, repr(error)))
+        logger.warning("Task %s[%s] retries, but could not store the state RETRY: %s", *names)
+
+
+def is_too_late(backend: object, step_id: str, error: object) -> bool:
+    """Whether to leave out the RETRY that Celery is about to store."""
+    if attempt := Attempt.current():
+        return attempt.stored_retry and attempt.id == str(step_id)
+    # A cold shutdown says this of each task that it cuts off, even one that has just ended.
+    cut_off = isinstance(error, Retry)
+    return cut_off and results.meta_of(backend, step_id)["status"] in states.READY_STATES
+
+
+def restore_ending(attempt: Attempt) -> None:
+    """A worker that was given up in a pause may since have stored RETRY over the failure."""
+    own, journal = attempt.ticket, attempt.journal
+    if journal is None or not attempt.may_have_stood_still:
+        return
+    record = journal.ask(lambda store: store.load(own.run))
+    if record is None or records.LATE + own.key not in record.fields:
+        return
+    if record.tokens[own.token].turn == own.turn and record.row(own.token).get("state") == "lost":
+        error = WorkerLostError("Its worker stood still for longer than failwell_lease.")
+        results.store_by_id(attempt.site, attempt.id, attempt.name, states.FAILURE, error)
