@@ -126,6 +126,19 @@ def test_a_step_that_waits_for_its_retry_shows_why(lab):
     assert "Boom: later" in result.traceback
 
 
+@pytest.mark.parametrize("fault", ["exception", "retries", "reject", "exit", "stop"])
+def test_a_pool_process_keeps_no_traceback_of_a_step_that_has_ended(servers, fault):
+    with Lab(*servers("redis")) as lab:
+        lab.worker(concurrency=1, settings={"lab_mishap": "never_collect"})
+
+        def kept_after(failures):
+            for _ in range(failures):
+                lab.ended(lab.case().step("X", fault).delay())
+            return lab.app.signature("lab.tracebacks").delay().get(timeout=30)
+
+        assert kept_after(1) == kept_after(3)
+
+
 def test_a_swallowed_retry_sends_one_retry_and_one_successor(lab):
     case = lab.case()
     result = (case.step("X", "swallow_retry") | case.step("b")).delay()

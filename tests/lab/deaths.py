@@ -1,5 +1,6 @@
 """Strikes this process at a moment too short to hit from outside."""
 
+import gc
 import os
 import signal
 import sys
@@ -79,6 +80,11 @@ def lose_a_reapers_answer():
 def hang_after_settling():
     """Its worker still counts the task as running."""
     running.run_hooks = lambda *args: signal.pause()
+
+
+def never_collect():
+    """As in the long time between two full collections."""
+    gc.disable()
 
 
 def never_beat():

@@ -2,12 +2,14 @@
 
 import asyncio
 import ctypes
+import gc
 import logging
 import os
 import signal
 import sys
 import time
 
+from billiard.einfo import ExceptionInfo
 from celery import Celery, Task, shared_task
 from celery.backends.redis import RedisBackend
 from celery.exceptions import Ignore, Reject
@@ -256,10 +258,13 @@ def add_tasks(app, diary):
     def spawn(*, case):
         return app.tasks["lab.step"].delay(case=case, name="child").id
 
+    def tracebacks():
+        return sum(type(one) is ExceptionInfo for one in gc.get_objects())
+
     task("narrow", narrow, typing=True)
     task("replace", replace, bind=True)
     task("bound_errback", bound_errback, bind=True)
-    for function in (add, div, call, wrapped, errback, id_errback, ended, login, spawn):
+    for function in (add, div, call, wrapped, errback, id_errback, ended, login, spawn, tracebacks):
         task(function.__name__, function)
     loops.add_tasks(task, diary)
 

@@ -44,6 +44,8 @@ def around(task: Any, tracer: Tracer) -> Tracer:
                 return _halted(halt)
             outcome = tracer(uuid, args, kwargs, fields)
             _conclude(attempt, outcome.info)
+            if outcome.info:
+                _drop_frames(outcome.info.retval, attempt.raised)
             return outcome
         except (Stop, SystemExit, Exception) as error:
             return _escaped(attempt, error)
@@ -101,6 +103,19 @@ def _conclude(attempt: Attempt, info: Any) -> None:
         running.ignored(attempt, info.retval)
     else:
         running.failed(attempt, info.retval, None)
+
+
+def _drop_frames(*errors: object) -> None:
+    """An exception and the tracer's frame refer to each other, and so to some 200 KB.
+
+    That would stay until a full garbage collection, which a pool process seldom has.
+    """
+    left = list(errors)
+    while left:
+        error = left.pop()
+        if isinstance(error, BaseException) and error.__traceback__:
+            BaseException.with_traceback(error, None)  # A frozen dataclass takes no assignment.
+            left += (error.__cause__, error.__context__)
 
 
 def _escaped(attempt: Attempt, error: BaseException) -> Any:
