@@ -75,21 +75,33 @@ def operation(random):
     )
 
 
-def ordinary_operation(random):
-    """As a chain's steps mostly are, for which Redis has scripts of their own."""
-    if random.random() < 0.2:
-        return operation(random)
-    pick = random.choice
-    token, holder = pick("abc"), pick(["live.1"] * 4 + HOLDERS)
-    lease = lease_of(holder)
-    if random.random() < 0.1:
-        return "seize", "r1", token, 0, "live.2", HOUR, holder
-    if random.random() < 0.5:
-        write = {"blobs": {f"m:{token}": pick([b"1", b"22"])}, "sender": pick(["a:0", "b:0"])}
-        return "claim", claim("r1", token, 0, holder, lease=lease, nonce="n", task="t", **write)
-    child = pick(["", *"abcd".replace(token, "")])
-    write = {"count": "succeeded t", "unsure": not child, "lease": lease}
-    return "close", close("r1", token, 0, holder, child, **write)
+def any_operations(random):
+    return [operation(random) for _ in range(30)]
+
+
+def healthy_chains(random):
+    """Redis has scripts of its own for these, which must notice whatever else has happened."""
+    pick, operations = random.choice, []
+    for _ in range(5):
+        tokens, steps = "abc"[: pick([1, 2, 3])], []
+        for place, token in enumerate(tokens):
+            holder, child = pick(["live.1"] * 4 + HOLDERS), tokens[place + 1 : place + 2]
+            write = {"blobs": {f"m:{token}": pick([b"1", b"22"])}, "lease": lease_of(holder)}
+            if place:
+                write["sender"] = f"{tokens[place - 1]}:0"
+            else:
+                write |= {"ids": ["x"], "tags": ["task:t"], "fields": pick([{}, {"p:a": "{}"}])}
+            ending = {"count": "succeeded t", "unsure": not child and random.random() < 0.2}
+            steps += [
+                ("claim", claim("r1", token, 0, holder, nonce="n", task="t", **write)),
+                ("close", close("r1", token, 0, holder, child, lease=lease_of(holder), **ending)),
+            ]
+        for step in steps:
+            taken = "seize", "r1", step[1].token, 0, "live.2", HOUR, step[1].holder
+            others = [operation(random), pick(steps), taken, ("forbid", ["x"])]
+            operations += [*(one for one in others if random.random() < 0.08), step]
+        operations.append(("drop", "r1"))
+    return operations
 
 
 def view(store):
@@ -102,7 +114,7 @@ def view(store):
     return found
 
 
-@pytest.mark.parametrize("draw", [operation, ordinary_operation])
+@pytest.mark.parametrize("draw", [any_operations, healthy_chains])
 def test_the_stores_agree(request, draw):
     numbers = itertools.count()
     with ExitStack() as stack:
@@ -113,11 +125,13 @@ def test_the_stores_agree(request, draw):
         @given(st.randoms(use_true_random=True))
         def check(random):
             namespace = f"{draw.__name__}{next(numbers)}"
-            operations = [draw(random) for _ in range(30)]
+            operations = draw(random)
             histories = []
             for place in places:
                 store, history = place.open(namespace), []
                 for number, (name, *arguments) in enumerate(operations, 1):
+                    if name == "drop":
+                        history += view(store)
                     history.append((name, arguments, getattr(store, name)(*arguments)))
                     if number % 10 == 0:
                         history += view(store)

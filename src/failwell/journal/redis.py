@@ -11,6 +11,7 @@ from redis.exceptions import RedisError, ResponseError
 from failwell.errors import JournalTooNew, JournalUnavailable
 from failwell.journal import redis_quick
 from failwell.journal.redis_link import Link, Script
+from failwell.journal.redis_quick import SEP
 from failwell.journal.store import (
     CauseEntry,
     Change,
@@ -28,20 +29,20 @@ _HEAD = ("state", "created", "updated", "task", "summary")
 _BOOKKEEPING = ("book", "tags", "size", "blob_size")
 _BOOK = re.compile(r"-?\d+ (\d+) (\d+) (\d) -?\d+ -?\d+")
 _REFUSAL = re.compile("OOM|maxmemory|READONLY|MISCONF|NOREPLICAS|NOPERM|ACL|can't (run|access)")
-_SEP = "\x1f"
 _GRANTED = Verdict(True)
 
 
 def _script(*parts: str) -> Script:
     folder = files("failwell.journal") / "lua"
-    sources = [(folder / f"{part}.lua").read_text("utf-8") for part in parts]
+    sources = [(folder / f"{part}.lua").read_text("utf-8") for part in ("base", *parts)]
     return Script("\n".join(sources))
 
 
 # Read together, so that upgrading the package under a running worker cannot mix two versions.
 _SCRIPTS = {
     **{name: _script("prelude", "run", name) for name in ("claim", "seize", "close")},
-    **{name: _script("quick", name) for name in ("quick_claim", "quick_close")},
+    **{name: _script("quick", "quick_read", name) for name in ("quick_claim", "quick_close")},
+    "quick_start": _script("quick", "quick_start"),
     "update": _script("prelude", "run", "shed", "update"),
     "trim": _script("prelude", "shed", "trim"),
     "query": _script("prelude", "query"),
@@ -103,7 +104,7 @@ class RedisStore:
         return self._run(name, request, *more)
 
     def claim(self, claim: Claim) -> Verdict:
-        if (args := redis_quick.for_claim(claim)) and self._call("quick_claim", *args):
+        if (quick := redis_quick.for_claim(claim)) and self._call(quick[0], *quick[1]):
             return _GRANTED
         return _verdict(self._write("claim", claim))
 
@@ -153,7 +154,7 @@ class RedisStore:
             cancelled == 1,
             tokens={},
             fields={},
-            tags=[tag for tag in tags.split(_SEP) if tag],
+            tags=[tag for tag in tags.split(SEP) if tag],
             blobs=set(blobs),
             now=int(now),
             damaged=not numbers,
@@ -189,7 +190,7 @@ class RedisStore:
         more = [part for name, value in blobs if value for part in (name.encode(), value)]
         if not (reply := self._run("update", request, b"", *more)):
             return None
-        new_version, *opened = reply.decode().split(_SEP)
+        new_version, *opened = reply.decode().split(SEP)
         return Updated(int(new_version), sorted(filter(None, opened)))
 
     def find(self, id: str, prefix: bool = False, limit: int = 10) -> list[str]:

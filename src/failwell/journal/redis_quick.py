@@ -1,31 +1,46 @@
-"""The arguments of the quick scripts (``lua/quick.lua``), for the writes that they can serve."""
+"""The quick scripts (``lua/quick.lua``) and their arguments, for the writes that they can serve."""
 
 from failwell.journal.store import Claim, Close, Write
-from failwell.model.records import CLOSED, FENCE, MESSAGE
+from failwell.model.records import CLOSED, FENCE, MESSAGE, PLAN
 
 #: In bytes. A message counts towards the budget only once a general script has seen its run.
 LARGEST_MESSAGE = 256 * 1024
+#: In steps. The same holds for a plan.
+LARGEST_PLAN = 20
+SEP = "\x1f"
 
 
-def for_claim(claim: Claim) -> list[bytes] | None:
+def for_claim(claim: Claim) -> tuple[str, list[bytes]] | None:
     message = claim.blobs.get(MESSAGE + claim.token, b"")
-    if claim.waiting or len(claim.blobs) > 1 or not 0 < len(message) <= LARGEST_MESSAGE:
+    if claim.turn or claim.care or claim.waiting or len(claim.blobs) > 1:
         return None
-    args = _args(claim, FENCE + claim.sender, claim.nonce, str(claim.lease))
-    return args and [*args, message]
+    if not 0 < len(message) <= LARGEST_MESSAGE:
+        return None
+    lease = str(claim.lease)
+    if not (claim.ids or claim.tags or claim.fields):
+        args = _args(claim, FENCE + claim.sender, "task", claim.nonce, lease)
+        return "quick_claim", [*args, message]
+    plan = claim.fields.get(PLAN + claim.token, "")
+    if claim.sender or len(claim.fields) > bool(plan) or len(claim.ids) > LARGEST_PLAN:
+        return None
+    if not claim.task:
+        return None
+    tags, ids = SEP.join(["", *dict.fromkeys(claim.tags)]), SEP.join([*claim.ids, claim.run])
+    return "quick_start", [*_args(claim, claim.nonce, lease, claim.task, tags, ids, plan), message]
 
 
 def for_close(close: Close) -> list[bytes] | None:
     if close.status != CLOSED or close.keep_message or close.blobs or not close.count:
         return None
-    if len(close.children) == 1:
-        [(child, row)] = close.children.items()
-        return _args(close, "t:" + child, child, row, close.count)
-    # Of the steps that send nothing, only a chord's member is seldom its run's last.
-    return _args(close, "", "", "", close.count) if close.unsure and not close.children else None
-
-
-def _args(write: Write, *more: str) -> list[bytes] | None:
-    if write.turn or write.ids or write.tags or write.fields or write.care:
+    if close.turn or close.care or close.ids or close.tags or close.fields:
         return None
+    if not close.children:
+        return _args(close, "" if close.unsure else "tags", "size", "", "", close.count)
+    if len(close.children) > 1:
+        return None
+    [(child, row)] = close.children.items()
+    return _args(close, "t:" + child, "", child, row, close.count)
+
+
+def _args(write: Write, *more: str) -> list[bytes]:
     return [text.encode() for text in (write.run, write.token, write.holder, write.row, *more)]

@@ -1,4 +1,4 @@
--- Shared by every operation. ARGV[1] is the key prefix, ARGV[2] the request as JSON.
+-- Shared by the general scripts, whose ARGV[2] is the request as JSON.
 --
 -- format       string  the journal's format
 -- run:ID       hash    state, created, updated, task, summary, tags; book (see run.lua); size and
@@ -17,29 +17,7 @@
 -- usage        hash    rows, saved: estimated bytes; budget; shed: runs that lost their blobs to it
 -- scrub        string  a cursor in `ids`, while that may have entries of evicted runs
 
-local P, A, SEP, FORMAT = ARGV[1], cjson.decode(ARGV[2]), '\31', '1'
-local try = redis.pcall
-
-local format = try('GET', P .. 'format')
-if format and format ~= FORMAT then
-  if type(format) == 'table' and not format.err:find('WRONGTYPE') then return format end
-  return redis.error_reply('FAILWELL_FORMAT ' .. (type(format) == 'string' and format or '?'))
-end
-
-local clock = try('TIME')
-local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
-
--- Deletes what Redis cannot work on, so that one damaged key stops nothing else.
-local function call(command, key, ...)
-  local reply = try(command, key, ...)
-  if type(reply) ~= 'table' or not reply.err then return reply end
-  if reply.err:find('WRONGTYPE') then
-    try('DEL', key)
-  elseif command == 'HINCRBY' and reply.err:find('not an integer') then
-    try('HDEL', key, (...))
-  end
-  return redis.call(command, key, ...)
-end
+local A = cjson.decode(ARGV[2])
 
 local function split(text)
   local parts = {}

@@ -1,15 +1,13 @@
--- A step's first delivery. `other` is the fence of its sender.
+-- A later step's first delivery.
 
-local nonce, lease, message = ARGV[7], ARGV[8], ARGV[9]
-if other or (token and token ~= '0|queued|||') then return nil end
+local fence, task, nonce, lease, message = first, second, ARGV[8], ARGV[9], ARGV[10]
+if fence or not task or (token and token ~= '0|queued|||') then return nil end
+if call('HSETNX', SAVED, 'm:' .. name, message) == 0 then return nil end
 
-if type(try('ZADD', P .. 'leases', ('%d'):format(now + lease), boot)) ~= 'number'
-  or type(try('SADD', HELD, id .. '\31' .. name)) ~= 'number'
-  or try('HSETNX', SAVED, 'm:' .. name, message) ~= 1
-then return nil end
-
+call('ZADD', P .. 'leases', ('%d'):format(now + lease), boot)
+call('SADD', P .. 'held:' .. boot, id .. SEP .. name)
 local held = '0|held|' .. holder .. '|' .. nonce .. '|'
 book = BOOK:format(
   token and open or open + 1, version + 1, care, grown + cost(#held), saved_grown + cost(#message))
-redis.call('HSET', KEY, 'book', book, 'updated', ('%d'):format(now), TOKEN, held, ROW, row)
+call('HSET', KEY, 'book', book, 'updated', NOW, TOKEN, held, ROW, row)
 return 1

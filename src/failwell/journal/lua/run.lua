@@ -17,9 +17,6 @@ local function open_run(...)
   return v[3], v[4], v[5], v[6]
 end
 
--- What Redis spends on an entry, roughly.
-local function cost(length) return length + (length - length % 8) / 8 + 96 end
-
 local function put(name, value, old)
   run.grown = run.grown + cost(#value) - (old and cost(#old) or 0)
   local n = #writes
@@ -140,10 +137,8 @@ end
 local function save_run(active)
   -- A running step's message is soon gone again, so small changes wait until they add up.
   if run.state ~= 'running' or math.abs(run.grown) + math.abs(run.saved_grown) > 8192 then
-    if run.grown ~= 0 then
-      call('HINCRBY', KEY, 'size', run.grown)
-      call('HINCRBY', P .. 'usage', 'rows', run.grown)
-    end
+    call('HINCRBY', KEY, 'size', run.grown)
+    call('HINCRBY', P .. 'usage', 'rows', run.grown)
     if run.saved_grown ~= 0 then
       call('HINCRBY', KEY, 'blob_size', run.saved_grown)
       call('HINCRBY', P .. 'usage', 'saved', run.saved_grown)

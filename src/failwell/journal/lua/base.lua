@@ -1,0 +1,27 @@
+-- The start of every script. ARGV[1] is the key prefix.
+
+local P, SEP, FORMAT, try = ARGV[1], '\31', '1', redis.pcall
+
+local format = try('GET', P .. 'format')
+if format and format ~= FORMAT then
+  if type(format) == 'table' and not format.err:find('WRONGTYPE') then return format end
+  return redis.error_reply('FAILWELL_FORMAT ' .. (type(format) == 'string' and format or '?'))
+end
+
+local clock = try('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+-- Deletes what Redis cannot work on, so that one damaged key stops nothing else.
+local function call(command, key, ...)
+  local reply = try(command, key, ...)
+  if type(reply) ~= 'table' or not reply.err then return reply end
+  if reply.err:find('WRONGTYPE') then
+    try('DEL', key)
+  elseif command == 'HINCRBY' and reply.err:find('not an integer') then
+    try('HDEL', key, (...))
+  end
+  return redis.call(command, key, ...)
+end
+
+-- What Redis spends on an entry, roughly.
+local function cost(length) return length + (length - length % 8) / 8 + 96 end
