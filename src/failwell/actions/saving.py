@@ -72,9 +72,11 @@ def redactor_for(site: Site, task: Any, request: Request, ticket: Ticket | None 
 
 
 def arguments(site: Site, task: Any, request: Request, ticket: Ticket) -> str:
+    if request["task"] == canvas.UNLOCK:
+        return ""
     args, kwargs = request.get("args") or (), request.get("kwargs") or {}
     own_args, own_kwargs = _own_reprs(request, ticket)
-    if request["task"] == canvas.UNLOCK or not (args or kwargs or own_args or own_kwargs):
+    if not (args or kwargs or own_args or own_kwargs):
         return ""
     named, redactor = _named(site, task, args, kwargs), Redactor(site.settings.redact)
     if own_args is None and own_kwargs is None:

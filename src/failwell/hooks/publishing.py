@@ -5,11 +5,11 @@ from functools import partial, wraps
 from typing import Any
 
 from celery import canvas as celery_canvas
-from kombu import serialization
+from kombu import Queue, serialization
 
 from failwell import compat
 from failwell.actions.publisher import publishing
-from failwell.actions.sending import Outgoing, sender_for
+from failwell.actions.sending import Outgoing, Parent, sender_for
 from failwell.actions.site import Site, logger
 from failwell.hooks import eager
 from failwell.journal.locate import HOW_TO_TURN_ON
@@ -52,11 +52,28 @@ def with_tickets(site: Site, send: Callable[..., Any]) -> Callable[..., Any]:
         if options.get("argsrepr") is not None or options.get("kwargsrepr") is not None:
             ticket = ticket._replace(flags=ticket.flags + tickets.OWN_REPR)
         headers[tickets.HEADER] = ticket.header(site.namespace, outgoing.id)
+        if isinstance(sender, Parent) and _needs_no_declaring(producer.connection, options):
+            options.setdefault("declare", ())
         answer = send(producer, name, message, **options)
         sender.sent(ticket, outgoing)
         return answer
 
     return send_task_message
+
+
+def _needs_no_declaring(connection: Any, options: dict[str, Any]) -> bool:
+    """kombu copies a queue for each message, only to find that it has declared it.
+
+    A reconnect in mid-publish would declare it again, which a direct queue on Redis does not need.
+    """
+    queue = options.get("queue")
+    return (
+        type(queue) is Queue
+        and getattr(queue.exchange, "type", None) == "direct"
+        and not options.get("exchange")
+        and connection.transport.driver_type == "redis"
+        and hash(queue) in connection.declared_entities
+    )
 
 
 def _as_plain_dicts(value: Any) -> Any:
