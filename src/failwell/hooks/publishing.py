@@ -5,7 +5,8 @@ from functools import partial, wraps
 from typing import Any
 
 from celery import canvas as celery_canvas
-from kombu import Queue, serialization
+from kombu import serialization
+from kombu.entity import Queue
 
 from failwell import compat
 from failwell.actions.publisher import publishing
