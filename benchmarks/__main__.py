@@ -41,7 +41,9 @@ def parse(argv):
     )
     parser.add_argument("names", nargs="*", metavar="name")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes; targets do not count")
-    parser.add_argument("--rounds", type=int, help="rounds for each side")
+    parser.add_argument(
+        "--rounds", type=int, help="rounds for each side; bulk-resume and soak have none"
+    )
     parser.add_argument("--scale", type=float, default=1.0, help="a share of the full sizes")
     parser.add_argument("--output", type=Path, help="the JSON file to merge the figures into")
     options = parser.parse_args(argv)

@@ -18,8 +18,15 @@ def lab(request, servers, redis_server):
             "broker_write_url": proxy.through(broker),
             "broker_transport_options": {"max_retries": 1},
         }
+        if "impatient" in request.fixturenames:
+            through["lab_mishap"] = "lose_patience_early"
         lab.proxy, lab.main = proxy, lab.worker(settings=through, args=["-Q", "celery"])
         yield lab
+
+
+@pytest.fixture
+def impatient():
+    """Tells ``lab`` that its worker soon gives up on the broker."""
 
 
 def test_a_step_that_could_not_send_its_successor_goes_on_when_it_is_back(lab):
@@ -49,6 +56,29 @@ def test_a_retry_and_a_chords_poll_wait_for_it(lab):
     assert [attempt.state for attempt in run.steps[0].attempts] == ["retried", "succeeded"]
     retries = [start["retries"] for start in case.events("start") if start["name"] == "X"]
     assert (run.state, retries, case.events("errback")) == ("succeeded", [0, 1], [])
+
+
+@pytest.mark.usefixtures("impatient")
+@pytest.mark.parametrize(("fault", "starts"), [(None, ["X", "b"]), ("retries", ["X", "X", "b"])])
+def test_a_step_fails_if_it_stays_away_and_resumes_without_a_needless_repeat(lab, fault, starts):
+    case = lab.case()
+    lab.proxy.cut()
+    result = (case.step("X", fault) | case.step("b")).on_error(case.errback()).delay()
+    run = lab.ended(result)
+    assert "is away" in lab.main.log()
+    assert (run.state, run.cause.error.type) == ("failed", "OperationalError")
+    assert len(case.events("errback")) == 1
+    case.mend()
+    lab.proxy.heal()
+    assert lab.resume(result).get(timeout=30) == "b(X())"
+    assert case.names("start") == starts
+
+
+def test_a_retry_that_does_not_throw_fails_at_once(lab):
+    case = lab.case()
+    lab.proxy.cut()
+    result = case.step("X", "retry_and_go_on").delay()
+    assert (lab.ended(result).cause.error.type, result.state) == ("Reject", "FAILURE")
 
 
 def retry_in_an_outage(case):

@@ -9,7 +9,7 @@ from billiard.pool import ApplyResult
 from celery.canvas import Signature
 from celery.result import ResultSet
 
-from failwell.actions import finish, results, resume, running
+from failwell.actions import finish, postponing, results, resume, running
 from failwell.actions.attempt import Attempt
 from failwell.errors import JournalUnavailable
 from failwell.hooks.worker import Keeper
@@ -80,6 +80,11 @@ def lose_a_reapers_answer():
 def hang_after_settling():
     """Its worker still counts the task as running."""
     running.run_hooks = lambda *args: signal.pause()
+
+
+def lose_patience_early():
+    """As after five minutes without a broker."""
+    postponing.BROKER_PATIENCE = postponing.LATER // 2
 
 
 def never_collect():

@@ -215,27 +215,28 @@ class Attempt(StepSender):
             return self.committed
         return True
 
-    def seize(self, take_from: str | None = None, fence: bool = True) -> bool:
+    def seize(self, take_from: str | None = None) -> bool:
         journal, (run, token, turn, *_) = self.journal, self.ticket
         if journal is None:
             return True
         verdict = journal.ask(
-            lambda store: store.seize(
-                run, token, turn, self.holder, self.site.lease, take_from, fence
-            )
+            lambda store: store.seize(run, token, turn, self.holder, self.site.lease, take_from)
         )
         if verdict and self.verdict is not None:
             self.verdict = verdict
         return verdict is None or verdict.granted
 
-    def take_over(self, holder: str, take_from: str, fence: bool = True) -> bool:
-        """Makes this process the one to end the step. ``fence`` voids what the last one sent."""
+    def take_over(self, holder: str, take_from: str) -> bool:
+        """Makes this process the one to end the step, and voids what the last one sent."""
+        self.hold_as(holder)
+        self.over = self.over or not self.seize(take_from)
+        return not self.over
+
+    def hold_as(self, holder: str) -> None:
         self.holder = holder
         self.outside = self.committed = True
         if self._claim:
             self._claim = replace(self._claim, holder=holder)
-        self.over = self.over or not self.seize(take_from, fence)
-        return not self.over
 
     def close(self, state: str, status: str = records.CLOSED, keep_message: bool = False) -> None:
         """Records how the attempt ended, and finishes the run if nothing else is left of it."""

@@ -180,7 +180,10 @@ def take(attempt: Attempt, holder: str, fence: bool = True) -> bool:
     site.unanswered.add(taken)
     verdict = site.store.seize(run, token, turn, taken.holder, site.lease, holder, fence)
     site.unanswered.discard(taken)
-    return verdict.granted and attempt.take_over(taken.holder, holder, fence)
+    if verdict.granted:
+        attempt.verdict = verdict
+        attempt.hold_as(taken.holder)
+    return verdict.granted
 
 
 def _left_to_do(attempt: Attempt, blobs: dict[str, bytes]) -> Callable[[], object] | None:
