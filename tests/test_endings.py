@@ -139,6 +139,14 @@ def test_a_pool_process_keeps_no_traceback_of_a_step_that_has_ended(servers, fau
         assert kept_after(1) == kept_after(3)
 
 
+def test_a_receiver_of_before_task_publish_is_shown_each_queue(servers):
+    with Lab(*servers("redis")) as lab:
+        worker = lab.worker(concurrency=1, settings={"lab_mishap": "watch_declarations"})
+        case = lab.case()
+        lab.ended((case.step("a") | case.step("b") | case.step("c")).delay())
+        assert f"{case.id('c')} declares ['celery']" in worker.log()
+
+
 def test_a_swallowed_retry_sends_one_retry_and_one_successor(lab):
     case = lab.case()
     result = (case.step("X", "swallow_retry") | case.step("b")).delay()

@@ -166,6 +166,15 @@ def test_a_successor_that_is_out_survives_a_result_backend_that_is_away(servers)
         assert case.names("start") == ["a", "b"]
 
 
+def test_a_retry_is_sent_though_the_soft_time_limit_strikes_as_its_state_is_stored(servers):
+    with Lab(*servers("redis")) as lab:
+        worker = lab.worker(settings={"lab_mishap": "run_out_of_time_storing_retry"})
+        case = lab.case()
+        run = lab.ended(case.step("X", "retries").delay())
+        assert (run.cause.error.type, case.names("start")) == ("Boom", ["X"] * 3)
+        assert "could not store the state RETRY: SoftTimeLimitExceeded" in worker.log()
+
+
 def test_a_poll_that_is_interrupted_as_it_fails_its_chord_still_calls_the_errback(servers):
     with Lab(*servers("sqlite")) as lab:
         lab.worker(pool="solo", settings={"lab_mishap": "fail_a_polls_first_store"})

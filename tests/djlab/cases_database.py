@@ -57,6 +57,12 @@ def test_a_tasks_rollback_leaves_the_journal_alone(lab):
     assert notes(case) == ""
 
 
+def test_a_tasks_rollback_leaves_the_state_of_its_retry_alone(lab):
+    result = lab.app.signature("lab.retry_in_a_transaction").delay()
+    wait_for(lambda: f"[{result.id}] retry:" in lab.main_worker.log())
+    assert (result.state, repr(result.result)) == ("RETRY", "ValueError('locked')")
+
+
 @pytest.mark.parametrize(
     ("around", "fault", "kept", "again"),
     [

@@ -58,3 +58,9 @@ def send_and_roll_back(self, *, case):
         sent = group(step.s(case=case, name=name) for name in "ab").delay()
         transaction.set_rollback(True)
     return sent.id
+
+
+@shared_task(name="lab.retry_in_a_transaction", bind=True)
+def retry_in_a_transaction(self):
+    with transaction.atomic():
+        raise self.retry(exc=ValueError("locked"), countdown=3600)

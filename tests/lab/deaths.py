@@ -1,13 +1,15 @@
-"""Strikes this process at a moment too short to hit from outside."""
+"""Strikes or watches this process at a moment too short to hit from outside."""
 
 import gc
 import os
 import signal
 import sys
 
-from billiard.pool import ApplyResult
+from billiard.pool import SIG_SOFT_TIMEOUT, ApplyResult
+from celery.backends.base import Backend
 from celery.canvas import Signature
 from celery.result import ResultSet
+from celery.signals import before_task_publish
 
 from failwell.actions import finish, postponing, results, resume, running
 from failwell.actions.attempt import Attempt
@@ -80,6 +82,26 @@ def lose_a_reapers_answer():
 def hang_after_settling():
     """Its worker still counts the task as running."""
     running.run_hooks = lambda *args: signal.pause()
+
+
+def run_out_of_time_storing_retry():
+    """The pool's soft time limit strikes while a slow result backend is given RETRY."""
+    real = Backend.store_result
+
+    def slow(self, task_id, result, state, *args, **kwargs):
+        if state == "RETRY":
+            os.kill(os.getpid(), SIG_SOFT_TIMEOUT)
+        return real(self, task_id, result, state, *args, **kwargs)
+
+    Backend.store_result = slow
+
+
+def watch_declarations():
+    def show(headers, declare, **_):
+        print(f"{headers['id']} declares {[one.name for one in declare]}", file=sys.__stdout__)
+        sys.__stdout__.flush()
+
+    before_task_publish.connect(show, weak=False)
 
 
 def lose_patience_early():

@@ -7,9 +7,12 @@ put the result back, so ``get()`` and a polling chord would wait for ever.
 from celery import states
 from celery.exceptions import Retry, SoftTimeLimitExceeded, WorkerLostError
 
+from failwell import compat
 from failwell.actions import results
 from failwell.actions.attempt import Attempt
 from failwell.actions.site import logger
+from failwell.actions.step_sender import Phase
+from failwell.actions.transactions import django_connections
 from failwell.model import causes, records
 from failwell.model.redact import one_line
 
@@ -19,24 +22,30 @@ def store_first(attempt: Attempt) -> None:
     site, backend = attempt.site, attempt.backend
     if not (attempt.retry_cause and results.stores_errors(site, attempt.name, attempt.request)):
         return
+    if compat.is_django(backend) and any(one.in_atomic_block for one in django_connections()):
+        return  # The Retry is about to roll that back.
     cause, attempt.stored_retry = attempt.retry_cause.pop(), True
     trace = None if cause is None else causes.format_traceback(cause)
     try:
         backend.store_result(attempt.id, cause, states.RETRY, trace, request=attempt.context)
-    except SoftTimeLimitExceeded:
-        raise
     except Exception as error:
+        if isinstance(error, SoftTimeLimitExceeded) and attempt.phase is not Phase.RETRY:
+            raise  # With throw=False the body goes on, and its time is up.
         names = map(one_line, (attempt.name, attempt.id, repr(error)))
         logger.warning("Task %s[%s] retries, but could not store the state RETRY: %s", *names)
 
 
 def is_too_late(backend: object, step_id: str, error: object) -> bool:
     """Whether to leave out the RETRY that Celery is about to store."""
-    if attempt := Attempt.current():
-        return attempt.stored_retry and attempt.id == str(step_id)
-    # A cold shutdown says this of each task that it cuts off, even one that has just ended.
-    cut_off = isinstance(error, Retry)
-    return cut_off and results.meta_of(backend, step_id)["status"] in states.READY_STATES
+    attempt = Attempt.current()
+    if attempt and attempt.id == str(step_id):
+        if attempt.stored_retry:
+            return True
+        overtaken = attempt.retried or attempt.handed_on
+    else:
+        # A cold shutdown says this of each task that it cuts off, even one that has just ended.
+        overtaken = attempt is None and isinstance(error, Retry)
+    return overtaken and results.meta_of(backend, step_id)["status"] in states.READY_STATES
 
 
 def restore_ending(attempt: Attempt) -> None:

@@ -5,6 +5,7 @@ from functools import partial, wraps
 from typing import Any
 
 from celery import canvas as celery_canvas
+from celery import signals
 from kombu import serialization
 from kombu.entity import Queue
 
@@ -54,7 +55,7 @@ def with_tickets(site: Site, send: Callable[..., Any]) -> Callable[..., Any]:
             ticket = ticket._replace(flags=ticket.flags + tickets.OWN_REPR)
         headers[tickets.HEADER] = ticket.header(site.namespace, outgoing.id)
         if isinstance(sender, Parent) and _needs_no_declaring(producer.connection, options):
-            options.setdefault("declare", ())
+            options.setdefault("declare", [])
         answer = send(producer, name, message, **options)
         sender.sent(ticket, outgoing)
         return answer
@@ -70,6 +71,7 @@ def _needs_no_declaring(connection: Any, options: dict[str, Any]) -> bool:
     queue = options.get("queue")
     return (
         type(queue) is Queue
+        and not signals.before_task_publish.receivers  # They are shown what is declared.
         and getattr(queue.exchange, "type", None) == "direct"
         and not options.get("exchange")
         and connection.transport.driver_type == "redis"

@@ -24,7 +24,8 @@ call('HSET', SAVED, 'm:' .. name, message)
 
 local fields = {
   ROW, row, TOKEN, held, 'state', 'running', 'created', NOW, 'task', task, 'tags', tags,
-  'i:0', ids, plan ~= '' and 'p:' .. name or nil, plan ~= '' and plan or nil,
+  'i:' .. redis.sha1hex(ids):sub(1, 16), ids,
+  plan ~= '' and 'p:' .. name or nil, plan ~= '' and plan or nil,
 }
 for i = 2, #fields, 2 do grown = grown + cost(#fields[i]) end
 call('HSET', KEY, 'book', BOOK:format(1, 1, 0, grown, cost(#message)), 'updated', NOW, unpack(fields))

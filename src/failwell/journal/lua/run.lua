@@ -69,7 +69,7 @@ local function add_tags(tags)
       call('ZADD', P .. 'tag:' .. tag, NOW, ID)
     end
   end
-  if run.tags ~= old then put('tags', run.tags, old) end
+  if run.tags ~= old then put('tags', run.tags, old ~= '' and old) end
 end
 
 local function set_state(state)
