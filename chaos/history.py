@@ -106,4 +106,6 @@ class History:
         return any(
             fault["worker"] == entry["worker"] and fault.get("pid", entry["pid"]) == entry["pid"]
             for fault in self.faults_between(entry["at"], moved_on, FATAL)
+            # An entry that was written on waking was not followed by that pause.
+            if fault["kind"] != "long-pause" or entry["at"] < fault["since"] + within
         )

@@ -1,5 +1,7 @@
 """Where a promise cannot hold. Each limit needs the very fault that explains the violation."""
 
+import math
+
 from chaos.history import FATAL, OUTAGES
 
 #: In seconds: how long a process leaves the journal alone after it failed to answer, and the
@@ -77,7 +79,8 @@ def _resent(history, one, runs):
     # Each retry is a message too.
     enough = len(sent) + bool(unwritten) >= len(runs) + runs[0].get("retries", 0)
     alike = len(runs) > 1 and len({(run.get("retries"), run.get("state")) for run in runs}) == 1
-    return enough and alike and any(_without_journal(history, run) for run in runs)
+    seen = [run for run in runs if not _without_journal(history, run)]
+    return enough and alike and len(seen) <= 1
 
 
 def published_without_journal(history, violation):
@@ -121,6 +124,8 @@ def killed_while_sending(history, violation):
 def unfenced_without_journal(history, violation):
     """A step was declared lost, but had sent its successor, and no journal could refuse that."""
     one = violation.where
+    # The fence comes before either of these.
+    given_up = min((call["at"] for call in one.of("errback") + one.of("on_end")), default=math.inf)
     slipped = [
         start
         for name in one.lost
@@ -129,12 +134,22 @@ def unfenced_without_journal(history, violation):
         for start in one.of("start")
         if name in one.flow.steps[start["step"]].after
         if _without_journal(history, start)
-        or (_without_journal(history, end) and history.struck(end, within=1))
+        or (
+            _without_journal(history, end)
+            and history.struck(end, within=1)
+            and start["at"] < given_up + 1
+        )
     ]
     if violation.rule == "order":
         # Its evidence is the lost step's ends, and then the start.
         return len(violation.evidence) > 1 and violation.evidence[-1] in slipped
-    return violation.rule == "on-end-wrong" and len(violation.evidence) > 1 and bool(slipped)
+    if violation.rule != "on-end-wrong" or len(violation.evidence) < 2:
+        return False
+    let_in = {start["step"] for start in slipped}
+    for start in one.of("start"):
+        if not let_in.isdisjoint(one.flow.steps[start["step"]].after):
+            let_in.add(start["step"])
+    return all(late["step"] in let_in for late in violation.evidence[1:])
 
 
 def paused_while_storing(history, violation):
@@ -143,7 +158,7 @@ def paused_while_storing(history, violation):
     if history.on_redis or violation.rule not in ("order", "errback-missing"):
         return False
     return "value" in one.look and any(
-        pause["worker"] == end["worker"]
+        pause["worker"] == end["worker"] and end["at"] < pause["since"] + 1
         for name in _lost_members(one)
         for end in one.of("end", name)
         if end["outcome"] == "ok"
@@ -173,9 +188,16 @@ def handler_redelivered(history, violation):
     """The handler uses ``acks_late``, and the broker delivered it again while it was running."""
     if violation.rule != "on-end-extra":
         return False
-    calls = violation.evidence
+    one, calls = violation.where, violation.evidence
     unasked = [call for call in calls if not call["redelivered"]]
-    return len(unasked) <= 1 and calls[-1]["at"] - calls[0]["at"] < 1
+    one_message = len(one.sendings("on_end")) <= 1 and len({call["state"] for call in calls}) == 1
+    since = (one.sendings("on_end") or one.entries)[0]["at"]
+    return (
+        one_message
+        and len(unasked) <= 1
+        and calls[-1]["at"] - calls[0]["at"] < 1
+        and bool(history.faults_between(since, calls[-1]["at"]))
+    )
 
 
 def killed_before_replay(history, violation):
@@ -186,10 +208,8 @@ def killed_before_replay(history, violation):
     one = violation.where
     if violation.rule == "lost-alive":
         names = [start["step"] for start in violation.evidence]
-    elif violation.rule == "errback-missing" or (
-        violation.rule == "value" and one.of("not-resumed")
-    ):
-        names = _lost_members(one)
+    elif violation.rule == "errback-missing" or (violation.rule == "value" and _refused(one)):
+        names = [name for name in _lost_members(one) if _ended_a_chord(one, name)]
     else:
         return False
     return any(
@@ -199,6 +219,19 @@ def killed_before_replay(history, violation):
         for outage in history.faults_between(end["at"] - BREAKER, end["at"] + 1, OUTAGES)
         for fault in history.faults_between(end["at"], outage["until"] + BREAKER, FATAL)
     )
+
+
+def _refused(one):
+    return any("CannotResume" in entry["error"] for entry in one.of("not-resumed"))
+
+
+def _ended_a_chord(one, name):
+    """Whether no other member of its header ended more than a second after it."""
+    fellows = {
+        each for step in one.flow.steps.values() if name in step.after for each in step.after
+    }
+    ends = [end for end in one.of("end") if end["step"] in fellows]
+    return any(end["step"] == name and end["at"] > ends[-1]["at"] - 1 for end in ends)
 
 
 LIMITS = {

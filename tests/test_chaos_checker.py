@@ -310,12 +310,20 @@ def test_a_sending_goes_unwritten_only_if_something_struck(killed, limit):
 
 
 @pytest.mark.parametrize(
-    ("redelivered", "gap", "limit"),
-    [(True, 0, "handler-redelivered"), (False, 0, None), (True, 5, None)],
+    "unlike", [None, "no fault", "sent twice", "later", "another state", "not redelivered"]
 )
-def test_a_handler_is_redelivered_only_while_it_runs(redelivered, gap, limit):
-    story = Story(Step("a")).ran("a").on_end("succeeded").later(gap)
-    story.on_end("succeeded", redelivered).look("succeeded", "SUCCESS", value=A)
+def test_a_handler_is_redelivered_only_while_it_runs(unlike):
+    story = Story(Step("a")).ran("a").sent("on_end")
+    if unlike == "sent twice":
+        story.sent("on_end")
+    if unlike != "no fault":
+        story.fault("restart-broker")
+    story.on_end("succeeded").later(5 * (unlike == "later"))
+    story.on_end(
+        "failed" if unlike == "another state" else "succeeded", unlike != "not redelivered"
+    )
+    story.look("succeeded", "SUCCESS", value=A)
+    limit = None if unlike else "handler-redelivered"
     assert story.found() == {("on-end-extra", limit)}
 
 
@@ -376,6 +384,32 @@ def test_each_step_after_the_handler_must_be_a_copy(sent):
     story.ran("b").ran("c").fault("freeze").on_end("succeeded").ran("b").ran("c")
     found = story.look("succeeded", "SUCCESS", value=story.flow.value).found()
     assert ("on-end-wrong", "resent-without-journal" if sent == "bcbc" else None) in found
+
+
+def test_a_member_that_was_paused_in_its_body_must_be_fenced():
+    story = Story(["chord", Step("a"), Step("b"), Step("c")], setup="rabbitmq").ran("b").start("a")
+    pause = story.fault("long-pause", worker="one").entries[-1]
+    pause["until"] = story.later(10).end("a").now + 0.01
+    story.ran("c").on_end("failed").look("failed", "SUCCESS", "a", value=story.flow.value)
+    assert story.resumed("a").found() == broken("order", "errback-missing")
+
+
+def test_a_successor_must_be_fenced_once_the_journal_is_back():
+    story = Story().fault("cut").ran("a").fault("kill-worker", worker="one").later().errback()
+    story.on_end("failed").later().ran("b").look("failed", "FAILURE", "a").resumed("a")
+    assert story.found() == broken("order", "on-end-wrong")
+
+
+def test_a_lost_member_that_did_not_end_its_chord_excuses_nothing():
+    story = Story(["chord", Step("a"), Step("b"), Step("c")]).fault("cut").ran("a")
+    story.fault("kill-worker", worker="one").later().ran("b", "fails").fails(lost="a")
+    story.add("not-resumed", error="CannotResume()")
+    assert story.found() == broken("errback-missing", "value")
+
+
+def test_an_outage_does_not_excuse_two_runs_that_the_journal_saw():
+    story = Story().ran("a").sent("b").ran("b").sent("b").ran("b").later().sent("b")
+    assert story.fault("cut").ran("b").succeeds().found() == broken("repeat")
 
 
 def test_a_violations_story_has_the_ids_the_report_and_the_faults():
