@@ -8,7 +8,7 @@ from celery.exceptions import WorkerLostError
 
 import failwell
 from lab import Lab
-from support import wait_for
+from support import Redis, wait_for
 
 pytestmark = pytest.mark.worker
 
@@ -180,6 +180,32 @@ def test_a_worker_that_dies_after_passing_its_result_on_loses_nothing(lab):
         case, result = start_on_victim(lab, fault=None)
         assert result.get(timeout=30) == "b(X())"
     assert (lab.ended(result).state, case.events("errback")) == ("succeeded", [])
+
+
+def test_a_worker_that_dies_after_passing_a_default_on_does_not_hide_the_failure(lab):
+    with lab.worker(pool="solo", settings={"lab_die": "before closing"}, **VICTIM):
+        case = lab.case()
+        risky = failwell.allow_failure(case.step("X", "exception").set(queue="victim"), default=0)
+        result = (risky | case.step("b")).on_error(case.errback()).delay()
+        assert result.get(timeout=30) == "b(0)"
+    run = lab.ended(result)
+    assert (run.state, run.cause.error.type, case.events("errback")) == ("partial", "Boom", [])
+
+
+def test_a_process_that_dies_after_storing_its_result_has_not_failed_in_a_journal_outage(servers):
+    broker, backend = servers("redis")
+    with Redis() as journal, Lab(broker, backend, failwell_backend=journal.url) as lab:
+        worker = lab.worker(concurrency=1, settings={"lab_mishap": "lose_a_process_before_closing"})
+        case = lab.case()
+        result = case.step("X", gate="go").on_error(case.errback()).delay()
+        case.wait_started("X")
+        journal.stop()
+        case.open()
+        # The worker starts a new process only when it has seen to the old one's task.
+        case.step("next", gate="never").delay()
+        case.wait_started("next")
+        assert "signal 9" in worker.log()
+        assert (result.state, case.events("errback")) == ("SUCCESS", [])
 
 
 def test_a_worker_that_dies_after_replacing_its_step_loses_nothing(lab):

@@ -148,21 +148,25 @@ def test_an_ending_waits_for_a_result_backend_that_is_away(servers, fault):
         assert (case.names("start").count("X"), len(case.events("errback"))) == (1, bool(fault))
 
 
-def test_a_successor_that_is_out_survives_a_result_backend_that_is_away(servers):
+@pytest.mark.parametrize(("fault", "state"), [(None, "succeeded"), ("exception", "failed")])
+def test_a_successor_that_is_out_survives_a_result_backend_that_is_away(servers, fault, state):
     broker, journal = servers("redis")
     quick = {"result_backend_transport_options": {"retry_policy": {"max_retries": 1}}}
     with Redis() as results, Lab(broker, results.url, failwell_backend=journal, **quick) as lab:
         worker = lab.worker(args=["-Q", "celery"])
         case = lab.case()
-        (case.step("a", gate="go") | case.step("b").set(queue="slow")).delay()
+        first = failwell.allow_failure(case.step("a", fault, gate="go"))
+        (first | case.step("b").set(queue="slow")).delay()
         case.wait_started("a")
         results.stop()
         case.open()
         wait_for(lambda: "is away" in worker.log())
         results.start()
-        lab.seen(case.id("a"), lambda run: run.steps[0].state == "succeeded")
+        lab.seen(case.id("a"), lambda run: run.steps[0].state == state)
+        with lab.app.connection() as connection:
+            assert connection.default_channel.queue_declare("slow").message_count == 1
         lab.app.control.add_consumer("slow")
-        assert lab.ended(case.id("a")).state == "succeeded"
+        assert lab.ended(case.id("a")).state == ("partial" if fault else "succeeded")
         assert case.names("start") == ["a", "b"]
 
 

@@ -41,6 +41,18 @@ def die_at(moment):
     setattr(owner, name, deadly)
 
 
+def lose_a_process_before_closing():
+    """A pool process, and not the worker, which closes the step in its place."""
+    real, worker = Attempt._closing, os.getpid()
+
+    def deadly(*args):
+        if os.getpid() != worker:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real(*args)
+
+    Attempt._closing = deadly
+
+
 def pause_before_sending():
     """Stops this process once, when it has made sure that it may go on."""
     real = Signature.apply_async

@@ -60,7 +60,7 @@ class Attempt(StepSender):
         self.unsent_retry = b""
         #: The last step of its replacement takes its id.
         self.keeps_id = False
-        #: What follows it has been sent, and its result is being stored.
+        #: What follows it has been sent, so only its result is left to store.
         self.storing = False
         #: Why a chord whose members all succeeded could not send its body.
         self.join_error: BaseException | None = None

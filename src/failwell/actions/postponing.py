@@ -40,16 +40,13 @@ def put_off_ending(attempt: Attempt, ending: Ending) -> bool:
     return True
 
 
-def put_off_success(attempt: Attempt, dispatched: bool) -> bool:
-    """``dispatched`` says that its successors are out. False if the step must fail instead."""
-    if attempt.site.journal is None or (not dispatched and _waited(attempt) > BROKER_PATIENCE):
+def put_off_success(attempt: Attempt) -> bool:
+    """False if the step must fail instead."""
+    if attempt.site.journal is None or (not attempt.storing and _waited(attempt) > BROKER_PATIENCE):
         return False
     attempt.keep_value()
     if records.VALUE + attempt.ticket.token not in attempt.blobs:
         return False
-    if dispatched:
-        attempt.care = records.SWEEP
-    attempt.row["dispatched"] = dispatched
     _hand_over(attempt, "value")
     return True
 
@@ -88,6 +85,8 @@ def _hand_over(attempt: Attempt, left: Left) -> None:
     if loops := attempt.tally.as_row():
         row["loops"] = loops
     row |= {"unsettled": left, "children": [attempt.children, attempt.child_ids]}
+    if attempt.storing:
+        row["dispatched"], attempt.care = True, records.SWEEP
     holder, attempt.holder = attempt.holder, attempt.site.passing_holder()
     claim = attempt.build_claim()
     claim.blobs |= attempt.blobs

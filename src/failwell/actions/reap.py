@@ -57,18 +57,18 @@ def revive(site: Site, record: Record, token: str, saved: bytes | None) -> Attem
 
 
 def had_succeeded(attempt: Attempt, record: Record | None) -> bool:
-    """Closes the step as succeeded if its process died only after the work was passed on."""
-    if "redo" in attempt.row or record is None:
+    """Closes the step if its process died only after the work was passed on."""
+    if "redo" in attempt.row:
         return False
-    if _replacement_started(attempt, record):
+    if record and _replacement_started(attempt, record):
         attempt.care = records.SWEEP
         attempt.close("replaced")
         return True
     backend, own = attempt.backend, attempt.ticket
     meta = results.meta_of(backend, attempt.id)
-    start = record.row(own.token).get("start", 0) if own.token in record.tokens else 0
-    stored = meta["status"] == states.SUCCESS and results.stored_since(meta, start)
-    if not stored and not _successor_started(attempt, record):
+    row = record.row(own.token) if record and own.token in record.tokens else attempt.row
+    stored = meta["status"] == states.SUCCESS and results.stored_since(meta, row.get("start", 0))
+    if not stored and not (record and _successor_started(attempt, record)):
         return False
     # Its successors' tokens died with it, so the plan must say when the run is over.
     if attempt.seat or attempt.context.chain or attempt.context.callbacks:
@@ -77,9 +77,14 @@ def had_succeeded(attempt: Attempt, record: Record | None) -> bool:
         # Redis counts a member once, however often it is reported.
         with sending_as(attempt), attempt.during(Phase.ONWARD):
             backend.on_chord_part_return(attempt.context, states.SUCCESS, meta["result"])
-    attempt.row["notes"] = ["Its process died after it had succeeded."]
-    attempt.returned = [meta["result"]]
-    settle.succeed(attempt)
+    if allowed := record and record.get(records.ALLOWED + own.key):
+        notes = ["Its process died after it had passed on its default."]
+        attempt.row |= {"allowed": True, "error": allowed.get("error"), "notes": notes}
+        attempt.close(allowed.get("state", "failed"))
+    else:
+        attempt.row["notes"] = ["Its process died after it had succeeded."]
+        attempt.returned = [meta["result"]]
+        settle.succeed(attempt)
     return True
 
 
@@ -194,9 +199,9 @@ def _left_to_do(attempt: Attempt, blobs: dict[str, bytes]) -> Callable[[], objec
         return None
     try:
         attempt.children, attempt.child_ids = row.pop("children", ({}, []))
+        attempt.storing = row.pop("dispatched", False)
         if left == "value":
-            value = unpack_value(blobs[records.VALUE + token], accept)
-            return partial(go_on, attempt, value, row.pop("dispatched", False))
+            return partial(go_on, attempt, unpack_value(blobs[records.VALUE + token], accept))
         saved = blobs[records.UNSETTLED + token]
         if left == "retry":
             return partial(_send_retry, attempt, unpack_value(saved, accept))
@@ -219,13 +224,13 @@ def _send_retry(attempt: Attempt, call: list[Any]) -> None:
     settle.retried(attempt)
 
 
-def go_on(attempt: Attempt, value: Any, dispatched: bool = False) -> None:
+def go_on(attempt: Attempt, value: Any) -> None:
     """Continues a workflow from a step's value, without running the step."""
     attempt.returned = [value]
     try:
-        settle.carry_on(attempt, value, dispatch=not dispatched)
+        settle.carry_on(attempt, value)
     except Exception as error:
-        if not (endings.is_outage(error) and postponing.put_off_success(attempt, dispatched)):
+        if not (endings.is_outage(error) and postponing.put_off_success(attempt)):
             attempt.scopes = []
             settle.settle(attempt, endings.failed(error))
         return

@@ -279,7 +279,7 @@ def failed(attempt: Attempt, error: BaseException, trace: str | None) -> None:
     """Celery is marking the step as failed, in the process that ran it."""
     if attempt.phase is Phase.ONWARD and not isinstance(error, EncodeError):
         # The body succeeded; what failed is the passing on.
-        if endings.is_outage(error) and postponing.put_off_success(attempt, attempt.storing):
+        if endings.is_outage(error) and postponing.put_off_success(attempt):
             return
         # A result that the backend refuses is the step's own failure, unless it has gone on.
         if attempt.children or not attempt.storing or endings.is_outage(error):

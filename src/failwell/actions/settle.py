@@ -43,7 +43,7 @@ def settle(attempt: Attempt, ending: Ending) -> bool:
     try:
         with sending_as(attempt):
             if allowed:
-                attempt.row["allowed"] = True
+                _note_allowed(attempt, ending)
                 stand_in(attempt, attempt.scopes[0])
             elif "redo" not in attempt.row:
                 _end_workflow(attempt, ending)
@@ -54,6 +54,15 @@ def settle(attempt: Attempt, ending: Ending) -> bool:
     status = records.RETURNABLE if ending.returnable and not allowed else records.CLOSED
     attempt.close(ending.step, status, keep_message=not allowed)
     return True
+
+
+def _note_allowed(attempt: Attempt, ending: Ending) -> None:
+    """Before its default is stored, which the reaper could not tell from a success."""
+    attempt.row["allowed"] = True
+    if journal := attempt.journal:
+        note = {"state": ending.step, "error": attempt.row["error"] | {"traceback": None}}
+        change = Change(fields={records.ALLOWED + attempt.ticket.key: records.dump(note)})
+        journal.ask(lambda store: store.update(attempt.ticket.run, change))
 
 
 def describe(attempt: Attempt, ending: Ending) -> causes.Error:
@@ -108,9 +117,9 @@ def succeed(attempt: Attempt) -> None:
         attempt.close("succeeded", keep_message="cut" in attempt.row)
 
 
-def carry_on(attempt: Attempt, value: Any, dispatch: bool = True) -> None:
+def carry_on(attempt: Attempt, value: Any) -> None:
     """Does for a step that did not return what a worker does for one that did."""
-    app, context = attempt.site.app, attempt.context
+    app, context, dispatch = attempt.site.app, attempt.context, not attempt.storing
     options = {"parent_id": attempt.id, "root_id": context.root_id or attempt.id}
     if app.conf.task_inherit_parent_priority:
         options["priority"] = context.delivery_info.get("priority")
@@ -123,6 +132,7 @@ def carry_on(attempt: Attempt, value: Any, dispatch: bool = True) -> None:
             successor = maybe_signature(context.chain[-1], app)
             rest = context.chain[:-1]
             compat.publish_onward(app, successor.apply_async, (value,), chain=rest, **options)
+        attempt.storing = True
         ignore = attempt.request.get("ignore_result")
         if ignore is None:
             ignore = getattr(attempt.task, "ignore_result", False)

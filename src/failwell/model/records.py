@@ -29,6 +29,7 @@ PLAN = "p:"  # + token or chord; the steps that follow
 FENCE = "x:"  # + token:turn; the holder that ended the attempt from outside
 LATE = "late:"  # + token:turn; it finished all the same
 TRIPPED = "s:"  # + join:scope; an allowed failure in that chord's header
+ALLOWED = "d:"  # + token:turn; it failed, so its stored result is only its default
 HANDLER = "h:"  # + id; an on_end handler
 OUTBOX = "o:"  # + ending; on_end handlers are still to be sent
 GUESSED = "g:"  # + step id digest; a step seen only in the result backend
