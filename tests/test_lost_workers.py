@@ -208,6 +208,18 @@ def test_a_process_that_dies_after_storing_its_result_has_not_failed_in_a_journa
         assert (result.state, case.events("errback")) == ("SUCCESS", [])
 
 
+@pytest.mark.parametrize(
+    ("fault", "state", "starts"), [(None, "succeeded", ["X", "b"]), ("exception", "failed", ["X"])]
+)
+def test_a_chord_ends_though_a_process_dies_in_its_join(lab, fault, state, starts):
+    with lab.worker(concurrency=1, settings={"lab_mishap": "lose_a_process_in_a_join"}, **VICTIM):
+        case = lab.case()
+        header = [case.step("X", fault).set(queue="victim")]
+        run = lab.ended(chord(header, case.step("b")).on_error(case.errback()).delay())
+    assert (run.state, case.names("start")) == (state, starts)
+    assert len(case.events("errback")) == bool(fault)
+
+
 def test_a_worker_that_dies_after_replacing_its_step_loses_nothing(lab):
     with lab.worker(pool="solo", settings={"lab_die": "before closing"}, **VICTIM):
         case = lab.case()

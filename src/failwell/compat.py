@@ -242,6 +242,23 @@ def redis_parts(backend: Any, group: str) -> Iterator[tuple[str, int | None, str
         yield task_id, None if score == float("inf") else int(score), state, result
 
 
+def before_recount(backend: Any, request: Any) -> None:
+    """Lets a chord on Redis be completed again by a member whose process died in the join."""
+    if not is_redis(backend):
+        return
+    if REDIS_COUNTS_BY_SCRIPT:
+        # That process has the join to itself for some seconds.
+        key = backend.get_key_for_group(request.group, ".c")
+        if backend.client.get(key) not in (None, b"done", "done"):
+            backend.client.delete(key)
+    elif backend._chord_zset and (place := request.group_index) is not None:
+        # A second ending would be counted beside the first.
+        key = backend.get_key_for_group(request.group, ".j")
+        for entry in backend.client.zrangebyscore(key, place, place):
+            if backend.decode(entry)[1] == request.id:
+                backend.client.zrem(key, entry)
+
+
 def forget_chord(backend: Any, group: str) -> None:
     """Clears whatever a counting backend still has of a chord."""
     if is_redis(backend):

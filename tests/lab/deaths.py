@@ -7,6 +7,7 @@ import sys
 
 from billiard.pool import SIG_SOFT_TIMEOUT, ApplyResult
 from celery.backends.base import Backend
+from celery.backends.redis import RedisBackend
 from celery.canvas import Signature
 from celery.result import ResultSet
 from celery.signals import before_task_publish
@@ -41,16 +42,24 @@ def die_at(moment):
     setattr(owner, name, deadly)
 
 
-def lose_a_process_before_closing():
-    """A pool process, and not the worker, which closes the step in its place."""
-    real, worker = Attempt._closing, os.getpid()
+def lose_a_process_at(owner, name):
+    """A pool process, and not the worker, which does the same in its place."""
+    real, worker = getattr(owner, name), os.getpid()
 
-    def deadly(*args):
+    def deadly(*args, **kwargs):
         if os.getpid() != worker:
             os.kill(os.getpid(), signal.SIGKILL)
-        return real(*args)
+        return real(*args, **kwargs)
 
-    Attempt._closing = deadly
+    setattr(owner, name, deadly)
+
+
+def lose_a_process_before_closing():
+    lose_a_process_at(Attempt, "_closing")
+
+
+def lose_a_process_in_a_join():
+    lose_a_process_at(RedisBackend, "_unpack_chord_result")
 
 
 def pause_before_sending():

@@ -133,6 +133,8 @@ def _report(site: Site, request: Any, stored: bool, state: str, error: BaseExcep
         counter = compat.django_counter(request.group).first()
         if counter and not backend.restore_group(request.group, cache=False):
             backend.save_group(request.group, counter.group_result(app=site.app))
+    if (attempt := Attempt.current()) and attempt.outside and "start" in attempt.row:
+        compat.before_recount(backend, request)
     backend.on_chord_part_return(request, state, error)
 
 

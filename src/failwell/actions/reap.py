@@ -74,7 +74,9 @@ def had_succeeded(attempt: Attempt, record: Record | None) -> bool:
     if attempt.seat or attempt.context.chain or attempt.context.callbacks:
         attempt.care = records.SWEEP
     if stored and attempt.seat and compat.is_redis(backend):
-        # Redis counts a member once, however often it is reported.
+        # Redis counts a member once, and if the body is sent twice the journal drops one.
+        if record:
+            compat.before_recount(backend, attempt.context)
         with sending_as(attempt), attempt.during(Phase.ONWARD):
             backend.on_chord_part_return(attempt.context, states.SUCCESS, meta["result"])
     if allowed := record and record.get(records.ALLOWED + own.key):
