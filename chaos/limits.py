@@ -207,21 +207,26 @@ def handler_redelivered(history, violation):
 def killed_before_replay(history, violation):
     """A step ended in an outage, and its worker was struck before it could tell the journal.
 
-    The step is declared lost. If it had already ended a chord, that stays as the step left it.
+    The step is declared lost, with its errback once more. If it had already ended a chord, that
+    stays as the step left it.
     """
-    one = violation.where
+    one, calls = violation.where, violation.evidence
+    if violation.rule == "errback-extra":
+        return len(calls) > 1 and all(_never_replayed(history, call) for call in calls[:-1])
     if violation.rule == "lost-alive":
         names = [start["step"] for start in violation.evidence]
     elif violation.rule == "errback-missing" or (violation.rule == "value" and _refused(one)):
         names = [name for name in _lost_members(one) if _ended_a_chord(one, name)]
     else:
         return False
+    return any(_never_replayed(history, end) for name in names for end in one.of("end", name)[-1:])
+
+
+def _never_replayed(history, entry):
     return any(
-        fault["worker"] == end["worker"] and fault["kind"] != "kill-child"
-        for name in names
-        for end in one.of("end", name)[-1:]
-        for outage in history.faults_between(end["at"] - BREAKER, end["at"] + 1, OUTAGES)
-        for fault in history.faults_between(end["at"], outage["until"] + BREAKER, FATAL)
+        fault["worker"] == entry["worker"] and fault["kind"] != "kill-child"
+        for outage in history.faults_between(entry["at"] - BREAKER, entry["at"] + 1, OUTAGES)
+        for fault in history.faults_between(entry["at"], outage["until"] + BREAKER, FATAL)
     )
 
 

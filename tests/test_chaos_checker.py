@@ -386,6 +386,13 @@ def test_each_step_after_the_handler_must_be_a_copy(sent):
     assert ("on-end-wrong", "resent-without-journal" if sent == "bcbc" else None) in found
 
 
+@pytest.mark.parametrize(("gap", "limit"), [(3, "killed-before-replay"), (60, None)])
+def test_an_errback_runs_again_only_if_its_worker_had_no_time_to_record_it(gap, limit):
+    story = Story().ran("a", "fails").errback().fault("cut").later(gap)
+    story.fault("long-pause", worker="one").later().errback().fails().resumed("a", "b")
+    assert story.found() == {("errback-extra", limit)}
+
+
 def test_a_member_that_was_paused_in_its_body_must_be_fenced():
     story = Story(["chord", Step("a"), Step("b"), Step("c")], setup="rabbitmq").ran("b").start("a")
     pause = story.fault("long-pause", worker="one").entries[-1]

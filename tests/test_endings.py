@@ -147,6 +147,16 @@ def test_a_receiver_of_before_task_publish_is_shown_each_queue(servers):
         assert f"{case.id('c')} declares ['celery']" in worker.log()
 
 
+def test_a_step_that_takes_a_signal_meant_for_another_is_lost_and_not_cancelled(servers):
+    with Lab(*servers("redis")) as lab:
+        lab.worker(concurrency=1, settings={"lab_mishap": "terminate_on_command"})
+        case = lab.case()
+        result = case.step("X", "hang").on_error(case.errback()).delay()
+        wait_for(lambda: case.id("X") in str(lab.app.control.inspect(limit=1).active()))
+        lab.app.control.broadcast("strike")
+        assert (lab.ended(result).cause.state, len(case.events("errback"))) == ("lost", 1)
+
+
 def test_a_swallowed_retry_sends_one_retry_and_one_successor(lab):
     case = lab.case()
     result = (case.step("X", "swallow_retry") | case.step("b")).delay()

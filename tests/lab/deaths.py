@@ -11,6 +11,8 @@ from celery.backends.redis import RedisBackend
 from celery.canvas import Signature
 from celery.result import ResultSet
 from celery.signals import before_task_publish
+from celery.worker.control import control_command
+from celery.worker.state import active_requests
 
 from failwell.actions import finish, postponing, results, resume, running
 from failwell.actions.attempt import Attempt
@@ -115,6 +117,15 @@ def run_out_of_time_storing_retry():
         return real(self, task_id, result, state, *args, **kwargs)
 
     Backend.store_result = slow
+
+
+def terminate_on_command():
+    """As when a terminate for one task reaches a process that has gone on to the next."""
+
+    @control_command()
+    def strike(state):
+        for request in list(active_requests):
+            state.consumer.pool.terminate_job(request.worker_pid, signal.SIGKILL)
 
 
 def watch_declarations():

@@ -42,7 +42,7 @@ class RequestHooks:
     _failwell_delivery: tuple[str, str, Any]
     _failwell_requeued = False
     _failwell_holding = False
-    _failwell_cut_off = False
+    _failwell_terminated = False
     #: The journal knows that this worker has the message.
     failwell_noted = False
 
@@ -168,13 +168,13 @@ class RequestHooks:
 
     @fresh_connections()
     def terminate(self, *args: Any, **kwargs: Any) -> None:
+        self._failwell_terminated = True
         with sending_as(self._failwell_main()):
             super().terminate(*args, **kwargs)  # type: ignore[misc]
 
     def cancel(self, *args: Any, **kwargs: Any) -> None:
         """A cold shutdown, or a lost connection. The reaper sees to an acknowledged step."""
         self.failwell_let_go()
-        self._failwell_cut_off = True
         try:
             super().cancel(*args, **kwargs)  # type: ignore[misc]
         finally:
@@ -251,9 +251,9 @@ class RequestHooks:
 
     def failwell_revoked(self, attempt: Attempt, reason: str) -> None:
         ending = endings.expired() if reason == "expired" else endings.revoked(reason)
-        if self._failwell_cut_off:
-            # Celery takes a shutdown for a revoke if the result backend was away just then.
-            ending = endings.lost(WorkerLostError("Its worker was shut down while it ran."))
+        if reason == "terminated" and not self._failwell_terminated:
+            # Celery says so too of a shutdown, and of a signal that came too late for another task.
+            ending = endings.lost(WorkerLostError("Its process was shut down while it ran."))
         self._failwell_end(attempt, ending)
 
     def _failwell_end(self, attempt: Attempt, ending: Ending) -> bool:
