@@ -138,8 +138,8 @@ def _went_wrong(one):
         if end := one.end_of(start):
             bad |= {name} if end["outcome"] in _RAISED else set()
         elif not one.flow.steps[name].acks_late and start is one.of("start", name)[-1]:
-            # One that died and ran again all the same is the concern of the rule on repeats.
-            bad.add(name)
+            # One that died and has a copy all the same is the concern of the rule on repeats.
+            bad |= set() if any(map(one.end_of, one.copies(start))) else {name}
     return bad - {name for name, step in one.flow.steps.items() if step.trait == "allowed"}
 
 

@@ -47,7 +47,6 @@ class Cluster(ExitStack):
         self.workers = [None] * WORKERS
         self._boots = itertools.count(1)
         self._slots = [threading.Lock() for _ in range(WORKERS)]
-        self.first_fault_over = threading.Event()
 
     def start(self):
         kinds = (Redis, Redis) if self.options.setup == "redis" else (RabbitMQ, Postgres)

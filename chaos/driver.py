@@ -19,7 +19,7 @@ RATE = 40
 #: Publishing waits while this many workflows have not started, so that faults hit all of them.
 BACKLOG = 100
 #: In seconds: the shortest time over which workflows are spread, in which every fault fits.
-SHORTEST, SHORTEST_SMOKE = 100, 14
+SHORTEST, SHORTEST_SMOKE = 100, 22
 #: In seconds. Plain Celery redelivers steps that exit for ever, which can choke its workers.
 LONGEST_PUBLISHING = 1200
 #: In seconds: the most that one wait may take, however busy the workers still are.
@@ -58,12 +58,14 @@ class Driver:
             self._look(flow, edition=int(self.options.plain))
 
     def _under_faults(self, work):
-        stopping, lanes = (
-            threading.Event(),
-            [WorkerFaults(self.cluster), ServerFaults(self.cluster)],
-        )
+        stopping = threading.Event()
+        lanes = [WorkerFaults(self.cluster), ServerFaults(self.cluster)]
         with ThreadPoolExecutor(len(lanes) + 1) as pool:
-            jobs = [pool.submit(lane.run, stopping) for lane in lanes]
+            if self.options.smoke:
+                # One fault at a time, so that its outcome depends little on timing.
+                jobs = [pool.submit(lambda: [lane.run_smoke(stopping) for lane in lanes])]
+            else:
+                jobs = [pool.submit(lane.run, stopping) for lane in lanes]
             jobs.append(pool.submit(self._supervise, stopping))
             try:
                 work()

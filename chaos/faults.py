@@ -1,6 +1,5 @@
 """What is done to the workers and the servers. Each fault ends by itself, and is written down."""
 
-import itertools
 import random
 import time
 from contextlib import contextmanager, suppress
@@ -28,16 +27,18 @@ class Lane:
         self.did_every_kind = False
 
     def run(self, stopping):
-        kinds = self.smoke_kinds if self.cluster.options.smoke else self.kinds
-        for count in itertools.count():
-            if count % len(kinds) == 0:
-                shuffled = self.random.sample(kinds, len(kinds))
-                order = kinds if self.cluster.options.smoke else shuffled
-                self.did_every_kind = count > 0
+        while self._inflict_each(self.random.sample(self.kinds, len(self.kinds)), stopping):
+            self.did_every_kind = True
+
+    def run_smoke(self, stopping):
+        self.did_every_kind = self._inflict_each(self.smoke_kinds, stopping)
+
+    def _inflict_each(self, kinds, stopping):
+        for kind in kinds:
             if stopping.wait(self.lease * self.random.uniform(*self.calm)):
-                return
-            self.inflict(order[count % len(kinds)])
-            self.cluster.first_fault_over.set()
+                return False
+            self.inflict(kind)
+        return True
 
     def inflict(self, kind):
         raise NotImplementedError
@@ -51,7 +52,7 @@ class Lane:
 
 class WorkerFaults(Lane):
     kinds = ("kill-worker", "kill-child", "short-pause", "long-pause", "warm-stop", "cold-stop")
-    smoke_kinds = ("kill-worker", "kill-child", "long-pause")
+    smoke_kinds = ("kill-worker", "kill-child", "long-pause", "kill-worker")
     calm = (0.2, 0.6)
 
     def inflict(self, kind):
@@ -116,12 +117,6 @@ class ServerFaults(Lane):
     smoke_kinds = ("cut",)
     # The reaper waits out a lease after an outage, so a shorter calm would leave it untried.
     calm = (1.5, 3.5)
-
-    def run(self, stopping):
-        if self.cluster.options.smoke:
-            # So that even a short run kills one worker whose step the journal knows of.
-            self.cluster.first_fault_over.wait(60)
-        super().run(stopping)
 
     def inflict(self, kind):
         cluster, seconds = self.cluster, self.lease * self.random.uniform(0.1, 1.2)

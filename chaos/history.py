@@ -49,6 +49,11 @@ class Pass:
         published = self.of("accepted") if step in self.flow.firsts else []
         return published + self.of("sent", step)
 
+    def copies(self, start):
+        """Every start of the same attempt, with this one."""
+        starts = self.of("start", start["step"])
+        return [other for other in starts if other["retries"] == start["retries"]]
+
     def end_of(self, start):
         """The entry with which this attempt's body ended, unless it was cut short."""
         ends = self.of("end", start["step"])

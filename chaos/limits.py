@@ -65,12 +65,8 @@ def resent_without_journal(history, violation):
     one, runs = violation.where, violation.evidence
     if violation.rule == "on-end-wrong" and len(runs) > 1:
         # Each step that started after the handler must be such a copy.
-        return all(_resent(history, one, _copies(one, late)) for late in runs[1:])
+        return all(_resent(history, one, one.copies(late)) for late in runs[1:])
     return violation.rule in ("repeat", "on-end-extra") and _resent(history, one, runs)
-
-
-def _copies(one, start):
-    return [run for run in one.of("start", start["step"]) if run["retries"] == start["retries"]]
 
 
 def _resent(history, one, runs):

@@ -393,6 +393,12 @@ def test_an_errback_runs_again_only_if_its_worker_had_no_time_to_record_it(gap, 
     assert story.found() == {("errback-extra", limit)}
 
 
+def test_a_copy_that_dies_after_its_step_has_succeeded_is_only_a_repeat():
+    story = Story(Step("a")).fault("cut").ran("a", redelivered=True).start("a", pid=2)
+    story.fault("kill-child", worker="one", pid=2)
+    assert story.succeeds().found() == {("repeat", "redelivered-without-journal")}
+
+
 def test_a_member_that_was_paused_in_its_body_must_be_fenced():
     story = Story(["chord", Step("a"), Step("b"), Step("c")], setup="rabbitmq").ran("b").start("a")
     pause = story.fault("long-pause", worker="one").entries[-1]
