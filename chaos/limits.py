@@ -19,13 +19,14 @@ def _dropped_by_redis(history, one, steps):
     """Whether the last message of one of these steps was sent and then reached no worker.
 
     Celery's Redis transport pops a message and only then lists it as unacknowledged. The queue is
-    first in, first out, so the pop came before any later message arrived.
+    first in, first out, so the pop came before any later message arrived. The message may then
+    wait a moment in the socket of a busy worker.
     """
     for name in steps if history.on_redis else ():
         sent = one.sendings(name)
         if not sent or any(entry["at"] >= sent[-1]["since"] for entry in one.of("received", name)):
             continue
-        popped_by = history.next_delivery(sent[-1]["at"])
+        popped_by = history.next_delivery(sent[-1]["at"]) + 1
         faults = history.faults_between(sent[-1]["since"], popped_by, (*FATAL, "restart-broker"))
         for fault in faults:
             if fault["kind"] == "long-pause":
@@ -76,8 +77,10 @@ def _resent(history, one, runs):
         all(entry["since"] > runs[0]["at"] for entry in sent)
         and history.faults_between(one.entries[0]["at"], runs[0]["at"], (*FATAL, "restart-broker"))
     )
+    # A handler gets a new id with each sending, also with one that seemed to have failed.
+    ids = {entry["id"] for entry in one.of("received", "on_end") if "step" not in runs[0]}
     # Each retry is a message too.
-    enough = len(sent) + bool(unwritten) >= len(runs) + runs[0].get("retries", 0)
+    enough = max(len(sent) + bool(unwritten), len(ids)) >= len(runs) + runs[0].get("retries", 0)
     alike = len(runs) > 1 and len({(run.get("retries"), run.get("state")) for run in runs}) == 1
     seen = [run for run in runs if not _without_journal(history, run)]
     return enough and alike and len(seen) <= 1

@@ -1,6 +1,7 @@
 """The chaos checker on made-up diaries: it must see each broken promise, and excuse few."""
 
 import sys
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -282,7 +283,9 @@ def test_the_broker_is_blamed_only_for_a_message_that_it_held_during_a_fault():
     assert limits(kill(Story().ran("a").sent("b").by("received", step="b"))) == {None}
     assert limits(Story().ran("a").sent("b")) == {None}, "no fault"
     overtaken = Story().ran("a").sent("b").by("sent", flow=1, step="a", since=100.65)
-    assert limits(kill(overtaken.by("received", flow=1, step="a").later())) == {None}
+    overtaken.by("received", flow=1, step="a")
+    assert limits(kill(deepcopy(overtaken))) == {"broker-lost-message"}, "still in its socket"
+    assert limits(kill(overtaken.later(2))) == {None}
 
 
 @pytest.mark.parametrize(("since_outage", "limit"), [(0, "published-without-journal"), (60, None)])
@@ -397,6 +400,14 @@ def test_a_copy_that_dies_after_its_step_has_succeeded_is_only_a_repeat():
     story = Story(Step("a")).fault("cut").ran("a", redelivered=True).start("a", pid=2)
     story.fault("kill-child", worker="one", pid=2)
     assert story.succeeds().found() == {("repeat", "redelivered-without-journal")}
+
+
+@pytest.mark.parametrize(("ids", "limit"), [("xy", "resent-without-journal"), ("xx", None)])
+def test_a_handlers_ids_show_how_often_it_was_sent(ids, limit):
+    story = Story(Step("a")).ran("a").sent("on_end").fault("freeze")
+    for one in ids:
+        story.by("received", step="on_end", id=one)
+    assert story.on_end("succeeded").succeeds().found() == {("on-end-extra", limit)}
 
 
 def test_a_member_that_was_paused_in_its_body_must_be_fenced():
