@@ -161,7 +161,7 @@ def test_a_worker_that_is_paused_as_it_retries_leaves_the_failure_standing(lab):
             case.result("X").get(timeout=10)
 
 
-@pytest.mark.parametrize("moment", ["before finishing", "before sending", "after sending"])
+@pytest.mark.parametrize("moment", ["before finishing", "before handlers", "after a handler"])
 def test_on_end_is_sent_once_though_the_finishing_worker_dies(lab, moment):
     with lab.worker(pool="solo", settings={"lab_die": moment}, **VICTIM) as victim:
         case = lab.case()
@@ -233,7 +233,7 @@ def test_a_worker_that_dies_after_replacing_its_step_loses_nothing(lab):
 def test_a_chord_survives_the_death_of_the_process_that_polls_it(servers):
     with Lab(*servers("sqlite")) as lab:
         case = lab.case()
-        with lab.worker(pool="solo", settings={"lab_die": "while polling"}) as victim:
+        with lab.worker(pool="solo", settings={"lab_mishap": "die_while_polling"}) as victim:
             result = chord([case.step("a")], case.step("b")).delay()
             wait_for(lambda: not victim.alive())
         lab.redeliver()

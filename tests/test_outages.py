@@ -234,7 +234,7 @@ def test_a_copy_that_began_in_an_outage_leaves_the_step_to_its_holder(servers, r
 def test_a_handler_that_has_run_is_not_sent_again(servers):
     """The second copy could arrive in an outage, when nothing would drop it."""
     with Lab(*servers("redis")) as lab:
-        victim = lab.worker(pool="solo", settings={"lab_die": "after sending"})
+        victim = lab.worker(pool="solo", settings={"lab_die": "after a handler"})
         case, site = lab.case(), lab.app.failwell_site
         result = failwell.on_end(case.step("a"), case.task("ended")).delay()
         wait_for(lambda: not victim.alive())

@@ -160,7 +160,7 @@ def test_two_resumes_at_once_start_the_work_once(lab):
     assert (lab.ended(result).state, case.names("start")) == ("succeeded", ["X", "X", "a", "b"])
 
 
-@pytest.mark.parametrize("moment", ["before preparing", "after one message"])
+@pytest.mark.parametrize("moment", ["before preparing", "after resending"])
 @pytest.mark.parametrize("repeated", [True, False])
 def test_a_resume_that_dies_half_way_loses_nothing(lab, moment, repeated):
     case = lab.case()

@@ -2,12 +2,13 @@
 
 import json
 import os
+from importlib import import_module
 
-from lab import deaths
 from lab.tasks import build
 
 app = build(**json.loads(os.environ["LAB"]))
-if moment := app.conf.get("lab_die"):
-    deaths.die_at(moment)
+# Imported only for a fault, since a released failwell, which has no points, also loads this app.
+if point := app.conf.get("lab_die"):
+    import_module("lab.deaths").die_at(point)
 if mishap := app.conf.get("lab_mishap"):
-    getattr(deaths, mishap)()
+    getattr(import_module("lab.deaths"), mishap)()

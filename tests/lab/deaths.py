@@ -4,107 +4,93 @@ import gc
 import os
 import signal
 import sys
+import threading
 
 from billiard.pool import SIG_SOFT_TIMEOUT, ApplyResult
 from celery.backends.base import Backend
 from celery.backends.redis import RedisBackend
-from celery.canvas import Signature
 from celery.result import ResultSet
 from celery.signals import before_task_publish
 from celery.worker.control import control_command
 from celery.worker.state import active_requests
 
-from failwell.actions import finish, postponing, results, resume, running
-from failwell.actions.attempt import Attempt
+from failwell import points
+from failwell.actions import postponing
 from failwell.errors import JournalUnavailable
-from failwell.hooks.worker import Keeper
-from failwell.journal.redis import RedisStore
-
-#: What to watch, and whether it gets to run first.
-MOMENTS = {
-    "before closing": (Attempt, "_closing", False),
-    "before finishing": (finish, "finish", False),
-    "before sending": (finish, "send_handlers", False),
-    "after sending": (Signature, "apply_async", True),
-    "while polling": (ResultSet, "ready", False),
-    "before preparing": (resume._Job, "_prepare", False),
-    "after one message": (resume, "republish", True),
-}
 
 
-def die_at(moment):
-    owner, name, runs_first = MOMENTS[moment]
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_at(point):
+    points.arm(point, die)
+
+
+def once_at(point, fault):
+    def strike():
+        points.disarm(point)
+        fault()
+
+    points.arm(point, strike)
+
+
+def in_pool_process(fault):
+    """Not in the worker, which does the same in a dead process's place."""
+    worker = os.getpid()
+    return lambda: os.getpid() != worker and fault()
+
+
+def before_celerys(owner, name, fault):
+    """For a moment inside Celery, where failwell can name no point."""
     real = getattr(owner, name)
 
-    def deadly(*args, **kwargs):
-        if runs_first:
-            real(*args, **kwargs)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    setattr(owner, name, deadly)
-
-
-def lose_a_process_at(owner, name):
-    """A pool process, and not the worker, which does the same in its place."""
-    real, worker = getattr(owner, name), os.getpid()
-
-    def deadly(*args, **kwargs):
-        if os.getpid() != worker:
-            os.kill(os.getpid(), signal.SIGKILL)
+    def struck(*args, **kwargs):
+        fault()
         return real(*args, **kwargs)
 
-    setattr(owner, name, deadly)
+    setattr(owner, name, struck)
 
 
 def lose_a_process_before_closing():
-    lose_a_process_at(Attempt, "_closing")
+    points.arm("before closing", in_pool_process(die))
+
+
+def die_while_polling():
+    before_celerys(ResultSet, "ready", die)
 
 
 def lose_a_process_in_a_join():
-    lose_a_process_at(RedisBackend, "_unpack_chord_result")
+    before_celerys(RedisBackend, "_unpack_chord_result", in_pool_process(die))
 
 
 def pause_before_sending():
     """Stops this process once, when it has made sure that it may go on."""
-    real = Signature.apply_async
-
-    def pausing(*args, **kwargs):
-        Signature.apply_async = real
-        os.kill(os.getpid(), signal.SIGSTOP)
-        return real(*args, **kwargs)
-
-    Signature.apply_async = pausing
+    once_at("before ticketing", lambda: os.kill(os.getpid(), signal.SIGSTOP))
 
 
 def fail_a_polls_first_store():
     """As when the result backend goes away just as a poll finds that its chord has failed."""
-    real = results.store_all
 
-    def failing(*args, **kwargs):
-        if Attempt.current().name != "celery.chord_unlock":
-            return real(*args, **kwargs)
-        results.store_all = real
+    def failing():
         raise ConnectionError("the result backend is away")
 
-    results.store_all = failing
+    once_at("before failing a chord", failing)
 
 
 def lose_a_reapers_answer():
     """The first takeover reaches the journal, but its answer does not come back."""
-    real = RedisStore.seize
 
-    def unanswered(*args, **kwargs):
-        RedisStore.seize = real
-        real(*args, **kwargs)
+    def unanswered():
         print("An answer was lost.", file=sys.__stdout__, flush=True)
         raise JournalUnavailable("no answer")
 
-    RedisStore.seize = unanswered
+    once_at("after taking over", unanswered)
 
 
 def hang_after_settling():
     """Its worker still counts the task as running."""
-    running.run_hooks = lambda *args: signal.pause()
+    points.arm("before hooks", signal.pause)
 
 
 def run_out_of_time_storing_retry():
@@ -148,7 +134,7 @@ def never_collect():
 
 def never_beat():
     """As in the time between two beats."""
-    Keeper._beat_once = lambda self: None
+    points.arm("before beating", threading.Event().wait)
 
 
 def miss_the_first_start():

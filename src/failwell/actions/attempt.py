@@ -10,6 +10,7 @@ from typing import Any
 from kombu import serialization
 from kombu.exceptions import EncodeError
 
+from failwell import points
 from failwell.actions import arrival, finish, results, saving
 from failwell.actions.sending import current, now
 from failwell.actions.site import Site, logger
@@ -153,6 +154,7 @@ class Attempt(StepSender):
         journal = self.journal
         if journal is None:
             return True
+        points.reach("before claiming")
         claim = self._claim = self._claim or self.build_claim(waiting)
         self.verdict = journal.ask(lambda store: store.claim(claim))
         if self.verdict is None:
@@ -258,6 +260,7 @@ class Attempt(StepSender):
         return True
 
     def _closing(self, state: str, status: str, keep_message: bool) -> Close:
+        points.reach("before closing")
         ticket, row = self.ticket, self.row
         row.update(state=state, end=now())
         if loops := self.tally.as_row():

@@ -15,7 +15,7 @@ from celery.exceptions import ChordError
 from celery.result import GroupResult, result_from_tuple
 from kombu.exceptions import EncodeError
 
-from failwell import compat
+from failwell import compat, points
 from failwell.actions import errbacks, results
 from failwell.actions.attempt import Attempt
 from failwell.actions.site import Site
@@ -185,6 +185,7 @@ def fail(site: Site, backend: Any, body: Sig, error: BaseException) -> None:
     trace = None
     if bad and state == states.FAILURE:
         trace = results.meta_of(backend, worst.id).get("traceback")
+    points.reach("before failing a chord")
     with _aside(attempt):
         results.store_all(site, leaves, state, error, trace)
         if state == states.FAILURE and not cancelled and _first_to_tell(attempt, join):

@@ -9,7 +9,7 @@ from celery import states
 from celery.exceptions import ChordError
 from kombu.exceptions import EncodeError
 
-from failwell import compat, signals
+from failwell import compat, points, signals
 from failwell.actions import endings, errbacks, results
 from failwell.actions.sending import Sender, sending_as
 from failwell.actions.site import Site, logger
@@ -35,6 +35,7 @@ def finish(
     site: Site, store: Store, run_id: str, record: Record | None = None, body: Sig | None = None
 ) -> bool:
     """False if the run is not over after all. ``body`` is that of its last step's chord."""
+    points.reach("before finishing")
     record = record or store.load(run_id)
     if record is None or record.open or record.head.state != "running":
         return False
@@ -159,6 +160,7 @@ def send_handlers(site: Site, store: Store, record: Record, again: bool = False)
     run_id, outbox = record.head.id, record.each(records.OUTBOX)
     if not outbox:
         return
+    points.reach("before handlers")
     for ending, summary in outbox.items():
         for name, handler in _handlers(record, summary.get("state", "")).items():
             sender = Sender(site, parent=run_id, seed=(run_id, ending, name))
@@ -172,6 +174,7 @@ def send_handlers(site: Site, store: Store, record: Record, again: bool = False)
                 if endings.is_outage(error):
                     return
                 logger.exception("Could not send an on_end handler of run %s", run_id)
+            points.reach("after a handler")
     sent = Change(fields=dict.fromkeys(records.OUTBOX + ending for ending in outbox))
     store.update(run_id, sent)
 

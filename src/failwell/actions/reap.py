@@ -9,7 +9,7 @@ from billiard.einfo import ExceptionInfo
 from celery import signals, states
 from celery.exceptions import WorkerLostError
 
-from failwell import compat
+from failwell import compat, points
 from failwell.actions import alerts, endings, postponing, results, running, settle
 from failwell.actions.attempt import Attempt
 from failwell.actions.endings import Ending
@@ -186,6 +186,7 @@ def take(attempt: Attempt, holder: str, fence: bool = True) -> bool:
     taken = Stranded(run, token, site.new_holder())
     site.unanswered.add(taken)
     verdict = site.store.seize(run, token, turn, taken.holder, site.lease, holder, fence)
+    points.reach("after taking over")
     site.unanswered.discard(taken)
     if verdict.granted:
         attempt.verdict = verdict

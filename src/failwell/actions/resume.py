@@ -12,7 +12,7 @@ from typing import Any
 from celery.result import GroupResult
 from kombu.exceptions import OperationalError
 
-from failwell import compat
+from failwell import compat, points
 from failwell.actions import chords, endings, finish, reap, report, results, resume_plan
 from failwell.actions.resume_plan import Options, Plan
 from failwell.actions.sending import now, sending_as
@@ -134,11 +134,13 @@ class _Job:
         try:
             with sending_as(None), compat.as_current(self.site.app):
                 if not self.job.get("prepared"):
+                    points.reach("before preparing")
                     self._prepare()
                 for token, turn in self.job["turns"].items():
                     if self.record.tokens.get(token) == Token(turn):
                         self._renew()
                         self._send(producer, token)
+                        points.reach("after resending")
         except BaseException as error:
             self._let_go()
             if not endings.is_outage(error):

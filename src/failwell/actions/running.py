@@ -17,7 +17,7 @@ from celery.exceptions import (
 )
 from kombu.exceptions import EncodeError
 
-from failwell import compat
+from failwell import compat, points
 from failwell.actions import alerts, endings, postponing, results, settle
 from failwell.actions.attempt import Attempt
 from failwell.actions.endings import Ending
@@ -219,6 +219,7 @@ def stopped(attempt: Attempt, stop: Stop) -> Halt:
 
 def run_hooks(attempt: Attempt, ending: Ending, einfo: Any) -> None:
     """The task's own hooks, for the endings where Celery leaves them out."""
+    points.reach("before hooks")
     task, context = attempt.task, attempt.context
     if task is None:
         return

@@ -9,7 +9,7 @@ from celery import signals
 from kombu import serialization
 from kombu.entity import Queue
 
-from failwell import compat
+from failwell import compat, points
 from failwell.actions.publisher import publishing
 from failwell.actions.sending import Outgoing, Parent, sender_for
 from failwell.actions.site import Site, logger
@@ -50,6 +50,7 @@ def with_tickets(site: Site, send: Callable[..., Any]) -> Callable[..., Any]:
             if producer.connection.transport.driver_type == "amqp":
                 outgoing.perishable = partial(_as_sent, site, message, options)
         sender = sender_for(site)
+        points.reach("before ticketing")
         ticket = sender.ticket_for(outgoing)
         if options.get("argsrepr") is not None or options.get("kwargsrepr") is not None:
             ticket = ticket._replace(flags=ticket.flags + tickets.OWN_REPR)
@@ -57,6 +58,7 @@ def with_tickets(site: Site, send: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(sender, Parent) and _needs_no_declaring(producer.connection, options):
             options.setdefault("declare", [])
         answer = send(producer, name, message, **options)
+        points.reach("after publishing")
         sender.sent(ticket, outgoing)
         return answer
 

@@ -14,7 +14,7 @@ from celery.concurrency.prefork import TaskPool as PreforkPool
 from celery.exceptions import ImproperlyConfigured
 from celery.worker import state as worker_state
 
-from failwell import settings
+from failwell import points, settings
 from failwell.actions.site import Site, logger
 from failwell.actions.upkeep import Upkeep
 from failwell.errors import JournalUnavailable
@@ -144,6 +144,7 @@ class Keeper:
         while not self.stopping.wait(
             min(self.pulse.interval, 1) if self.journal.down else self.pulse.interval
         ):
+            points.reach("before beating")
             try:
                 with self.forks.beat:
                     self._beat_once()

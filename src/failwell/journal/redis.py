@@ -208,6 +208,9 @@ class RedisStore:
     def stranded(self, limit: int) -> list[Stranded]:
         return [Stranded(*entry) for entry in self._query("stranded", limit=limit)]
 
+    def held(self, boot: str) -> list[Stranded]:
+        return [Stranded(*entry) for entry in self._query("held", boot=boot)]
+
     def due(self, limit: int, hold: int) -> list[Head]:
         return [_head(*entry) for entry in self._query("due", limit=limit, hold=hold)]
 

@@ -112,7 +112,17 @@ class SqlQueries:
         return query.order_by(sa.func.random()).limit(limit)
 
     def stranded(self, limit: int) -> list[Stranded]:
-        rows = self._query(self._kept(self._stranded, limit))
+        return self._holders(self._kept(self._stranded, limit))
+
+    def _held(self, boot: str) -> Any:
+        where = self._of(entries, entries.c.deadline.is_not(None), boot=boot)
+        return sa.select(entries.c.run, entries.c.name, entries.c.value).where(where)
+
+    def held(self, boot: str) -> list[Stranded]:
+        return self._holders(self._kept(self._held, boot))
+
+    def _holders(self, query: Any) -> list[Stranded]:
+        rows = self._query(query)
         return [
             Stranded(run, name[len(TOKEN) :], str(value).split("|")[2])
             for run, name, value in rows

@@ -187,6 +187,9 @@ class Store(Protocol):
     def stranded(self, limit: int) -> list[Stranded]:
         """The tokens held by workers whose lease has run out."""
 
+    def held(self, boot: str) -> list[Stranded]:
+        """The tokens that one worker holds, whatever its lease."""
+
     def due(self, limit: int, hold: int) -> list[Head]:
         """The runs to sweep now. Nobody else is given them for ``hold``."""
 

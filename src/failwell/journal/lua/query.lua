@@ -54,21 +54,28 @@ function op.workers()
   return found
 end
 
-function op.stranded()
-  local found = {}
-  for _, boot in ipairs(call('ZRANGEBYSCORE', P .. 'leases', '-inf', NOW)) do
-    for _, entry in ipairs(call('SRANDMEMBER', P .. 'held:' .. boot, A.limit - #found)) do
-      local id, name = unpack(split(entry))
-      local token = name and token_of(call('HMGET', P .. 'run:' .. id, 't:' .. name)[1])
-      if token and token.boot == boot then
-        found[#found + 1] = {id, name, token.holder}
-      else
-        call('SREM', P .. 'held:' .. boot, entry)
-      end
+local function add_held(found, boot, entries)
+  for _, entry in ipairs(entries) do
+    local id, name = unpack(split(entry))
+    local token = name and token_of(call('HMGET', P .. 'run:' .. id, 't:' .. name)[1])
+    if token and token.boot == boot then
+      found[#found + 1] = {id, name, token.holder}
+    else
+      call('SREM', P .. 'held:' .. boot, entry)
     end
   end
   return found
 end
+
+function op.stranded()
+  local found = {}
+  for _, boot in ipairs(call('ZRANGEBYSCORE', P .. 'leases', '-inf', NOW)) do
+    add_held(found, boot, call('SRANDMEMBER', P .. 'held:' .. boot, A.limit - #found))
+  end
+  return found
+end
+
+function op.held() return add_held({}, A.boot, call('SMEMBERS', P .. 'held:' .. A.boot)) end
 
 function op.due()
   local found = {}
