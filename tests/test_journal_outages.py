@@ -1,6 +1,7 @@
 """The breaker and the spool: what tasks meet while the journal is away."""
 
 import logging
+import shutil
 import sqlite3
 import stat
 import threading
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import redis
 import sqlalchemy as sa
+from celery.exceptions import SoftTimeLimitExceeded
 
 from failwell.errors import JournalUnavailable
 from failwell.journal import guarded, spool
@@ -61,7 +63,7 @@ def warnings(caplog):
 
 
 def never(store):
-    raise AssertionError("A task waited for a journal that is known to be down")
+    pytest.fail("A task waited for a journal that is known to be down")
 
 
 @pytest.mark.parametrize("fault", ["freeze", "cut"])
@@ -155,6 +157,29 @@ def test_a_newer_journal_is_one_error_in_the_log(request, caplog):
         assert journal.ask(beat) is journal.ask(beat, probe=True) is None
         [message] = warnings(caplog)
         assert "Upgrade failwell" in message
+
+
+@pytest.mark.parametrize("bad", [{"lease": "soon"}, {"fields": {("a", "b"): "c"}}])
+def test_a_record_that_cannot_be_written_is_one_warning_and_no_outage(journal, caplog, bad):
+    for _ in range(3):
+        assert journal.ask(lambda store: store.close(close(**bad))) is None
+    [warning] = warnings(caplog)
+    assert "A call to the journal failed" in warning
+    assert not journal.down
+    assert journal.ask(beat)
+
+
+def test_a_time_limit_that_strikes_inside_a_call_reaches_the_task(journal, caplog):
+    class Struck(dict):
+        def items(self):
+            raise SoftTimeLimitExceeded
+
+    write = close(blobs=Struck(a=b"b"))
+    with pytest.raises(SoftTimeLimitExceeded):
+        journal.ask(lambda store: write.blobs.items())
+    with pytest.raises(SoftTimeLimitExceeded):
+        journal.keep([write])
+    assert (journal.down, warnings(caplog)) == (False, [])
 
 
 def test_waiting_for_another_workers_tables_is_no_outage(request):
@@ -282,7 +307,7 @@ def test_bad_files_do_not_block_the_rest(journal, tmp_path, caplog):
         (folder / f"0-{number}.json").write_text(text)
     journal.replay()
     assert (journal.store.find("run"), spooled(tmp_path)) == (["run"], [])
-    assert "Dropped a journal write" in caplog.text
+    assert "A journal write is lost" in caplog.text
 
 
 def test_the_spool_is_bounded_and_takes_writes_again_once_replayed(journal, tmp_path, monkeypatch):
@@ -303,3 +328,31 @@ def test_a_folder_that_others_can_read_is_neither_written_nor_replayed(journal, 
     journal.keep([claim("second")])
     journal.replay()
     assert (spooled(tmp_path), journal.store.find("run")) == ([file], [])
+
+
+def test_a_write_that_cannot_be_spooled_does_not_reach_the_task(journal, caplog):
+    journal.keep([close(fields={("a", "b"): "c"})])
+    [warning] = warnings(caplog)
+    assert "A journal write is lost" in warning
+
+
+@pytest.mark.parametrize("fault", ["full", "not private", "gone"])
+def test_lost_writes_are_one_warning_for_the_whole_pool(journal, tmp_path, caplog, fault):
+    journal.keep([claim()])
+    folder = spooled(tmp_path)[0].parent
+    if fault == "full":
+        (folder / "full").touch()
+    elif fault == "not private":
+        folder.chmod(0o777)
+    else:
+        shutil.rmtree(tmp_path)
+
+    def lose(number):
+        journal.keep([close(f"run{number}")])
+        return warnings(caplog)
+
+    [warning] = lose(0)
+    assert "A journal write is lost" in warning
+    assert str(folder) in warning
+    caplog.clear()
+    assert in_processes(lose, 2) == [[], []]

@@ -1,15 +1,18 @@
 """The journal as tasks meet it: an outage costs them a moment once, and then nothing."""
 
 import logging
-import mmap
-import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from typing import TypeVar
 
+from celery.exceptions import SoftTimeLimitExceeded, TaskPredicate, TimeLimitExceeded
+
 from failwell.errors import JournalTooNew, JournalUnavailable
 from failwell.journal.locate import DjangoSqliteLocation, Location, identity
+from failwell.journal.shared import RareWarning, SharedNumber
 from failwell.journal.spool import Spool
 from failwell.journal.store import Claim, Close, Store, Write
 from failwell.model.redact import one_line
@@ -23,16 +26,21 @@ PATIENT = 10.0
 #: How long tasks leave the journal alone after it failed to answer.
 PAUSE = 5.0
 
-_TIME = struct.Struct("d")
+#: How Celery steers a task. A time limit can strike inside any call.
+_CELERYS = (TaskPredicate, SoftTimeLimitExceeded, TimeLimitExceeded)
+
+_in_background = ContextVar("failwell_in_background", default=False)
 
 
 class Journal:
-    def __init__(self, location: Location, namespace: str) -> None:
-        self.location, self.namespace = location, namespace
+    def __init__(self, location: Location, namespace: str, shared: bool = False) -> None:
+        """``shared`` says that the broker or the result backend is on the same server."""
+        self.location, self.namespace, self.shared = location, namespace, shared
         self.spool = Spool(identity(location), namespace)
-        # When to try again, or 0 while all is well. Pool processes inherit the same memory, so
-        # that one of them finds an outage and warns for all.
-        self._retry_at = mmap.mmap(-1, _TIME.size)
+        #: When to try again, or 0 while all is well. One process finds an outage and warns for all.
+        self._retry_at = SharedNumber()
+        self._failed = RareWarning("A call to the journal failed, so a report may have gaps")
+        self._lost = RareWarning("A journal write is lost, so a report will have gaps")
 
     @cached_property
     def store(self) -> Store:
@@ -45,35 +53,49 @@ class Journal:
 
     @property
     def down(self) -> bool:
-        return bool(_TIME.unpack(self._retry_at)[0])
+        return bool(self._retry_at.value)
+
+    @contextmanager
+    def in_background(self) -> Iterator[None]:
+        """For work that no task waits for, and so goes on using a journal that is slow."""
+        reset = _in_background.set(True)
+        try:
+            yield
+        finally:
+            _in_background.reset(reset)
 
     def ask(self, call: Callable[[Store], T], probe: bool = False, reads: bool = False) -> T | None:
-        """``None`` if the journal is down. A ``probe`` tries even during the pause.
+        """``None`` if the journal is down or the call fails. A ``probe`` tries even in the pause.
 
         ``reads`` says that the call writes nothing, so it needs no write lock.
         """
-        if isinstance(self.location, DjangoSqliteLocation) and not reads:
-            if self.location.locked_by_caller():
-                return None
-        (retry_at,) = _TIME.unpack(self._retry_at)
-        if retry_at and not probe:
-            if time.monotonic() < retry_at:
-                return None
-            self._pause()
+        retry_at = self._retry_at.value
         try:
+            if isinstance(self.location, DjangoSqliteLocation) and not reads:
+                if self.location.locked_by_caller():
+                    return None
+            if retry_at and not probe:
+                if time.monotonic() < retry_at:
+                    return None
+                self._pause()
             answer = call(self.quick)
         except JournalUnavailable as error:
             # A try that began during an outage must not start another once that is over.
             if self.down or not retry_at:
                 self._went_down(error)
             return None
+        except _CELERYS:
+            raise
+        except Exception as error:
+            self._failed.give(error)
+            return None
         if retry_at and self.down:
-            self._retry_at[:] = _TIME.pack(0)
+            self._retry_at.value = 0
             logger.info("The journal at %s is back.", self.location.label)
         return answer
 
     def _pause(self) -> None:
-        self._retry_at[:] = _TIME.pack(time.monotonic() + PAUSE)
+        self._retry_at.value = time.monotonic() + PAUSE
 
     def _went_down(self, error: JournalUnavailable) -> None:
         known = self.down
@@ -93,18 +115,23 @@ class Journal:
         """Puts writes by until the journal is back."""
         try:
             self.spool.put(writes)
-        except OSError as error:
-            logger.debug("A journal write is lost, so a report will have gaps: %s", error)
+        except _CELERYS:
+            raise
+        except Exception as error:
+            self._lost.give(error)
 
-    def replay(self) -> None:
-        """Sends what was put by. A run that this ends is finished by the next sweep."""
+    def replay(self, stopping: Callable[[], bool] = bool) -> bool:
+        """Sends what was put by. False if some is left. The next sweep finishes what this ends."""
         for writes in self.spool.drain():
+            if stopping():
+                return False
             try:
                 send(self.store, writes)
             except JournalUnavailable:
                 raise
             except Exception as error:
-                logger.warning("Dropped a journal write: %s", one_line(error))
+                self._lost.give(error)
+        return True
 
     def disconnect(self) -> None:
         for name in ("store", "quick"):
