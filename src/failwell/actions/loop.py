@@ -143,8 +143,7 @@ class Loop(Generic[T]):
         try:
             for position, value in enumerate(self._items, 1):
                 key = self._key(value)
-                if done and key is not None and done[key] > 0:
-                    done[key] -= 1
+                if done and key is not None and self._take(done, key):
                     self.passed_over += 1
                     self._in_a_row = 0
                     continue
@@ -164,6 +163,20 @@ class Loop(Generic[T]):
             if self._wind_up in self._tally.open_loops:
                 self._tally.open_loops.remove(self._wind_up)
                 self._wind_up()
+
+    def _as_saved(self, key: Key) -> Key:
+        """The keys of a task with ``resumable=False`` may be its arguments."""
+        attempt = self._attempt
+        if attempt and attempt.name in attempt.site.unsaved_tasks:
+            return digest(attempt.id, repr(key), size=16)
+        return key
+
+    def _take(self, done: Counter[Key], key: Key) -> bool:
+        for saved in (key, self._as_saved(key)):
+            if done[saved] > 0:
+                done[saved] -= 1
+                return True
+        return False
 
     def _open_checkpoints(self) -> Counter[Key] | None:
         attempt, tally = self._attempt, self._tally
@@ -213,12 +226,11 @@ class Loop(Generic[T]):
         else:
             return False
         if self._checkpoints and not inner_failed and item._key is not None:
+            add = partial(self._checkpoints.add, self._name, self._as_saved(item._key))
             if not self._connections:
-                self._checkpoints.add(self._name, item._key)
+                add()
             elif not rolled_back(self._connections, self._rollbacks):
-                after_commit(
-                    self._connections, partial(self._checkpoints.add, self._name, item._key)
-                )
+                after_commit(self._connections, add)
         return True
 
     def _redactor(self) -> Redactor:

@@ -3,19 +3,19 @@
 import base64
 import inspect
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
-from celery.utils.saferepr import saferepr
-
 from failwell.actions.site import Site
+from failwell.errors import FailwellError
 from failwell.journal.store import TASK, Claim, key
-from failwell.model import canvas, marks, records
+from failwell.model import canvas, marks, outline, records, reprs
 from failwell.model import ticket as tickets
 from failwell.model.canvas import Node, Walk
-from failwell.model.message import Message, pack_value
+from failwell.model.exceptions import EXTRA
+from failwell.model.message import EMBEDDED, Message, pack_value
 from failwell.model.records import Row, dump
-from failwell.model.redact import SUMMARY_LENGTH, Parameters, Redactor, shorten
+from failwell.model.redact import MASK, SUMMARY_LENGTH, Parameters, Redactor, shorten
 from failwell.model.ticket import Ticket, digest
 
 Request = Mapping[str, Any]
@@ -42,32 +42,35 @@ def _named(site: Site, task: Any, args: Any, kwargs: Any) -> list[tuple[str, Any
     return _parameters(task).name(args, kwargs)
 
 
-def _own_reprs(request: Request, ticket: Ticket | None) -> list[str | None]:
-    """For the args and then the kwargs, the text that the sender chose to show, if any."""
-    flags = ticket.flags if ticket else ""
-    if tickets.OWN_REPR not in flags and tickets.FOREIGN not in flags:
-        return [None, None]
-    texts: list[str | None] = []
-    for name in ("args", "kwargs"):
-        given = str(request.get(name + "repr") or "")
-        may_be = given or tickets.OWN_REPR in flags
-        own = may_be and not _is_made_from(given, request.get(name) or ())
-        texts.append(given if own else None)
-    return texts
+def own_reprs(site: Site, request: Request, ticket: Ticket | None) -> dict[str, str]:
+    """Those of the headers ``argsrepr`` and ``kwargsrepr`` that somebody has masked."""
+    amqp, found = site.app.amqp, {}
+    for name, limit in (("args", amqp.argsrepr_maxsize), ("kwargs", amqp.kwargsrepr_maxsize)):
+        given, value = request.get(name + "repr"), request.get(name)
+        if given in ("()", "{}") and not value:
+            continue
+        # A client in another language sends none. Celery's always does, so there it was removed.
+        if given is None and (ticket is None or tickets.FOREIGN in ticket.flags):
+            continue
+        text = str(given or "")
+        if reprs.is_masked(text, value or (), limit, _repr_levels(site)):
+            found[name + "repr"] = text
+    return found
 
 
-def _is_made_from(text: str, value: Any) -> bool:
-    """JSON turns tuples into lists, and Celery cuts long text short."""
-    made, seen = ("".join(filter(str.isalnum, one[:400])) for one in (saferepr(value, 1024), text))
-    return made[:100] == seen[:100]
+@lru_cache(maxsize=16)
+def _repr_levels(site: Site) -> int:
+    """Reading one of Celery's settings takes longer than the whole check."""
+    return int(site.app.conf.get("task_repr_maxlevels", 3) or 20)
 
 
 def redactor_for(site: Site, task: Any, request: Request, ticket: Ticket | None = None) -> Redactor:
     redactor = Redactor(site.settings.redact)
     redactor.learn(dict(_named(site, task, request.get("args") or (), request.get("kwargs") or {})))
-    for name, given in zip(("args", "kwargs"), _own_reprs(request, ticket), strict=True):
-        if given is not None:
-            redactor.learn(request.get(name), shown=given or " ")
+    for header, given in own_reprs(site, request, ticket).items():
+        redactor.learn(request.get(header.removesuffix("repr")), shown=given or " ")
+    call = {"task": getattr(task, "name", ""), "kwargs": {}, **request}
+    redactor.withhold(outline.arguments_for(site.unsaved_tasks, call))
     return redactor
 
 
@@ -75,57 +78,102 @@ def arguments(site: Site, task: Any, request: Request, ticket: Ticket) -> str:
     if request["task"] == canvas.UNLOCK:
         return ""
     args, kwargs = request.get("args") or (), request.get("kwargs") or {}
-    own_args, own_kwargs = _own_reprs(request, ticket)
-    if not (args or kwargs or own_args or own_kwargs):
+    if site.unsaved_tasks and outline.is_for(request, site.unsaved_tasks):
+        return MASK if args or kwargs else ""
+    masked = own_reprs(site, request, ticket)
+    if not (args or kwargs or masked):
         return ""
-    named, redactor = _named(site, task, args, kwargs), Redactor(site.settings.redact)
-    if own_args is None and own_kwargs is None:
-        return redactor.summary(named)
-    redactor.learn({name: value for name, value in named if redactor.is_secret(name)})
-    first_keyword = len(named) - len(kwargs)
+    named = _named(site, task, args, kwargs)
+    if not masked:
+        return Redactor(site.settings.redact).summary(named)
+    redactor, first_keyword = redactor_for(site, task, request, ticket), len(named) - len(kwargs)
     texts = (
-        redactor.summary(named[:first_keyword]) if own_args is None else own_args,
-        redactor.summary(named[first_keyword:]) if own_kwargs is None else own_kwargs,
+        masked.get("argsrepr", redactor.summary(named[:first_keyword])),
+        masked.get("kwargsrepr", redactor.summary(named[first_keyword:])),
     )
     return shorten(redactor.scrub(", ".join(filter(None, texts))), SUMMARY_LENGTH)
 
 
-def _carries_unsaved(site: Site, request: Request) -> bool:
-    return bool(site.unsaved_tasks) and any(
-        signature.get("task") in site.unsaved_tasks and (signature["args"] or signature["kwargs"])
-        for signature in canvas.embedded(request)
+def missing_arguments(request: Request) -> FailwellError | None:
+    """The failure of a step that was sent from an outline, and so must not run."""
+    if outline.WITHHELD not in (request.get("kwargs") or ()):
+        return None
+    return FailwellError(
+        "The step was not run. It had to be sent from the journal, which does not hold its "
+        "arguments: they are those of a task with resumable=False, or over "
+        "failwell_max_message_bytes."
     )
 
 
 def why_not_to_keep(site: Site, request: Request, size: int) -> str | None:
-    if _carries_unsaved(site, request):
-        return "it carries the arguments of a later task that has resumable=False"
-    if request["task"] in site.unsaved_tasks:
-        return "the task has resumable=False"
+    if tasks := site.unsaved_tasks:
+        if outline.is_for(request, tasks):
+            return "the task has resumable=False"
+        if outline.arguments_for(tasks, dict(request)):
+            return "it carries the arguments of another task, which has resumable=False"
     if size > (limit := site.settings.max_message_bytes):
         return f"it is over failwell_max_message_bytes ({limit:,} bytes)"
+    if missing_arguments(request):
+        return "it came without its arguments"
     return None
+
+
+def _may_name(message: Message, tasks: set[str]) -> bool:
+    """Spares most messages a search for the signatures of these tasks."""
+    if not tasks:
+        return False
+    if message.headers.get("task") in tasks or not message.body.startswith(b"[["):
+        return True
+    return any(not name.isascii() or name.encode() in message.body for name in tasks)
 
 
 def message_to_keep(site: Site, message: Message, request: Request) -> tuple[bytes, Row]:
     """The message or its outline, and what the step's row must say about that."""
+    if _may_name(message, site.unsaved_tasks):
+        # From its bytes, since a task may have changed its arguments in place.
+        request = message.request({message.content_type})
+    elif len(message.body) <= site.settings.max_message_bytes and not missing_arguments(request):
+        return message.pack(), {}
     why = why_not_to_keep(site, request, len(message.body))
     if why is None:
         return message.pack(), {}
-    limit, later = site.settings.max_message_bytes, _carries_unsaved(site, request)
-    outline = message.outline(request, keep_later=not later)
-    complete = not later and len(outline.body) <= limit
-    if not later and not complete:
-        outline = message.outline(request, keep_later=False)
+    tasks, limit = site.unsaved_tasks, site.settings.max_message_bytes
+    private = partial(outline.holds_arguments_for, tasks)
+    embed = {name: request.get(name) for name in EMBEDDED}
+    rest = outline.without(embed, private, private)
+    call = request.get("args") or (), request.get("kwargs") or {}
+    if request["task"] == canvas.UNLOCK:
+        call = outline.without(call, private, private)  # It cannot end its chord without them.
+    elif private(request):
+        call = (), {}
+    if len(message.body) > limit:
+        call = (), {}
+    later = [embed[name] for name in ("callbacks", "chain", "chord")]
+    complete = request["task"] != canvas.UNLOCK and not outline.arguments_for(tasks, later)
+    saved = outline.outline(message, *call, rest)
+    if len(saved.body) > limit:
+        rest = outline.without(embed, lambda call: bool(outline.own_arguments(call)), private)
+        saved, complete = outline.outline(message, *call, rest), False
     note = f"Its message was not saved, so it cannot be run again: {why}."
-    return outline.pack(), {"unsaved": "own" if complete else "all", "notes": [note]}
+    return saved.pack(), {"unsaved": "own" if complete else "all", "notes": [note]}
+
+
+def ending_to_keep(redactor: Redactor, ending: dict[str, Any]) -> bytes:
+    """Code will get its error, so a part with unsaved arguments is left out and not masked."""
+    error, kept = ending["error"], dict(ending)
+    if redactor.finds_withheld(dump(error)):
+        kept["error"] = {name: error[name] for name in ("exc_type", "exc_module")}
+        kept["error"] |= {"exc_message": (), EXTRA: {}}
+    if redactor.finds_withheld(ending["traceback"] or ""):
+        kept["traceback"] = None
+    return dump(kept).encode()
 
 
 def add_plan(site: Site, claim: Claim, request: Request, message: Message) -> list[tuple[str, str]]:
     """Adds what follows the step to its claim. Returns the chords that this covers."""
     step_id, task = str(request["id"]), request["task"]
     ids, tasks = {step_id}, {task}
-    _add_handlers(claim, request, message)
+    _add_handlers(site, claim, request, message)
 
     def record(name: str, walk: Walk, first: list[Node]) -> list[canvas.Seat]:
         seated = [leaf for leaf in walk.leaves if leaf.seat]
@@ -138,7 +186,7 @@ def add_plan(site: Site, claim: Claim, request: Request, message: Message) -> li
         ids.update(walk.ids)
         for leaf in walk.leaves:
             tasks.add(leaf.task)
-            _add_handlers(claim, leaf.options, message)
+            _add_handlers(site, claim, leaf.options, message)
         return canvas.joins([leaf.seat for leaf in seated])
 
     seats = record(claim.token, canvas.following(step_id, request), [Node(step_id, task, ())])
@@ -159,8 +207,10 @@ def add_plan(site: Site, claim: Claim, request: Request, message: Message) -> li
     return covered
 
 
-def _add_handlers(claim: Claim, holder: Request, message: Message) -> None:
+def _add_handlers(site: Site, claim: Claim, holder: Request, message: Message) -> None:
     for name, signature, when in holder.get(marks.ON_END) or ():
-        packed = base64.b64encode(pack_value(signature, message.serializer)).decode()
+        private = partial(outline.holds_arguments_for, site.unsaved_tasks)
+        kept = outline.without(signature, private, private) if site.unsaved_tasks else signature
+        packed = base64.b64encode(pack_value(kept, message.serializer)).decode()
         claim.fields[records.HANDLER + name] = dump({"when": when, "signature": packed})
         claim.care = max(claim.care, records.FINISH)

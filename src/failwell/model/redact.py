@@ -1,29 +1,23 @@
 """Short, redacted text for arguments and errors; and text that is safe on one line."""
 
+import html
+import json
 import re
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
+from urllib.parse import quote, quote_plus, unquote
+
+from failwell.model import secrets
+from failwell.model.secrets import Span
 
 MASK = "***"
 SUMMARY_LENGTH = 300
 
-_ANYWHERE = (
-    "password|passwd|passphrase|passcode|secret|token|credential|authorization|cookie|apikey|"
-    "(?:api|access|private|signing|encryption|session|license|ssh|auth)[_ -]?key|"
-    "session[_-]?id|card[_-]?number|credit[_-]?card"
-)
-_AS_A_WORD = "pass|pwd|pw|auth|otp|pin|jwt|bearer|dsn|cvv|ssn|signature|creds"
-_SECRET_NAME = re.compile(f"{_ANYWHERE}|(?<![a-z])(?:{_AS_A_WORD})(?![a-z])")
-_URL_PASSWORD = re.compile(r"(://[^/\s:@]{0,256}:)([^\s/]{1,512})(?=@)")
-_ASSIGNED = re.compile(
-    rf"""((?:{_ANYWHERE})\w{{0,20}}(?:=|["']\s?:\s?)["']?)([^\s&,;'"(){{}}]+)"""
-    r"|(bearer )([\w.~+/=-]{8,})",
-    re.IGNORECASE,
-)
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SEQUENCES = (list, tuple, set, frozenset)
+#: The modules whose objects print as their value and nothing more.
+_PRINTABLE = ("datetime", "decimal", "uuid")
 _MAX_DEPTH = 8
 _HEAD = 40
 
@@ -37,17 +31,60 @@ def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
-@lru_cache(maxsize=4096)
-def _is_secret(name: str, extra: tuple[str, ...]) -> bool:
-    words = re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    return bool(_SECRET_NAME.search(words)) or any(word in words for word in extra)
+def _spellings(secret: str) -> set[str]:
+    """How a library may have escaped a value on its way into an error."""
+    if secret.isascii() and secret.isalnum():
+        return {secret}
+    data = secret.encode(errors="replace")
+    in_urls = {quote(data, safe) for safe in ("", "/", "!*'()", "!#$%&'()*+,/:;=?@[]")}
+    in_urls |= {quote_plus(data), quote(quote(data, ""), "")}
+    in_urls |= {re.sub("%..", lambda match: match[0].lower(), one) for one in in_urls}
+    in_json = {json.dumps(secret, ensure_ascii=only)[1:-1] for only in (True, False)}
+    in_json |= {one.replace("/", "\\/") for one in in_json}
+    escaped = in_json | {repr(secret)[1:-1], repr(secret + '"')[1:-2], repr(data)[2:-1]}
+    twice = {one.replace("\\", "\\\\") for one in escaped}
+    twice |= {json.dumps(one)[1:-1] for one in escaped}
+    return {secret, unquote(secret), html.escape(secret), *in_urls, *escaped, *twice}
 
 
-def _mask_patterns(text: str) -> str:
-    if ":" not in text and "=" not in text and "earer " not in text:
-        return text
-    text = _URL_PASSWORD.sub(rf"\g<1>{MASK}", text)
-    return _ASSIGNED.sub(lambda match: (match[1] or match[3]) + MASK, text)
+def _copies(values: Iterable[str], text: str) -> Iterator[Span]:
+    for value in values:
+        for spelling in _spellings(value):
+            if spelling[:_HEAD] not in text:
+                continue
+            pattern = re.escape(spelling[:_HEAD])
+            if len(spelling) < 6:
+                # A short value is masked only as a whole word, or it would riddle the text.
+                pattern = rf"(?<!\w){pattern}(?!\w)"
+            elif len(spelling) > _HEAD:  # Whoever printed it may have cut it short.
+                pattern += r"[^'\"\n]*"
+                whole = text.find(spelling)
+                while whole >= 0:
+                    yield whole, whole + len(spelling)
+                    whole = text.find(spelling, whole + len(spelling))
+            yield from (match.span() for match in re.finditer(pattern, text))
+
+
+def _masked(text: str, spans: Iterable[Span]) -> str:
+    parts, done = [], -1
+    for start, end in sorted(spans):
+        if start > done:
+            parts += [text[max(done, 0) : start], MASK]
+        done = max(done, end)
+    return "".join(parts) + text[max(done, 0) :]
+
+
+def _texts(value: Any) -> set[str]:
+    """Of a value that has no parts."""
+    if isinstance(value, bytes):
+        return {value.decode(errors="replace"), repr(value)[2:-1]}
+    if isinstance(value, str):
+        return {str.__str__(value)}
+    if isinstance(value, bool) or (isinstance(value, int) and value.bit_length() > 4000):
+        return set()
+    if isinstance(value, int | float) or type(value).__module__ in _PRINTABLE:
+        return {str(value), repr(value)}
+    return set()
 
 
 class Redactor:
@@ -56,9 +93,16 @@ class Redactor:
     def __init__(self, extra_names: tuple[str, ...] = ()) -> None:
         self._extra = extra_names
         self._secrets: set[str] = set()
+        self._withheld: set[str] = set()
 
-    def is_secret(self, name: object) -> bool:
-        return isinstance(name, str) and _is_secret(name[:200], self._extra)
+    def is_secret(self, name: object, value: object = "") -> bool:
+        """Whether its name makes a value a secret."""
+        if not isinstance(name, str) or not secrets.is_secret_name(name[:200], self._extra):
+            return False
+        if value is None or isinstance(value, bool):
+            return False
+        chosen = any(word in name.lower() for word in self._extra)
+        return chosen or not (isinstance(value, int | float) and secrets.is_measure(name[:200]))
 
     def learn(self, value: Any, secret: bool = False, shown: str = "", depth: int = 0) -> None:
         """Notes the secrets in a value. With ``shown``, whatever that text leaves out is one."""
@@ -68,35 +112,58 @@ class Redactor:
             if _is_signature(value):
                 self.learn(value["args"], True, shown, depth + 1)
             for key, item in value.items():
-                self.learn(item, secret or self.is_secret(key), shown, depth + 1)
+                self.learn(item, secret or self.is_secret(key, item), shown, depth + 1)
         elif isinstance(value, _SEQUENCES):
-            secret = secret or self._is_secret_pair(value)
-            for item in value:
-                self.learn(item, secret, shown, depth + 1)
-        elif isinstance(value, str | bytes | int) and not isinstance(value, bool):
-            text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-            if secret or (shown and text not in shown):
-                self._secrets.update((text, repr(text)[1:-1]))
-            elif "://" in text:
-                self._secrets.update(match[2] for match in _URL_PASSWORD.finditer(text))
+            hidden = self._hidden_items(value)
+            for index, item in enumerate(value):
+                start = hidden.get(index)
+                part = item[start:] if start else item
+                self.learn(part, secret or start is not None, shown, depth + 1)
+        elif texts := _texts(value):
+            if secret or (shown and not any(text in shown for text in texts)):
+                self._note(texts)
+            for text in texts:
+                head = text[:100_000]
+                self._note(head[start:end] for start, end in secrets.spans(head, self._extra))
         elif hasattr(value, "__dict__"):
             self.learn(vars(value), secret, shown, depth + 1)
 
-    def _is_secret_pair(self, value: Any) -> bool:
-        """Such as ``("Authorization", "...")`` in a list of headers."""
-        return isinstance(value, list | tuple) and len(value) == 2 and self.is_secret(value[0])
+    def _note(self, texts: Iterable[str]) -> None:
+        self._secrets.update(text for text in texts if len(text) >= 3)
+
+    def withhold(self, value: Any) -> None:
+        """Notes every value in this, however short or deep, as one that must not be kept."""
+        left, seen = [value], {}
+        while left:
+            one = left.pop()
+            if id(one) in seen:
+                continue
+            seen[id(one)] = one
+            if isinstance(one, Mapping):
+                left += [*one.keys(), *one.values()]
+            elif isinstance(one, _SEQUENCES):
+                left += one
+            elif texts := _texts(one):
+                self._withheld.update(filter(str.strip, texts))
+            elif hasattr(one, "__dict__") and not callable(one):
+                left += vars(one).values()
+
+    def finds_withheld(self, text: str) -> bool:
+        return any(_copies(self._withheld, text))
+
+    def _hidden_items(self, value: Any) -> dict[int, int]:
+        """As in ``("Authorization", "...")`` or a command line: each item, and from where in it."""
+        if not isinstance(value, list | tuple):
+            return {}
+        if len(value) == 2 and self.is_secret(*value) and not value[0].startswith("-"):
+            return {1: 0}
+        return secrets.in_command(value[:200], self._extra)
 
     def scrub(self, text: str) -> str:
-        found = [secret for secret in self._secrets if len(secret) >= 3 and secret[:_HEAD] in text]
-        for secret in sorted(found, key=len, reverse=True):
-            if len(secret) < 6:
-                # A short value is masked only as a whole word, or it would riddle the text.
-                text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", MASK, text)
-                continue
-            text = text.replace(secret, MASK)
-            if len(secret) > _HEAD:  # Whoever printed it may have cut it short.
-                text = re.sub(rf"{re.escape(secret[:_HEAD])}[^'\"\n]*", MASK, text)
-        return _mask_patterns(text)
+        found = secrets.spans(text, self._extra)
+        if self._secrets or self._withheld:
+            found += _copies(self._secrets | self._withheld, text)
+        return _masked(text, found) if found else text
 
     def plain(self, value: Any, depth: int = 0) -> Any:
         """A redacted copy made of JSON's types. Raises ``TypeError`` for anything else."""
@@ -105,7 +172,7 @@ class Redactor:
         if isinstance(value, str):
             return self.scrub(value)
         if depth < _MAX_DEPTH and isinstance(value, list | tuple):
-            if self._is_secret_pair(value):
+            if len(value) == 2 and self.is_secret(value[0]):
                 return [value[0], MASK]
             return [self.plain(item, depth + 1) for item in value]
         if depth < _MAX_DEPTH and isinstance(value, dict):
@@ -118,10 +185,10 @@ class Redactor:
     def summary(self, named: Sequence[tuple[str, Any]]) -> str:
         """A call's arguments as short text."""
         for name, value in named:
-            if self.is_secret(name):
+            if self.is_secret(name, value):
                 self.learn(value, secret=True)
         shown = [
-            f"{name}={MASK if self.is_secret(name) else self._show(value, 0)}"
+            f"{name}={MASK if self.is_secret(name, value) else self._show(value, 0)}"
             for name, value in islice(named, 12)
         ]
         return shorten(", ".join(shown), SUMMARY_LENGTH)
@@ -132,25 +199,34 @@ class Redactor:
         if isinstance(value, int):
             return repr(value) if value.bit_length() < 200 else "<int>"
         if isinstance(value, str):
-            return repr(shorten(self.scrub(value[:1000]), 60))
+            # Only the "@" after it shows that a URL has a password, which may be a long one.
+            return repr(shorten(self.scrub(value[: 2200 if "://" in value[:200] else 200]), 60))
         if isinstance(value, Mapping) and _is_signature(value):
             return f"<{shorten(str(value['task']), 60)}>"
         if depth < 3 and isinstance(value, Mapping):
             items = [
                 f"{self._show(key, 3)}: "
-                + (MASK if self.is_secret(key) else self._show(item, depth + 1))
+                + (MASK if self.is_secret(key, item) else self._show(item, depth + 1))
                 for key, item in islice(value.items(), 5)
             ]
             return "{" + _some(items, len(value)) + "}"
         if depth < 3 and isinstance(value, _SEQUENCES):
-            if self._is_secret_pair(value):
-                return f"[{self._show(next(iter(value)), 3)}, {MASK}]"
-            items = [self._show(item, depth + 1) for item in islice(value, 5)]
+            hidden = self._hidden_items(value[:6]) if isinstance(value, list | tuple) else {}
+            items = [
+                self._hide_from(item, hidden[index])
+                if index in hidden
+                else self._show(item, depth + 1)
+                for index, item in enumerate(islice(value, 5))
+            ]
             return "[" + _some(items, len(value)) + "]"
-        if type(value).__module__ in ("datetime", "decimal", "uuid"):
+        if type(value).__module__ in _PRINTABLE:
             return str(value)
         # An object's own repr could show anything.
         return f"<{type(value).__name__}>"
+
+    @staticmethod
+    def _hide_from(item: Any, start: int) -> str:
+        return repr(item[:start] + MASK) if start else MASK
 
 
 def _is_signature(value: Mapping[Any, Any]) -> bool:

@@ -1,0 +1,63 @@
+"""Whether ``argsrepr`` or ``kwargsrepr`` is Celery's own text, or hides something.
+
+Nothing in a message says who wrote them. Making Celery's text again would be slow, and would
+differ anyway after a trip through JSON. So this looks in the text for each of the values.
+"""
+
+from collections.abc import Iterator
+from datetime import date
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+#: How far before its limit Celery may have cut a text.
+_SLACK = 100
+
+
+def is_masked(text: str, value: Any, limit: int, levels: int) -> bool:
+    """``limit`` and ``levels`` are the length and the depth at which Celery leaves off."""
+    if not text.startswith(("(", "[", "{")):
+        return bool(text or value)
+    end, cut = 0, limit - _SLACK
+    for piece in _pieces(value, levels):
+        at = _find(text, piece, end)
+        if at >= 0:
+            end = at + len(piece)
+        elif len(text) > cut and end + len(piece) > cut and "..." in text[-_SLACK:]:
+            return end < cut - _SLACK and piece[:32].partition(" ")[0] not in text
+        elif _find(text, piece, 0) < 0:  # Some serializers sort keys.
+            return True
+    return False
+
+
+def _find(text: str, piece: str, start: int) -> int:
+    at = text.find(piece, start)
+    while at > 0 and piece[-1:].isdigit():
+        if not (text[at - 1].isdigit() or text[at + len(piece) :][:1].isdigit()):
+            break
+        at = text.find(piece, at + 1)  # That was part of another number.
+    return at
+
+
+def _pieces(value: Any, levels: int) -> Iterator[str]:
+    if isinstance(value, str):
+        yield "'" + value[:4096].replace("'", "\\'") + "'"
+    elif value is None or isinstance(value, int | float | UUID | Decimal):
+        yield str(value)
+    elif isinstance(value, dict):
+        for key, item in value.items() if levels else ():
+            # JSON puts quotes around a key that was a number.
+            yield key.replace("'", "\\'") if isinstance(key, str) else ""
+            yield from _pieces(item, levels - 1)
+    elif isinstance(value, list | tuple | set | frozenset):
+        for item in value if levels else ():
+            yield from _pieces(item, levels - 1)
+    elif isinstance(value, bytes):
+        try:
+            yield f"b'{value[:4096].decode()}'"
+        except UnicodeDecodeError:
+            yield f"b'{value[:4096].hex()}'"
+    elif isinstance(value, date):
+        yield f"({value.year}, {value.month}, {value.day}"
+    else:
+        yield type(value).__name__  # Its repr is the user's code, which may query a database.
