@@ -1,12 +1,16 @@
 """The breaker and the spool: what tasks meet while the journal is away."""
 
+import base64
+import inspect
 import logging
+import os
 import shutil
 import sqlite3
 import stat
+import tempfile
 import threading
+import time
 from contextlib import closing, contextmanager
-from types import SimpleNamespace
 
 import pytest
 import redis
@@ -16,7 +20,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 from failwell.errors import JournalUnavailable
 from failwell.journal import guarded, spool
 from failwell.journal.guarded import Journal
-from failwell.journal.store import RELEASED
+from failwell.journal.store import RELEASED, RETRIED
 from journal_kit import HOUR, Place, claim, close, end, in_processes, in_threads, location_of
 from support import Proxy, Redis, wait_for
 
@@ -26,7 +30,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning
 @pytest.fixture(autouse=True)
 def private_spool(tmp_path, monkeypatch):
     # Only for the spool: a shared server that starts during a test needs the real folder.
-    monkeypatch.setattr(spool, "tempfile", SimpleNamespace(gettempdir=lambda: tmp_path))
+    real = tempfile.gettempdir
+
+    def gettempdir():
+        caller = inspect.currentframe().f_back.f_globals["__name__"]
+        return str(tmp_path) if caller.startswith("failwell") else real()
+
+    monkeypatch.setattr(tempfile, "gettempdir", gettempdir)
 
 
 @contextmanager
@@ -251,7 +261,7 @@ def test_a_shutdown_that_releases_a_step_does_not_erase_its_ending():
     waiting = spool.Spool("a journal")
     waiting.put([claim(), close()])
     waiting.put([close(status=RELEASED)])
-    assert sorted(writes[-1].status for writes in waiting.drain()) == ["closed", RELEASED]
+    assert sorted(spool.read(file)[-1].status for file in waiting.files()) == ["closed", RELEASED]
 
 
 def test_any_process_replays_the_latest_writes_of_each_attempt(journal, tmp_path):
@@ -356,3 +366,86 @@ def test_lost_writes_are_one_warning_for_the_whole_pool(journal, tmp_path, caplo
     assert str(folder) in warning
     caplog.clear()
     assert in_processes(lose, 2) == [[], []]
+
+
+def test_a_full_spool_still_takes_the_close_of_a_step_whose_claim_it_has(journal, tmp_path):
+    journal.keep([claim()])
+    (spooled(tmp_path)[0].parent / "full").touch()
+    journal.keep([claim(), close()])
+    journal.replay()
+    assert journal.store.load("run").head.state == "succeeded"
+
+
+def backdate(path, days):
+    then = time.time() - days * 86400
+    os.utime(path, (then, then))
+
+
+def test_any_process_deletes_old_writes_even_of_a_journal_that_is_gone(journal, tmp_path, caplog):
+    gone = Journal(location_of(f"sqlite:///{tmp_path}/gone.db"), "renamed")
+    for owner in (gone, journal):
+        owner.keep([claim("old", blobs={"m:a": b"message"})])
+    for file in spooled(tmp_path):
+        backdate(file, 8)
+    old = spooled(tmp_path)
+    journal.keep([claim("recent")])
+    [recent] = set(spooled(tmp_path)) - set(old)
+    backdate(recent, 6)
+    not_ours = tmp_path / "failwell-notes" / "0-old.json"
+    not_ours.parent.mkdir(mode=0o700)
+    not_ours.touch()
+    backdate(not_ours, 8)
+
+    Journal(journal.location, "any other")
+    assert spooled(tmp_path) == sorted([recent, not_ours])
+    assert len(list(tmp_path.glob("failwell-*"))) == 2
+    assert ["over 7 days" in warning for warning in warnings(caplog)] == [True, True]
+
+
+def test_writes_grow_old_in_an_outage_that_never_ends(redis_server, tmp_path, monkeypatch):
+    monkeypatch.setattr(guarded, "EXPIRE_EVERY", 0, raising=False)
+    with Proxy(redis_server) as proxy, journal_at(proxy.through(redis_server.fresh())) as journal:
+        proxy.cut()
+        journal.keep([claim()])
+        backdate(spooled(tmp_path)[0], 8)
+        assert journal.ask(beat, probe=True) is None
+        assert spooled(tmp_path) == []
+
+
+BODY = b"a card's number"
+
+
+def with_body(**more):
+    return claim(blobs={"m:a": BODY}, **more)
+
+
+def bodies(tmp_path):
+    return sum(base64.b64encode(BODY) in file.read_bytes() for file in spooled(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "puts",
+    [
+        pytest.param([[with_body()], [with_body(), close()]], id="succeeded"),
+        pytest.param([[claim(), close()], [with_body()]], id="claimed late by the main process"),
+        pytest.param(
+            [
+                [with_body(), close(status=RETRIED, keep_message=True)],
+                [with_body(turn=1, holder="boot.2"), close(turn=1, holder="boot.2")],
+            ],
+            id="succeeded on a retry",
+        ),
+    ],
+)
+def test_the_spool_keeps_no_message_of_a_step_that_succeeded(journal, tmp_path, puts):
+    for writes in puts:
+        journal.keep(writes)
+    assert bodies(tmp_path) == 0
+    journal.replay()
+    assert journal.store.load("run").head.state == "succeeded"
+
+
+def test_the_spool_keeps_the_message_of_a_step_that_failed(journal):
+    journal.keep([with_body(), close(state="failed", keep_message=True, care=1)])
+    journal.replay()
+    assert journal.store.blobs("run", ["m:a"]) == {"m:a": BODY}
