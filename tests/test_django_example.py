@@ -24,6 +24,7 @@ ROOT = Path(__file__).resolve().parents[1]
 USERS = """
 from django.contrib.auth.models import User
 User.objects.create_superuser("boss", "boss@example.com", "a password")
+User.objects.create_user("clerk", password="a password", is_staff=True, pk=500)
 """
 
 
@@ -118,6 +119,19 @@ def test_its_own_tests_pass_with_no_server(tmp_path):
 def test_the_dashboard_is_behind_the_staff_login(project, staff):
     assert Visitor(project.port).open("/failwell/")[0].startswith("/admin/login/")
     assert staff.open("/failwell/")[0] == "/failwell/"
+
+
+def test_the_permission_to_look_is_granted_in_the_admin(project, staff):
+    clerk, user = Visitor(project.port), "/admin/auth/user/500/change/"
+    clerk.submit("/admin/login/", username="clerk", password="a password", next="/admin/")
+    with pytest.raises(HTTPError, match="403") as refused:
+        clerk.open("/failwell/runs")
+    with refused.value as page:
+        assert b"failwell.view_run" in page.read()
+    [choice] = re.findall(r'value="(\d+)">[^<]*Can view the failwell', staff.open(user)[1])
+    joined = {"date_joined_0": "2026-01-01", "date_joined_1": "00:00"}
+    staff.submit(user, username="clerk", is_active=1, is_staff=1, user_permissions=choice, **joined)
+    assert clerk.open("/failwell/runs")[0] == "/failwell/runs"
 
 
 def test_a_night_ends_three_ways_and_resumes_from_the_dashboard(project, staff):

@@ -24,7 +24,7 @@ django.setup()
 app.set_default()
 
 from django.contrib import admin
-from django.contrib.auth.models import User
+from django.contrib.auth.models import Permission, User
 from django.core.management import call_command
 from django.test import AsyncClient, Client
 from django.urls import include, path
@@ -32,6 +32,7 @@ from django.urls import include, path
 urlpatterns = [path("admin/", admin.site.urls), path("failwell/", include("failwell.web.django"))]
 
 call_command("migrate", verbosity=0)
+made = Permission.objects.filter(content_type__app_label="failwell").count()
 run = f"/failwell/runs/{sys.argv[1]}"
 client = Client(enforce_csrf_checks=True)
 assert client.get("/failwell/").url == "/admin/login/?next=%2Ffailwell%2F"
@@ -40,7 +41,33 @@ client.force_login(User.objects.create(username="customer"))
 assert client.get("/failwell/").status_code == client.get("/failwell/metrics").status_code == 403
 assert client.post(f"{run}/dismiss").status_code == 403
 
-client.force_login(User.objects.create(username="ann", is_staff=True))
+ann = User.objects.create(username="ann", is_staff=True)
+client.force_login(ann)
+assert client.post(f"{run}/resume").status_code == 403
+assert made == 2
+for address in ("/failwell/", "/failwell/metrics", run):
+    refused = client.get(address)
+    assert (refused.status_code, "failwell.view_run" in refused.text) == (403, True)
+
+# Without a migrate, a visit makes them.
+Permission.objects.all().delete()
+client.get(run)
+ann.user_permissions.set(Permission.objects.filter(codename="change_run"))
+assert "failwell.view_run" in client.post(f"{run}/dismiss").text
+
+ann.user_permissions.set([Permission.objects.get(codename="view_run")])
+cause = f"/failwell/causes/{sys.argv[2]}"
+pages = ("/failwell/", run, cause)
+for page in map(client.get, pages):
+    assert (page.status_code, 'method="post"' in page.text) == (200, False)
+for address in (f"{run}/resume", f"{run}/cancel", f"{cause}/dismiss", f"{cause}/jobs/1/stop"):
+    refused = client.post(address)
+    assert (refused.status_code, "failwell.change_run" in refused.text) == (403, True)
+
+boss = Client()
+boss.force_login(User.objects.create_superuser("boss"))
+ann.user_permissions.add(Permission.objects.get(codename="change_run"))
+assert all('method="post"' in one.get(page).text for one in (client, boss) for page in pages)
 assert f'href="{run}"' in client.get("/failwell/").text
 assert run not in client.get("/failwell/runs?state=stopped").text
 assert "--accent" in client.get("/failwell/static/base.css").text

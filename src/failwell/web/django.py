@@ -1,29 +1,75 @@
-"""The dashboard in Django, for staff: ``path("failwell/", include("failwell.web.django"))``."""
+"""The dashboard in Django: ``path("failwell/", include("failwell.web.django"))``."""
 
 from functools import cache
 from io import BytesIO
 from typing import Any
 
 from celery import Celery, current_app
+from django.apps import apps
 from django.contrib.auth import REDIRECT_FIELD_NAME
 from django.core.exceptions import ImproperlyConfigured, PermissionDenied
+from django.db import router
+from django.db.models.signals import post_migrate
 from django.http import HttpResponse, HttpResponseRedirect
 from django.urls import NoReverseMatch, path, reverse
 from django.utils.http import urlencode
 from django.views.decorators.csrf import csrf_exempt
-from flask import Flask
+from flask import Flask, Request
+from werkzeug.exceptions import Forbidden
 from werkzeug.test import run_wsgi_app
 
 from failwell import compat
+from failwell.web import guard
+from failwell.web.rendering import READ_ONLY
 from failwell.web.server import wsgi_app
 
 app_name = "failwell"
 
+_LOOK, _ACT = "view_run", "change_run"
+_PERMISSIONS = {
+    _LOOK: "Can view the failwell dashboard",
+    _ACT: "Can resume, cancel and dismiss failwell runs",
+}
+#: In the WSGI environment: the permissions that the user does not have.
+_LACKS = "failwell.lacks"
+
+
+def _create_permissions(registry: Any = apps, using: str | None = None) -> None:
+    """They belong to no model, so that a project needs no app and no migration for them."""
+    try:
+        permission = registry.get_model("auth", "Permission")
+        content_type = registry.get_model("contenttypes", "ContentType")
+    except LookupError:
+        return
+    using = using or router.db_for_write(permission)
+    if not router.allow_migrate_model(using, permission):
+        return
+    kind, _ = content_type.objects.using(using).get_or_create(app_label=app_name, model="run")
+    for codename, name in _PERMISSIONS.items():
+        permission.objects.using(using).get_or_create(
+            content_type=kind, codename=codename, defaults={"name": name}
+        )
+
+
+def _after_migrate(sender: Any, using: str, **extra: Any) -> None:
+    if sender.label == "auth":
+        _create_permissions(extra.get("apps", apps), using)
+
+
+post_migrate.connect(_after_migrate)
+
+
+def _authorize(request: Request) -> bool:
+    needed = [_LOOK] if request.method in guard.SAFE_METHODS else [_LOOK, _ACT]
+    if missing := [name for name in needed if name in request.environ[_LACKS]]:
+        names = " and ".join(f"{app_name}.{name} (“{_PERMISSIONS[name]}”)" for name in missing)
+        raise Forbidden(f"You need the permission {names}. A superuser can grant it in the admin.")
+    return True
+
 
 @cache
 def _dashboard(app: Celery) -> Flask:
-    # Only the view below calls it, and that has checked the user.
-    return wsgi_app(app, authorize=lambda request: True)
+    return wsgi_app(app, authorize=_authorize)
 
 
 def _turn_away(request: Any) -> Any:
@@ -69,8 +115,12 @@ def dashboard(request: Any, rest: str = "") -> Any:
         )
     if not (request.user.is_active and request.user.is_staff):
         return _turn_away(request)
+    lacks = [name for name in _PERMISSIONS if not request.user.has_perm(f"{app_name}.{name}")]
+    if not rest or _LOOK in lacks:
+        _create_permissions()  # For a project that has not run migrate since.
+    environ = _environ(request, rest) | {_LACKS: lacks, READ_ONLY: _ACT in lacks}
     web = _dashboard(compat.unproxied(current_app))
-    body, status, headers = run_wsgi_app(web, _environ(request, rest), buffered=True)
+    body, status, headers = run_wsgi_app(web, environ, buffered=True)
     return HttpResponse(b"".join(body), status=int(status[:3]), headers=dict(headers))
 
 

@@ -9,6 +9,8 @@ from flask import Response, after_this_request, request
 from werkzeug.datastructures import WWWAuthenticate
 from werkzeug.exceptions import BadRequest, Forbidden, Unauthorized
 
+SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "
@@ -80,7 +82,7 @@ class Gate:
 
 def refuse_cross_site() -> None:
     """A browser says where a form came from. A client that says nothing is not a browser."""
-    if request.method in ("GET", "HEAD", "OPTIONS"):
+    if request.method in SAFE_METHODS:
         return
     headers = request.headers
     if fetched_from := headers.get("Sec-Fetch-Site"):

@@ -14,6 +14,9 @@ from failwell.errors import FailwellError, JournalTooNew, JournalUnavailable
 from failwell.model.redact import one_line, shorten
 from failwell.web.jobs import Jobs
 
+#: In the WSGI environment: this visitor may not act, so the pages offer no buttons.
+READ_ONLY = "failwell.read_only"
+
 #: The library's messages name Python's arguments.
 _AS_CONTROLS = {
     "Pass rerun_lost=True": "Tick “Run lost steps again”",
@@ -36,6 +39,10 @@ def context() -> Context:
 def page(template: str, **values: Any) -> str:
     site, jobs = context()
     return render_template(template, namespace=site.namespace, jobs=jobs.running(), **values)
+
+
+def may_act() -> bool:
+    return not request.environ.get(READ_ONLY)
 
 
 def reworded(message: object) -> str:
@@ -63,7 +70,7 @@ def set_up(web: Flask) -> None:
     web.jinja_env.filters.update({helper.__name__: helper for helper in helpers})
     web.jinja_env.filters.update(shorten=shorten, reworded=reworded)
     web.jinja_env.filters.update(counted=phrases.count, number="{:,}".format)
-    web.jinja_env.globals.update(took=phrases.took, PAST=bulk.PAST)
+    web.jinja_env.globals.update(took=phrases.took, PAST=bulk.PAST, may_act=may_act)
     web.register_error_handler(HTTPException, _http_error)
     web.register_error_handler(Exception, _error)
 
