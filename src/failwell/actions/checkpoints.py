@@ -66,8 +66,7 @@ class Checkpoints:
     def flush(self) -> None:
         with self._lock:
             self._flushed = time.monotonic()
-            away = self._journal.down or self._journal.slow
-            if not self._pending or (away and not self._closed.is_set()):
+            if not self._pending or (self._journal.down and not self._closed.is_set()):
                 return
             taken = [self._pending.popleft() for _ in range(len(self._pending))]
             saved = None

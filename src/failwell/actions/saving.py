@@ -129,6 +129,9 @@ def _may_name(message: Message, tasks: set[str]) -> bool:
 
 def message_to_keep(site: Site, message: Message, request: Request) -> tuple[bytes, Row]:
     """The message or its outline, and what the step's row must say about that."""
+    if outline.UNSAVED.encode() in message.body:
+        # Not in place: other threads are reading it.
+        site.unsaved_tasks = site.unsaved_tasks | outline.marked_tasks(dict(request))
     if _may_name(message, site.unsaved_tasks):
         # From its bytes, since a task may have changed its arguments in place.
         request = message.request({message.content_type})

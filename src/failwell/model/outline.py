@@ -14,6 +14,10 @@ from failwell.model.message import EMBEDDED, Message
 #: it; and to one that does not know the mark, it is an argument that the task does not take.
 WITHHELD = "failwell_arguments_were_not_saved"
 
+#: In a signature's options: its task has ``resumable=False``. A worker that runs an earlier step
+#: may not have imported that task.
+UNSAVED = "failwell_unsaved"
+
 #: They call another task, ``kwargs["task"]``, with each of ``kwargs["it"]``.
 MAPS = ("celery.map", "celery.starmap", "celery.chunks")
 #: What a sender makes from a call's arguments.
@@ -35,6 +39,10 @@ def _calls(value: Any) -> Iterator[Sig]:
             left += one.values() if isinstance(one, dict) else one
             if isinstance(one, dict) and _is_call(one):
                 yield one
+
+
+def marked_tasks(value: Any) -> set[str]:
+    return {call["task"] for call in _calls(value) if UNSAVED in (call.get("options") or ())}
 
 
 def own_arguments(call: Sig) -> list[Any]:

@@ -12,6 +12,8 @@ from uuid import UUID
 
 #: How far before its limit Celery may have cut a text.
 _SLACK = 100
+_SEQUENCES = (list, tuple, set, frozenset)
+_PLAIN = (int, float, type(None), UUID, Decimal)
 
 
 def is_masked(text: str, value: Any, limit: int, levels: int) -> bool:
@@ -33,7 +35,8 @@ def is_masked(text: str, value: Any, limit: int, levels: int) -> bool:
 def _find(text: str, piece: str, start: int) -> int:
     at = text.find(piece, start)
     while at > 0 and piece[-1:].isdigit():
-        if not (text[at - 1].isdigit() or text[at + len(piece) :][:1].isdigit()):
+        after = at + len(piece)
+        if not (text[at - 1].isdigit() or text[after : after + 1].isdigit()):
             break
         at = text.find(piece, at + 1)  # That was part of another number.
     return at
@@ -42,14 +45,16 @@ def _find(text: str, piece: str, start: int) -> int:
 def _pieces(value: Any, levels: int) -> Iterator[str]:
     if isinstance(value, str):
         yield "'" + value[:4096].replace("'", "\\'") + "'"
-    elif value is None or isinstance(value, int | float | UUID | Decimal):
+    elif isinstance(value, _PLAIN):
         yield str(value)
     elif isinstance(value, dict):
         for key, item in value.items() if levels else ():
             # JSON puts quotes around a key that was a number.
             yield key.replace("'", "\\'") if isinstance(key, str) else ""
             yield from _pieces(item, levels - 1)
-    elif isinstance(value, list | tuple | set | frozenset):
+    elif isinstance(value, list) and levels and set(map(type, value[:400])) == {int}:
+        yield repr(value[:400])[1:-1]  # Long lists of ids are common, and this is much quicker.
+    elif isinstance(value, _SEQUENCES):
         for item in value if levels else ():
             yield from _pieces(item, levels - 1)
     elif isinstance(value, bytes):
