@@ -17,6 +17,8 @@ from support import (
     forget_celery_environment,
 )
 
+pytest_plugins = ["log_guard"]
+
 _MISSING = "Missing server: "
 
 

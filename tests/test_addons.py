@@ -100,6 +100,7 @@ def act(rig):
     return rig.tasks["act"]
 
 
+@pytest.mark.expects_log("stopped: nothing to do", "stopped: AccessRevokedError")
 @pytest.mark.parametrize("how", ["stop", "declared"])
 @either_way
 def test_a_stop_is_no_error_to_any_monitor(rig, act, how):
@@ -111,6 +112,7 @@ def test_a_stop_is_no_error_to_any_monitor(rig, act, how):
     assert rig.in_flower(result) == "REVOKED"
 
 
+@pytest.mark.expects_log("stopped: nothing to do")
 @either_way
 def test_sentry_gets_nothing_for_a_stop_in_a_chord(rig, act):
     header = [act.s("stop"), act.s("succeed")]
@@ -139,6 +141,9 @@ def test_sentry_gets_one_event_for_a_failure_in_a_chord(rig, act):
     assert [event["types"] for event in events] == [["ValueError"]]
 
 
+@pytest.mark.expects_log(
+    r"item \d+ failed: (KeyError|OSError)", "stopped: left out", r"items: \d+ succeeded"
+)
 @either_way
 def test_sentry_gets_one_event_for_each_cause_of_failed_items(rig):
     events = rig.in_sentry(rig.tasks["loop"].delay)
@@ -155,6 +160,7 @@ def test_a_lost_process_is_one_sentry_event_and_ends_in_flower(rig, act):
     assert rig.in_flower(result) == "FAILURE"
 
 
+@pytest.mark.expects_log(r"is lost: \S+ died")
 @either_way
 def test_a_lost_worker_is_one_sentry_event_and_ends_in_flower(rig, act):
     doomed = rig.worker(concurrency=1, args=["-Q", "doomed"])
@@ -174,6 +180,7 @@ def test_a_lost_worker_is_one_sentry_event_and_ends_in_flower(rig, act):
     assert event["types"] == ["WorkerLostError"]
 
 
+@pytest.mark.expects_log("stopped: nothing to do")
 @pytest.mark.parametrize(
     ("how", "error"), [("stop", failwell.Stopped), ("fail", ValueError), ("die", WorkerLostError)]
 )
@@ -208,10 +215,12 @@ def check_pydantic(reorder):
     assert failwell.report(invalid).cause.error.type == "ValidationError"
 
 
+@pytest.mark.expects_log("stopped: no tea was ordered")
 def test_pydantic_tasks_convert_stop_and_fail(rig):
     check_pydantic(rig.tasks["reorder"])
 
 
+@pytest.mark.expects_log("stopped: no tea was ordered")
 def test_pydantic_and_batches_work_in_the_test_mode(tmp_path):
     diary = Diary(tmp_path)
     app = build("memory://", diary)
@@ -222,6 +231,7 @@ def test_pydantic_and_batches_work_in_the_test_mode(tmp_path):
     assert [batch["numbers"] for batch in diary.read("all", "batch")] == [[1, 2, 3], [4]]
 
 
+@pytest.mark.expects_log("stopped: nothing is due")
 def test_beat_starts_a_run_of_its_own_each_time(rig):
     command = [sys.executable, "-m", "celery", "-A", "addons.app", "beat"]
     env = clean_environment("CELERY_") | rig.env | {"PYTHONPATH": str(Path(__file__).parent)}

@@ -9,6 +9,7 @@ from test_matrix import Outcomes
 pytestmark = pytest.mark.worker
 
 
+@pytest.mark.expects_log("stopped: access revoked")
 @pytest.mark.parametrize("name", ["pickle", "msgpack"])
 def test_every_shape_ends_and_resumes(servers, name):
     settings = {"task_serializer": name, "result_serializer": name, "accept_content": [name]}

@@ -24,6 +24,7 @@ def run_to_end(case, workflow):
     return value, run
 
 
+@pytest.mark.expects_log("stopped: access revoked", r"is lost: \S+ died")
 @pytest.mark.parametrize(
     ("fault", "task", "options", "step_state", "run_state"),
     [

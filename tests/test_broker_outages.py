@@ -6,7 +6,10 @@ from celery import chord
 from lab import Lab
 from support import Proxy, wait_for
 
-pytestmark = pytest.mark.worker
+pytestmark = [
+    pytest.mark.worker,
+    pytest.mark.expects_log("the result backend or the broker is away"),
+]
 
 
 @pytest.fixture

@@ -49,6 +49,7 @@ def test_a_cause_is_one_place_and_survives_a_deploy_that_moves_it(servers):
         assert invoice == later_invoice != refund == later_refund
 
 
+@pytest.mark.expects_log(r"item \S+ failed: ItemError", r"items: \d+ succeeded")
 def test_failed_items_are_one_cause_until_they_are_redone(desk):
     case = desk.case()
     loops = [
@@ -64,6 +65,7 @@ def test_failed_items_are_one_cause_until_they_are_redone(desk):
     assert case.names("item") == [1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4]
 
 
+@pytest.mark.expects_log(r"is lost: \S+ died")
 def test_lost_steps_are_one_cause(desk):
     case = desk.case()
     sent = [case.step(name, "kill_child").delay() for name in "ab"]
@@ -71,6 +73,7 @@ def test_lost_steps_are_one_cause(desk):
     assert (desk.causes()[found]["kind"], desk.causes()[found]["runs"]) == ("lost", 2)
 
 
+@pytest.mark.expects_log("stopped: access revoked")
 def test_stops_are_listed_apart_and_raise_no_alert(desk):
     case = desk.case()
     [stop] = {desk.cause_of(desk.end(case.step(name, "stop")).id) for name in "abc"}

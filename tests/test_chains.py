@@ -50,6 +50,7 @@ def test_an_errback_on_the_chain_gets_the_failing_request(lab):
     assert f"[{result.parent.id}] failed and no errback" not in lab.main.log()
 
 
+@pytest.mark.expects_log("failed and no errback ran")
 def test_an_errback_on_the_last_step_alone_earns_a_hint(lab):
     case = lab.case()
     lab.ended((case.step("X", "exception") | case.step("b").on_error(case.errback())).delay())
@@ -118,6 +119,7 @@ def test_a_doomed_chord_answers_at_once_and_calls_its_errback_after_the_last_mem
     assert len(case.events("errback")) == 1
 
 
+@pytest.mark.expects_log("stopped: access revoked")
 @pytest.mark.parametrize("first", ["stop", "exception"])
 def test_a_failure_outranks_a_stop(lab, first):
     case = lab.case()
@@ -201,6 +203,7 @@ def test_a_retry_from_on_failure_runs(lab):
     assert case.wait("done")[0]["name"] == "X"
 
 
+@pytest.mark.expects_log("stopped: access revoked")
 @pytest.mark.skipif(celery.VERSION < (5, 7), reason="Celery 5.6 cannot store a result under one")
 @pytest.mark.parametrize(
     ("fault", "state", "calls"), [("exception", "failed", 1), ("stop", "stopped", 0)]

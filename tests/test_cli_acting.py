@@ -107,6 +107,7 @@ def test_a_cause_larger_than_a_page_is_taken_whole(desk, monkeypatch):
     assert outage.cause not in desk.causes()
 
 
+@pytest.mark.expects_log(r"is lost: \S+ died")
 def test_a_lost_step_needs_a_decision(desk):
     case = desk.case()
     rerun = case.step("a", "kill_child").delay()

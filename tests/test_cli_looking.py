@@ -34,6 +34,7 @@ def test_causes_are_one_line_each_with_the_largest_first(desk):
     assert len([cause for cause in desk.json("causes", "-n", 1) if not cause["expected"]]) == 1
 
 
+@pytest.mark.expects_log("stopped: access revoked")
 def test_runs_are_filtered_as_people_type_it(desk):
     outage, case = desk.outage(2), desk.case()
     stopped, good = desk.end(case.step("a", "stop", "late")), desk.end(case.step("b", task="late"))

@@ -19,7 +19,14 @@ from kombu import Connection
 from support import Redis, wait_for
 from support.processes import Process, clean_environment
 
-pytestmark = pytest.mark.worker
+pytestmark = [
+    pytest.mark.worker,
+    pytest.mark.expects_log(
+        "failed: Unavailable: South Bank",
+        "stopped: AccessRevoked: the owner withdrew",
+        r"items: \d+ succeeded",
+    ),
+]
 
 ALL_RIGHT = "Every outcome was checked, and was right."
 

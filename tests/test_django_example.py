@@ -111,6 +111,11 @@ def staff(project):
     return visitor
 
 
+@pytest.mark.expects_log(
+    "failed: ValueError: cy has no email",
+    r"is lost: \S+ died",
+    "stopped: AccessRevoked: the owner of bob",
+)
 def test_its_own_tests_pass_with_no_server(tmp_path):
     project = Project(tmp_path / "site", f"redis://{HOST}:{free_port()}")
     assert re.search(r"Ran [1-9]\d* tests", project.run("manage.py", "test"))
@@ -134,6 +139,7 @@ def test_the_permission_to_look_is_granted_in_the_admin(project, staff):
     assert clerk.open("/failwell/runs")[0] == "/failwell/runs"
 
 
+@pytest.mark.expects_log("stopped: AccessRevoked: the owner of bob")
 def test_a_night_ends_three_ways_and_resumes_from_the_dashboard(project, staff):
     runs = project.result(project.call("sync_all"))
     expected = {"ada": "succeeded", "bob": "stopped", "cy": "failed"}
@@ -151,6 +157,7 @@ def test_a_night_ends_three_ways_and_resumes_from_the_dashboard(project, staff):
     assert json.loads(summary) == {"total": 4050, "categories": {"food": 1650, "books": 2400}}
 
 
+@pytest.mark.expects_log("failed: ValueError: cy has no email", r"items: \d+ succeeded")
 def test_one_bad_user_costs_one_digest(project):
     assert project.result(project.call("send_digests")) == 2
     assert [to for subject, to in project.mail() if subject == "Your accounts"] == ["ada", "bob"]

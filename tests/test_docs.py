@@ -67,6 +67,12 @@ def play(page, folder, url):
             assert any(map(shown.search, log)), f"Not logged: {line}\n{worker.log()}"
 
 
+@pytest.mark.expects_log(
+    r"^Task tasks\.\S+ (item \S+ )?stopped: ",
+    r"item \S+ failed: FileNotFoundError",
+    r"items: \d+ succeeded",
+    r"tasks\.div\S+ failed and no errback ran",
+)
 @pytest.mark.worker
 @pytest.mark.parametrize("page", WITH_EXAMPLES)
 def test_the_examples_give_what_they_show(page, tmp_path, redis_server):

@@ -47,6 +47,7 @@ def test_a_task_that_swallows_a_terminate_is_revoked_all_the_same(lab):
     assert (case.result("X").state, case.names("start")) == ("REVOKED", ["X"])
 
 
+@pytest.mark.expects_log(r"is lost: \S+ died")
 @pytest.mark.parametrize(
     ("fault", "options", "error"),
     [
@@ -98,6 +99,7 @@ def test_an_unserialisable_result_stops_an_immutable_successor(lab):
     assert (case.names("start"), len(case.events("errback"))) == (["X"], 1)
 
 
+@pytest.mark.expects_log(r"is lost\. Its process died 3 times", r"is lost: \S+ died")
 def test_a_task_that_always_kills_its_process_runs_three_times(lab):
     case = lab.case()
     result = (case.step("X", "kill_child", "late") | case.step("b")).on_error(case.errback())()
@@ -126,6 +128,7 @@ def test_a_step_that_waits_for_its_retry_shows_why(lab):
     assert "Boom: later" in result.traceback
 
 
+@pytest.mark.expects_log("stopped: access revoked")
 @pytest.mark.parametrize("fault", ["exception", "retries", "reject", "exit", "stop"])
 def test_a_pool_process_keeps_no_traceback_of_a_step_that_has_ended(servers, fault):
     with Lab(*servers("redis")) as lab:
@@ -203,6 +206,7 @@ def test_a_group_that_is_only_half_sent_ends_as_failed(lab):
     assert (run.state, run.cause.error.type, case.names("done")) == ("failed", "TypeError", ["a"])
 
 
+@pytest.mark.expects_log("stopped: access revoked")
 @pytest.mark.parametrize("serializer", ["json", "pickle"])
 def test_exceptions_come_back_whole_also_without_failwell(servers, serializer):
     settings = {"result_serializer": serializer, "accept_content": ["json", "pickle"]}
@@ -238,6 +242,7 @@ def test_a_step_that_outlasts_the_visibility_timeout_has_one_successor(servers):
         assert case.names("start") == ["X", "X", "b"]
 
 
+@pytest.mark.expects_log("failwell has no journal", "stopped: access revoked")
 def test_without_a_journal_chords_still_end(servers):
     with Lab(*servers("redis"), failwell_backend="off") as lab:
         worker = lab.worker(pool="threads")
@@ -278,6 +283,7 @@ def test_a_message_that_rabbitmq_drops_as_expired_still_ends_its_run(servers):
         assert lab.resume(result, rerun_expired=True).get(timeout=30) == "b(X(a()))"
 
 
+@pytest.mark.expects_log("stopped: access revoked")
 def test_rpc_results_reach_their_publisher(servers):
     broker, journal = servers("rabbitmq+redis")
     with Lab(broker, "rpc://", failwell_backend=journal) as lab:
@@ -314,6 +320,7 @@ def test_a_chord_whose_count_is_lost_is_no_false_success(lab):
     assert len(case.wait("errback")) == 1
 
 
+@pytest.mark.expects_log(r"is lost: \S+ died")
 def test_a_step_whose_process_dies_before_the_worker_sees_it_start_runs_once(servers):
     with Lab(*servers("redis")) as lab:
         lab.worker(settings={"lab_mishap": "miss_the_first_start"})
@@ -323,6 +330,7 @@ def test_a_step_whose_process_dies_before_the_worker_sees_it_start_runs_once(ser
         assert (case.names("start"), len(case.events("errback"))) == (["X"], 1)
 
 
+@pytest.mark.expects_log("stopped: access revoked")
 def test_a_failure_outranks_an_earlier_stop_in_an_inner_chord_that_polls(servers):
     with Lab(*servers("sqlite")) as lab:
         lab.worker()

@@ -167,6 +167,7 @@ def test_a_burst_does_not_wait_for_the_pruning(on_redis, caplog):
     assert f"saved messages of its {30 - saved} oldest runs" in caplog.text
 
 
+@pytest.mark.expects_log("The journal dropped ")
 @pytest.mark.worker
 def test_a_worker_prunes(redis_server):
     bounds = {"failwell_keep_succeeded": 2, "failwell_max_bytes": "1MB"}

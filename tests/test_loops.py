@@ -6,7 +6,10 @@ import failwell
 from lab import Lab
 from support import wait_for
 
-pytestmark = pytest.mark.worker
+pytestmark = [
+    pytest.mark.worker,
+    pytest.mark.expects_log(r"item \S+ failed: ItemError", r"items: \d+ succeeded"),
+]
 
 
 @pytest.fixture(scope="module", params=["redis", "sqlite"])
@@ -24,6 +27,7 @@ def visits(case):
     return [entry["name"] for entry in case.events("item")]
 
 
+@pytest.mark.expects_log("stopped: user a revoked access")
 def test_a_bad_item_costs_one_item_and_makes_the_run_partial(lab):
     case = lab.case()
     result = (loop(case, {"a": "stop", "b": "fail", "d": "fail"}) | case.step("next")).delay()
@@ -37,6 +41,7 @@ def test_a_bad_item_costs_one_item_and_makes_the_run_partial(lab):
         lab.resume(result)
 
 
+@pytest.mark.expects_log("stopped: user a revoked access")
 def test_resuming_a_partial_run_redoes_only_its_failed_items(lab):
     case = lab.case()
     workflow = loop(case, {"a": "stop", "c": "fail"}, checkpoint=True) | case.step("next")
@@ -81,6 +86,7 @@ def test_the_soft_time_limit_ends_the_task(lab):
     assert visits(case) == list("abccd")
 
 
+@pytest.mark.expects_log(r"is lost: \S+ died")
 def test_a_killed_worker_repeats_only_the_item_in_hand(lab):
     case = lab.case()
     store = lab.app.failwell_site.store

@@ -10,7 +10,7 @@ import failwell
 from lab import Lab
 from support import Redis, wait_for
 
-pytestmark = pytest.mark.worker
+pytestmark = [pytest.mark.worker, pytest.mark.expects_log(r"is lost: \S+ died")]
 
 VICTIM = {"args": ["-Q", "victim"]}
 
@@ -85,6 +85,7 @@ def test_retry_on_worker_lost_is_honoured_when_the_whole_worker_dies(lab):
     assert [start["retries"] for start in case.events("start")] == [0, 1, 0]
 
 
+@pytest.mark.expects_log(r"is lost\. Its process died 3 times")
 def test_a_step_that_kills_three_whole_workers_is_not_run_again(servers):
     with Lab(*servers("rabbitmq+redis")) as lab:
         case = lab.case()
@@ -112,6 +113,7 @@ def test_a_busy_worker_is_never_declared_lost(lab):
         worker.kill()
 
 
+@pytest.mark.expects_log("finished late")
 @pytest.mark.parametrize(("pool", "whole_group"), [("prefork", True), ("solo", False)])
 def test_a_worker_that_was_paused_past_its_lease_continues_nothing(lab, pool, whole_group):
     with lab.worker(pool=pool, **VICTIM) as victim:
@@ -125,6 +127,7 @@ def test_a_worker_that_was_paused_past_its_lease_continues_nothing(lab, pool, wh
     assert (case.result("X").state, case.result("b").state) == ("FAILURE", "FAILURE")
 
 
+@pytest.mark.expects_log("stopped: access revoked")
 def test_a_cold_shutdown_leaves_the_result_of_a_step_that_had_just_ended(lab):
     with lab.worker(settings={"lab_mishap": "hang_after_settling"}, **VICTIM) as victim:
         case = lab.case()
@@ -192,6 +195,7 @@ def test_a_worker_that_dies_after_passing_a_default_on_does_not_hide_the_failure
     assert (run.state, run.cause.error.type, case.events("errback")) == ("partial", "Boom", [])
 
 
+@pytest.mark.expects_log(r"journal at \S+ is unreachable")
 def test_a_process_that_dies_after_storing_its_result_has_not_failed_in_a_journal_outage(servers):
     broker, backend = servers("redis")
     with Redis() as journal, Lab(broker, backend, failwell_backend=journal.url) as lab:

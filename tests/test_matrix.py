@@ -6,7 +6,13 @@ from lab import Lab
 from lab.matrix import FAULTS, Matrix
 from lab.shapes import SHAPES
 
-pytestmark = [pytest.mark.worker, pytest.mark.timeout(400)]
+pytestmark = [
+    pytest.mark.worker,
+    pytest.mark.timeout(400),
+    pytest.mark.expects_log(
+        "stopped: access revoked", "stopped: AccessRevoked: by the user", r"is lost: \S+ died"
+    ),
+]
 
 SETUPS = ["redis", "postgres", "sqlite", "rabbitmq+redis"]
 

@@ -14,9 +14,10 @@ from failwell.model.ticket import Ticket
 from lab import Boom, Lab
 from support import Proxy, Redis, wait_for
 
-pytestmark = pytest.mark.worker
+pytestmark = [pytest.mark.worker, pytest.mark.expects_log(r"journal at \S+ is unreachable")]
 
 
+@pytest.mark.expects_log(r"is lost: \S+ died")
 @pytest.mark.parametrize(
     ("server", "fault"), [("redis", "cut"), ("redis", "freeze"), ("postgres", "freeze")]
 )
@@ -124,6 +125,7 @@ class TestAChordWhoseFailedMemberIsRecordedLate:
         assert lab.ended(run.id).state == "succeeded"
 
 
+@pytest.mark.expects_log("the result backend or the broker is away")
 @pytest.mark.parametrize("fault", [None, "exception"])
 def test_an_ending_waits_for_a_result_backend_that_is_away(servers, fault):
     broker, journal = servers("redis")
@@ -148,6 +150,7 @@ def test_an_ending_waits_for_a_result_backend_that_is_away(servers, fault):
         assert (case.names("start").count("X"), len(case.events("errback"))) == (1, bool(fault))
 
 
+@pytest.mark.expects_log("the result backend or the broker is away")
 @pytest.mark.parametrize(("fault", "state"), [(None, "succeeded"), ("exception", "failed")])
 def test_a_successor_that_is_out_survives_a_result_backend_that_is_away(servers, fault, state):
     broker, journal = servers("redis")
@@ -170,6 +173,7 @@ def test_a_successor_that_is_out_survives_a_result_backend_that_is_away(servers,
         assert case.names("start") == ["a", "b"]
 
 
+@pytest.mark.expects_log("could not store the state RETRY")
 def test_a_retry_is_sent_though_the_soft_time_limit_strikes_as_its_state_is_stored(servers):
     with Lab(*servers("redis")) as lab:
         worker = lab.worker(settings={"lab_mishap": "run_out_of_time_storing_retry"})
@@ -206,6 +210,7 @@ def test_a_worker_that_stops_before_it_has_noticed_an_outages_end_still_replays(
         assert lab.report(result).state == "succeeded"
 
 
+@pytest.mark.expects_log("finished late")
 def test_a_copy_that_began_in_an_outage_leaves_the_step_to_its_holder(servers, redis_server):
     url = redis_server.fresh()
     settings = {"failwell_backend": url, "failwell_lease": "2m"}
@@ -300,6 +305,7 @@ class TestRollingDeploy:
         assert (run.state, run.counts, run.gaps) == ("succeeded", {"succeeded": 3}, True)
 
 
+@pytest.mark.expects_log("has been silent for too long")
 def test_a_run_that_stays_silent_is_dropped_with_no_errback(servers):
     with Lab(*servers("redis"), failwell_keep_silent_for="1s") as lab:
         worker = lab.worker(pool="threads", args=["-Q", "celery"])

@@ -94,6 +94,7 @@ class Trial:
         assert self.case.names("done") == sorted(self.names)
 
 
+@pytest.mark.expects_log("stopped: access revoked")
 @pytest.mark.parametrize(("setup", "share"), [("redis", 1), ("sqlite", 0.125)])
 def test_every_workflow_ends_tells_the_truth_and_resumes(servers, setup, share):
     count = int(COUNT * share)

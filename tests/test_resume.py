@@ -55,6 +55,7 @@ def test_the_message_goes_again_as_it_first_went(lab):
     assert run.resumes == 1
 
 
+@pytest.mark.expects_log("stopped: access revoked")
 def test_a_resumed_run_can_fail_again_in_another_branch(lab):
     case = lab.case()
     header = [case.step("X", "exception") | case.step("Y", "stop"), case.step("Z", "exception")]

@@ -45,6 +45,16 @@ def test_benchmarks_measure_merge_and_plot(tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.expects_log(
+    r"is lost: \S+ died",
+    r"is lost\. Its process died",
+    "finished late",
+    r"journal at \S+ is unreachable",
+    "the result backend or the broker is away",
+    "stopped: not mended yet",
+    "could not store the state RETRY",
+    "failed and no errback ran",
+)
 def test_chaos_passes_and_fails_without_the_reaper(tmp_path):
     def chaos(name, *args):
         done = run("chaos", "--smoke", "--output", tmp_path, *args)

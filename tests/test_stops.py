@@ -7,7 +7,10 @@ import failwell
 from lab import Lab
 from support import wait_for
 
-pytestmark = pytest.mark.worker
+pytestmark = [
+    pytest.mark.worker,
+    pytest.mark.expects_log("stopped: access revoked", "stopped: AccessRevoked: by the user"),
+]
 
 
 @pytest.fixture(scope="module", params=["prefork", "threads", "solo", "gevent"])
@@ -101,6 +104,7 @@ def test_the_old_wrapper_behaves_as_before(lab):
     assert (case.task("wrapped") | case.step("b")).delay().get(timeout=30) == "b(None)"
 
 
+@pytest.mark.expects_log("stopped: config file missing")
 @pytest.mark.parametrize("pool", ["prefork", "threads", "solo", "gevent"])
 def test_the_setting_replaces_the_wrapper_with_no_result_backend(servers, pool):
     with Lab(*servers("none"), failwell_stop_on=" SystemExit, builtins.EOFError") as lab:

@@ -271,6 +271,7 @@ def test_an_app_without_failwell_behaves_as_plain_celery():
         assert (result.parent.state, result.state) == ("REVOKED", "PENDING")
 
 
+@pytest.mark.expects_log(r"is lost: \S+ died")
 @pytest.mark.parametrize("scheme", ["redis", "amqp"])
 def test_it_opens_no_connection(scheme):
     nowhere = f"{HOST}:{free_port()}"

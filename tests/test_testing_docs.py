@@ -20,6 +20,7 @@ def unindented(code):
     return "\n".join(line.strip() for line in code.splitlines())
 
 
+@pytest.mark.expects_log(r"is lost: \S+ died")
 def test_the_examples_on_testing_pass(tmp_path):
     code = "\n\n".join(examples("testing.md"))
     assert f"\n{code.count('def test_')} passed" in run_pytest(tmp_path, code)

@@ -28,6 +28,7 @@ def states(worker, signatures):
     return [failwell.report(result).steps[0].state for result in results]
 
 
+@pytest.mark.expects_log(r"is lost: \S+ died")
 @pytest.mark.parametrize(
     ("fault", "state"),
     [("fail", "failed"), ("time_out", "failed"), ("expire", "failed"), ("lose", "lost")],
@@ -48,6 +49,7 @@ def test_when_chooses_among_the_calls(shop, worker):
     assert [type(value) for value in result.get(propagate=False)] == [int, KeyError, int]
 
 
+@pytest.mark.expects_log("stopped: KeyError: 'gone'")
 def test_the_tasks_own_policies_meet_the_error(shop, worker):
     task = shop.task(lambda: "done", autoretry_for=(OSError,), stop_on=(KeyError,))
     worker.fail(task, OSError("down"), times=2)
@@ -68,6 +70,7 @@ def test_a_time_limit_calls_the_errback_once(shop, worker, soft, error):
     assert [type(seen) for seen in shop.seen] == [error]
 
 
+@pytest.mark.expects_log(r"is lost\. Its process died 3 times")
 @pytest.mark.parametrize("process_only", [False, True])
 def test_a_late_ack_brings_a_lost_task_back_but_not_for_ever(shop, worker, process_only):
     task = shop.task(lambda: "done", acks_late=True, reject_on_worker_lost=True)
@@ -80,6 +83,7 @@ def test_a_late_ack_brings_a_lost_task_back_but_not_for_ever(shop, worker, proce
     assert len(worker.calls) == 2 + 3
 
 
+@pytest.mark.expects_log(r"is lost: \S+ died")
 def test_a_lost_worker_gives_back_what_it_held_for_later(shop, worker):
     later = shop.echo.apply_async(("later",), countdown=60)
     worker.lose(shop.add)
@@ -87,6 +91,7 @@ def test_a_lost_worker_gives_back_what_it_held_for_later(shop, worker):
     assert (later.get(), shop.seen) == ("later", ["later"])
 
 
+@pytest.mark.expects_log(r"is lost: \S+ died")
 @pytest.mark.parametrize("strike", ["lose_now", "time_out_now"])
 def test_a_loop_that_dies_half_way_resumes_from_there(shop, worker, strike):
     visited = []
@@ -106,6 +111,7 @@ def test_a_loop_that_dies_half_way_resumes_from_there(shop, worker, strike):
     assert visited == list("abccd")
 
 
+@pytest.mark.expects_log(r"is lost: \S+ died")
 def test_a_task_cannot_outlive_its_worker_by_catching_everything(shop, worker):
     @shop.task
     def stubborn():

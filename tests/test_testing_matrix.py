@@ -15,7 +15,13 @@ from lab.shapes import SHAPES
 from support.ports import HOST, free_port
 from test_matrix import Outcomes
 
-pytestmark = [pytest.mark.worker, pytest.mark.timeout(400)]
+pytestmark = [
+    pytest.mark.worker,
+    pytest.mark.timeout(400),
+    pytest.mark.expects_log(
+        "stopped: access revoked", "stopped: AccessRevoked: by the user", r"is lost: \S+ died"
+    ),
+]
 
 #: The faults that a test can also arrange beforehand, so that they strike in place of the body.
 ARRANGED = {

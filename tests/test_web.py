@@ -52,6 +52,7 @@ def samples(client):
     }
 
 
+@pytest.mark.expects_log("stopped: access revoked")
 def test_from_the_front_page_to_an_example(desk, client):
     outage = desk.outage(3)
     desk.end(desk.case().step("a", "stop"))
@@ -128,6 +129,7 @@ def test_a_wide_group_is_folded_around_what_went_wrong(desk, client):
     assert re.search("Attempts .* retried .* retried .* failed", text)
 
 
+@pytest.mark.expects_log("stopped: access revoked")
 def test_a_long_chain_is_folded_and_no_boxes_overlap(desk, client):
     case = desk.case()
     steps = case.steps("abcdefghij")
@@ -140,6 +142,7 @@ def test_a_long_chain_is_folded_and_no_boxes_overlap(desk, client):
         assert all(abs(x - a) > width or abs(y - b) > height for a, b in places[:index])
 
 
+@pytest.mark.expects_log(r"item \S+ failed: ItemError", r"items: \d+ succeeded")
 def test_failed_items_are_listed(desk, client):
     loop = desk.case().task("loop", keys=["ann", "bo", "cy"], behave={"bo": "fail"})
     text = read(client.get(f"/runs/{desk.end(loop).id}"))
@@ -165,6 +168,7 @@ def test_a_run_can_be_dismissed_resumed_and_cancelled(desk, client):
     assert desk.ended(run).state == "cancelled"
 
 
+@pytest.mark.expects_log(r"is lost: \S+ died")
 def test_a_lost_step_is_run_again_only_when_ticked(desk, client):
     case = desk.case()
     run = desk.end(case.step("a", "kill_child")).id
@@ -223,6 +227,7 @@ def test_users_text_stays_text_and_secrets_stay_hidden(desk, client):
         assert not [bad for bad in ("<img src=x", "\x1b", "\u202e", "hunter2") if bad in page.text]
 
 
+@pytest.mark.expects_log(r"is lost: \S+ died")
 def test_metrics_follow_the_journal(desk, client):
     before = samples(client)
     outage = desk.outage(3)

@@ -9,6 +9,8 @@ from lab.matrix import Matrix
 from support import wait_for
 from test_matrix import Outcomes
 
+pytestmark = pytest.mark.worker
+
 
 @pytest.fixture(scope="module")
 def lab():
@@ -63,6 +65,7 @@ def test_a_tasks_rollback_leaves_the_state_of_its_retry_alone(lab):
     assert (result.state, repr(result.result)) == ("RETRY", "ValueError('locked')")
 
 
+@pytest.mark.expects_log(r"write_notes\S+ item [bc] (failed|stopped)", r"items: \d+ succeeded")
 @pytest.mark.parametrize(
     ("around", "fault", "kept", "again"),
     [
@@ -92,6 +95,7 @@ def test_an_item_that_was_rolled_back_runs_again(lab, around, fault, kept, again
     assert notes(case) == "abc"
 
 
+@pytest.mark.expects_log(r"write_notes\S+ item [bc] (failed|stopped)", r"items: \d+ succeeded")
 @pytest.mark.parametrize("around", ["with", "loop"])
 def test_a_transaction_outside_the_item_keeps_a_failed_items_writes(lab, around):
     case = lab.case()
@@ -100,6 +104,7 @@ def test_a_transaction_outside_the_item_keeps_a_failed_items_writes(lab, around)
     assert notes(case) == "abc"
 
 
+@pytest.mark.expects_log(r"is lost: \S+ died")
 def test_work_outside_a_task_keeps_no_django_connection(lab):
     """A worker's main process stores a lost child's result, and its upkeep a lost worker's."""
     others = "FROM pg_stat_activity WHERE datname = current_database() AND pid != pg_backend_pid()"

@@ -6,7 +6,13 @@ from djlab.rig import django_lab
 from lab.matrix import Matrix
 from test_matrix import Outcomes, test_cell  # noqa: F401
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [
+    pytest.mark.worker,
+    pytest.mark.timeout(400),
+    pytest.mark.expects_log(
+        "stopped: access revoked", "stopped: AccessRevoked: by the user", r"is lost: \S+ died"
+    ),
+]
 
 
 @pytest.fixture(scope="module")

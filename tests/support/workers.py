@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+from support.logs import tapped
 from support.processes import Process, clean_environment
 
 _TESTS = Path(__file__).resolve().parents[1]
@@ -46,7 +47,7 @@ class Worker(Process):
             *(f"--without-{feature}" for feature in _CHATTER if feature not in enable),
             *args,
         ]
-        super().__init__(name, command, env=_environment(env or {}), cwd=cwd)
+        super().__init__(name, command, env=tapped(_environment(env or {}), name), cwd=cwd)
         self.wait_until_ready(f"{name} ready.")
 
 
