@@ -3,7 +3,7 @@
 import sys
 import threading
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 
@@ -195,6 +195,46 @@ def test_celery_once_frees_its_lock(rig, how, error):
     # The task's hooks run after its result is stored, and before the worker takes another task.
     rig.tasks["act"].delay("succeed").get(WAIT)
     assert once.delay(name, "succeed").get(WAIT) == "succeed"
+
+
+def test_celery_once_frees_its_lock_after_a_cancel(rig):
+    once, name = rig.tasks["once"], uuid.uuid4().hex
+    rig.diary.set(name, "go")
+    cancel_while_it_waits(once.apply_async((name, "succeed"), countdown=3600))
+    assert once.delay(name, "succeed").get(WAIT) == "succeed"
+
+
+def cancel_while_it_waits(result):
+    def waiting():
+        with suppress(failwell.UnknownRun):
+            return failwell.report(result)
+
+    wait_for(waiting)
+    assert failwell.cancel(result)
+
+
+@pytest.mark.expects_log("stopped: nothing to do")
+@pytest.mark.parametrize("how", ["stop", "cancel", "cancel in the queue", "expire", "skip"])
+def test_celery_singleton_frees_its_lock_without_on_failure(rig, act, how):
+    single, args = rig.tasks["single"], (uuid.uuid4().hex, "stop" if how == "stop" else "succeed")
+    step = single.si(*args)
+    result = step.freeze()
+    if how == "cancel":
+        step.apply_async(countdown=3600)
+        assert single.delay(*args).id == result.id
+        cancel_while_it_waits(result)
+    elif how == "cancel in the queue":
+        failwell.cancel(result)
+        step.delay()
+    elif how == "skip":
+        failwell.allow_failure(act.s("fail") | step).delay().get(WAIT)
+    else:
+        step.apply_async(expires=-1 if how == "expire" else None)
+    # The one pool process is done with it before it runs this.
+    act.delay("succeed").get(WAIT)
+    assert single.delay(*args).id != result.id
+    assert rig.diary.read(result.id, "on_failure") == []
+    act.delay("succeed").get(WAIT)
 
 
 def test_celery_batches_runs_its_batch(rig):

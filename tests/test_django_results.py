@@ -19,3 +19,9 @@ def test_rabbitmq_with_the_journal_in_postgresql(rabbitmq_server, postgres_serve
 def test_rabbitmq_with_the_journal_in_sqlite(rabbitmq_server, tmp_path):
     urls = {"DJLAB_BROKER": rabbitmq_server.fresh(), "DJLAB_DATABASE": f"sqlite://{tmp_path}/db"}
     run_cases("database", "-k", "not keeps_no_django_connection", **urls)
+
+
+def test_tenants_and_local_times(redis_server, postgres_server, tmp_path):
+    urls = {"DJLAB_BROKER": redis_server.fresh(), "DJLAB_DATABASE": postgres_server.fresh()}
+    project = {"DJANGO_SETTINGS_MODULE": "tenants.settings", "TENANTS_FOLDER": str(tmp_path)}
+    run_cases("tenants", **urls, **project)

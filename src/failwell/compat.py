@@ -3,9 +3,10 @@
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from datetime import datetime
+from contextlib import contextmanager, suppress
+from datetime import datetime, timezone, tzinfo
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import celery
 from billiard import common as billiard_common
@@ -15,6 +16,7 @@ from celery.app.trace import trace_ok_t
 from celery.backends.base import Backend, DisabledBackend
 from celery.local import Proxy
 from celery.utils.objects import Bunch, mro_lookup
+from dateutil import tz
 from kombu.utils.encoding import bytes_to_str, ensure_bytes
 from kombu.utils.imports import symbol_by_name
 
@@ -33,6 +35,15 @@ CHORD_LOGGERS = (
     "celery.backends.redis",
     "celery.app.builtins",
     "django_celery_results.backends.database",
+)
+
+#: The options of ``apply_async`` that Celery or kombu use up. Any other becomes a property.
+NOT_PROPERTIES = frozenset().union(
+    ("task_id", "root_id", "parent_id", "group_id", "group_index", "chord", "chain", "link"),
+    ("link_error", "countdown", "eta", "expires", "retries", "time_limit", "soft_time_limit"),
+    ("shadow", "origin", "ignore_result", "argsrepr", "kwargsrepr", "stamped_headers", "headers"),
+    ("replaced_task_nesting", "queue", "exchange", "exchange_type", "routing_key", "serializer"),
+    ("compression", "retry", "retry_policy", "mandatory", "immediate", "add_to_parent"),
 )
 
 
@@ -80,6 +91,13 @@ def wrap_sender(app: Any, wrap: Callable[[Any], Any]) -> None:
 
 def on_conf_update(app: Any, callback: Callable[..., None]) -> None:
     app._conf.bind_to(callback)
+
+
+def routed(app: Any, task: Any, name: str, options: dict[str, Any], args: Any, kwargs: Any) -> Any:
+    """A call's options, with what its task and the app's routes add to them."""
+    own = task._get_exec_options() if task is not None else {}
+    given = {key: value for key, value in own.items() if value is not None} | options
+    return app.amqp.router.route(given, name, args, kwargs, task)
 
 
 def publish_onward(app: Any, send: Callable[..., Any], *args: Any, **options: Any) -> None:
@@ -182,6 +200,30 @@ def counts_chords(backend: Any) -> bool:
 def fresh_meta(backend: Any, task_id: str) -> dict[str, Any]:
     """A stored result, past every cache."""
     return dict(backend._get_task_meta_for(task_id))
+
+
+def naive_zone(backend: Any) -> tzinfo | None:
+    """The time zone of a ``date_done`` that a backend gives without one; ``None`` if unknown."""
+    if is_django(backend):
+        local: tzinfo = tz.tzlocal()  # Django sets the process's zone to its TIME_ZONE.
+        return local
+    if not is_sqlalchemy(backend):
+        return timezone.utc
+    if "failwell_zone" not in vars(backend):
+        from sqlalchemy import text
+
+        # Celery gives the app's time. PostgreSQL converts that to its own; the others cut it off.
+        with backend.ResultSession() as session:
+            converts = session.get_bind().dialect.name == "postgresql"
+            name = session.scalar(text("SHOW TimeZone")) if converts else None
+        backend.failwell_zone = _zone_named(name) if name else backend.app.timezone
+    return backend.failwell_zone  # type: ignore[no-any-return]
+
+
+def _zone_named(name: str) -> tzinfo | None:
+    with suppress(KeyError, ValueError, OSError):
+        return ZoneInfo(name)
+    return None
 
 
 def is_stock_redis(backend: Any) -> bool:

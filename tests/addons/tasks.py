@@ -6,6 +6,7 @@ import pydantic
 from celery import Celery
 from celery_batches import Batches
 from celery_once import QueueOnce
+from celery_singleton import Singleton
 
 import failwell
 
@@ -29,6 +30,7 @@ def build(url, diary):
         # celery-batches fills a batch from what the worker has prefetched.
         worker_prefetch_multiplier=8,
         ONCE={"backend": "celery_once.backends.Redis", "settings": {"url": url}},
+        singleton_backend_url=url,
         beat_schedule={"tick": {"task": "tick", "schedule": 0.2}},
     )
 
@@ -57,6 +59,15 @@ def build(url, diary):
     def once(name, how):
         diary.wait_until_set(name, "go")
         return behave(once, how)
+
+    class Watched(Singleton):
+        def on_failure(self, exc, task_id, *args):
+            diary.write(task_id, "on_failure")
+            super().on_failure(exc, task_id, *args)
+
+    @task(base=Watched)
+    def single(name, how):
+        return behave(single, how)
 
     @task()
     def loop():

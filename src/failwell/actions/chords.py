@@ -18,6 +18,7 @@ from kombu.exceptions import EncodeError
 from failwell import compat, points
 from failwell.actions import errbacks, results
 from failwell.actions.attempt import Attempt
+from failwell.actions.containing import contained
 from failwell.actions.site import Site
 from failwell.actions.step_sender import Phase
 from failwell.errors import Cancelled, Stopped
@@ -48,7 +49,8 @@ joining: ContextVar[Join | None] = ContextVar("failwell_joining", default=None)
 @contextmanager
 def join_of(site: Site, group: str, body: Sig, header: Any = None) -> Iterator[None]:
     """Around the Celery code that may start a chord's body, or find that it cannot."""
-    errbacks.leave_to_outer_chord(site, body)
+    with contained("sort out the errbacks", "chord", group):
+        errbacks.leave_to_outer_chord(site, body)
     attempt = Attempt.current()
     reset = joining.set(Join(group, header))
     before = attempt.joining if attempt else ""
@@ -91,18 +93,16 @@ def pass_on(
 
     ``own`` is the request of the step that went wrong, and whether its result shows that.
     """
-    results.store_all(site, leaves, state, error, trace)
-    members = [
-        (results.context_for(leaf), results.stores_errors(site, leaf.task, leaf.options))
-        for leaf in leaves
-        if leaf.seat
-    ]
+    shown = results.store_all(site, leaves, state, error, trace)
+    members = [(results.context_for(site, leaf), leaf.id in shown) for leaf in leaves if leaf.seat]
     if own and own[0].chord and own[0].group:
         members.insert(0, own)
     for group, request in {request.group: request for request, _ in reversed(members)}.items():
-        _foretell(site, Seat(group, None, request.chord), request.id, error, trace)
+        with contained("end the chord's body", request.task, request.id, but_outages=True):
+            _foretell(site, Seat(group, None, request.chord), request.id, error, trace)
     for request, stored in members:
-        _report(site, request, stored, state, error)
+        with contained("tell the chord", request.task, request.id, but_outages=True):
+            _report(site, request, stored, state, error)
 
 
 def _foretell(site: Site, seat: Seat, member: str, error: BaseException, trace: str | None) -> None:
@@ -126,8 +126,8 @@ def _foretell(site: Site, seat: Seat, member: str, error: BaseException, trace: 
 def _report(site: Site, request: Any, stored: bool, state: str, error: BaseException) -> None:
     backend = results.backend_for(site, request.task)
     if not stored and compat.is_readable(backend) and not compat.is_redis(backend):
-        stand_in = results.stand_in_id(request.id)
-        backend.store_result(stand_in, error, state, request=Context(id=stand_in))
+        stand_in = results.bare_context(results.stand_in_id(request.id), request.task)
+        results.store(backend, stand_in, state, error, None)
     if compat.is_django(backend):
         # It deletes its list of members before it says that the chord has failed.
         counter = compat.django_counter(request.group).first()
@@ -172,7 +172,11 @@ def _collected(site: Site, backend: Any, join: Join) -> tuple[Any, list[Part]]:
 def fail(site: Site, backend: Any, body: Sig, error: BaseException) -> None:
     """Celery has found that a chord cannot start its body."""
     join, attempt = joining.get(), Attempt.current()
-    header, parts = _collected(site, backend, join) if join else (None, [])
+    collected = None
+    if join:
+        with contained("read the members' results", "chord", join.group, but_outages=True):
+            collected = _collected(site, backend, join)
+    header, parts = collected or (None, [])
     bad = [part for part in parts if part.state in states.PROPAGATE_STATES]
     cancelled = any(isinstance(root_cause(part.result, ChordError), Cancelled) for part in bad)
     state = states.FAILURE
@@ -180,11 +184,15 @@ def fail(site: Site, backend: Any, body: Sig, error: BaseException) -> None:
         worst = next((part for part in bad if not is_quiet(part.result)), bad[0])
         state, error = _for_body(worst.id, worst.result, body)
     if join and attempt:
-        _save(attempt, backend, join.group, header, parts, None if bad else error)
+        _note_failure(attempt, None if bad else error)
+        with contained("save the join", "chord", join.group):
+            if collected:
+                _save(attempt, backend, join.group, header, parts, complete=not bad)
     leaves = canvas.body_of(join.group if join else "", body).leaves
     trace = None
     if bad and state == states.FAILURE:
-        trace = results.meta_of(backend, worst.id).get("traceback")
+        with contained("read the traceback", "chord member", worst.id, but_outages=True):
+            trace = results.meta_of(backend, worst.id).get("traceback")
     points.reach("before failing a chord")
     with _aside(attempt):
         results.store_all(site, leaves, state, error, trace)
@@ -220,21 +228,19 @@ def _aside(attempt: Attempt | None) -> Iterator[None]:
         joining.reset(reset)
 
 
-def _save(
-    attempt: Attempt,
-    backend: Any,
-    group: str,
-    header: Any,
-    parts: list[Part],
-    own_fault: BaseException | None,
-) -> None:
+def _note_failure(attempt: Attempt, own_fault: BaseException | None) -> None:
     attempt.care = max(attempt.care, records.FINISH)
     # The chords around one that could not send its body fail next, in the same attempt.
     attempt.join_error = attempt.join_error or own_fault
     if attempt.name == canvas.UNLOCK:
         attempt.row["broken"] = True
+
+
+def _save(
+    attempt: Attempt, backend: Any, group: str, header: Any, parts: list[Part], complete: bool
+) -> None:
     # If every member succeeded and the body could not be sent, a resume reports this one again.
-    again = attempt.id if own_fault else None
+    again = attempt.id if complete else None
     good = [part for part in parts if part.state == states.SUCCESS and part.id != again]
     saved = {
         "group": group,

@@ -6,6 +6,7 @@ from typing import Literal
 from celery import states
 from celery.exceptions import TaskRevokedError
 
+from failwell.actions.outages import is_outage as is_outage
 from failwell.errors import Cancelled, Stopped
 
 
@@ -51,19 +52,3 @@ def cancelled() -> Ending:
 
 def stopped(reason: str, raised: BaseException | None = None) -> Ending:
     return Ending("stopped", states.REVOKED, Stopped(reason), raised=raised)
-
-
-def is_outage(error: BaseException) -> bool:
-    """Whether a server is away, so that the same call may work later.
-
-    By name, because every driver has its own classes.
-    """
-    names = ("ConnectionError", "OperationalError", "InterfaceError", "TimeoutError")
-    seen: BaseException | None = error
-    for _ in range(3):
-        if seen is None:
-            break
-        if any(kind.__name__ in names for kind in type(seen).__mro__):
-            return True
-        seen = seen.__cause__
-    return False

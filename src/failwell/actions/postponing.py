@@ -16,7 +16,6 @@ from failwell.actions.site import logger
 from failwell.model import records
 from failwell.model.exceptions import flatten
 from failwell.model.message import pack_value
-from failwell.model.records import dump
 from failwell.model.redact import one_line
 
 #: What is left to pass on.
@@ -27,22 +26,26 @@ LATER = 2000
 LATEST = 60_000
 #: A broker that takes no message for this long fails the step, since it may be refusing it.
 BROKER_PATIENCE = 300_000
+#: Nothing waits for longer, since what looks like an outage may be a refusal that never ends.
+PATIENCE = 86_400_000
 
 
 def put_off_ending(attempt: Attempt, ending: Ending) -> bool:
-    """False if there is no journal to hand it to."""
-    if attempt.site.journal is None:
+    """False if there is no journal to hand it to, or it has waited for long enough."""
+    if attempt.site.journal is None or _waited(attempt) > PATIENCE:
         return False
     error = flatten(ending.error, attempt.redactor, attempt.backend.plain_exception)
     saved = vars(ending) | {"error": error, "raised": None}
-    attempt.blobs[records.UNSETTLED + attempt.ticket.token] = dump(saved).encode()
+    kept = saving.ending_to_keep(attempt.redactor, saved)
+    attempt.blobs[records.UNSETTLED + attempt.ticket.token] = kept
     _hand_over(attempt, "ending")
     return True
 
 
 def put_off_success(attempt: Attempt) -> bool:
     """False if the step must fail instead."""
-    if attempt.site.journal is None or (not attempt.storing and _waited(attempt) > BROKER_PATIENCE):
+    patience = PATIENCE if attempt.storing else BROKER_PATIENCE
+    if attempt.site.journal is None or _waited(attempt) > patience:
         return False
     attempt.keep_value()
     if records.VALUE + attempt.ticket.token not in attempt.blobs:
@@ -59,8 +62,7 @@ def keep_retry(attempt: Attempt, error: Exception, call: list[Any]) -> bool:
         packed = pack_value(call, attempt.message.serializer)
     except EncodeError:
         return False
-    options = call[-1]
-    outgoing = options | {"task": attempt.name, "callbacks": options.get("link")}
+    outgoing = dict(zip(("args", "kwargs", "options"), call, strict=True), task=attempt.name)
     if saving.why_not_to_keep(attempt.site, outgoing, len(packed)):
         return False
     attempt.unsent_retry = packed

@@ -1,15 +1,26 @@
 """Celery's results of steps other than the one that is running."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from celery import states
 from celery.app.task import Context
+from celery.exceptions import ChordError, TaskRevokedError, WorkerLostError
 
 from failwell import compat
+from failwell.actions.containing import STEERING, contained
+from failwell.actions.outages import is_outage
 from failwell.actions.site import Site
+from failwell.errors import Cancelled, Stopped
+from failwell.model import marks
 from failwell.model.canvas import Leaf
+from failwell.model.exceptions import message_of, root_cause
 from failwell.model.message import moment
+
+_STAND_IN = ".failwell"
 
 
 def backend_for(site: Site, task_name: str) -> Any:
@@ -31,36 +42,126 @@ def stores_errors(site: Site, task_name: str, options: Mapping[str, Any]) -> boo
     return bool(not ignore or anyway)
 
 
-def context_for(leaf: Leaf) -> Any:
-    """The request that a step would have had."""
-    context = Context({**leaf.signature, **leaf.options}, id=leaf.id, headers={})
+def context_for(site: Site, leaf: Leaf) -> Any:
+    """The request that a step would have had. A backend may store any part of it."""
+    options = dict(leaf.options)
+    if site.app.conf.result_extended:
+        with suppress(Exception):  # A router may need the argument that the step never got.
+            call = (leaf.signature.get("args") or (), leaf.signature.get("kwargs") or {})
+            options = compat.routed(site.app, site.task(leaf.task), leaf.task, options, *call)
+    stamps = {name: options.get(name) for name in options.get("stamped_headers") or ()}
+    not_properties = {*compat.NOT_PROPERTIES, *stamps, marks.ALLOW, marks.ON_END}
+    properties = {name: value for name, value in options.items() if name not in not_properties}
+    headers = options.get("headers") or {}
+    context = Context({**leaf.signature, **leaf.options, **headers}, id=leaf.id, headers=headers)
+    context.stamps, context.correlation_id = stamps, leaf.id
+    context.properties = {"correlation_id": leaf.id, **properties}
+    context.delivery_info = _delivery_info(options)
     context.group, context.chord = leaf.options.get("group_id"), None
     if leaf.seat:
         context.group, context.group_index, context.chord = leaf.seat
     return context
 
 
+def _delivery_info(options: Mapping[str, Any]) -> dict[str, Any]:
+    queue, exchange = options.get("queue"), options.get("exchange")
+    direct = getattr(getattr(queue, "exchange", None), "type", "direct") == "direct"
+    key = options.get("routing_key")
+    if queue and direct and not (exchange and key):
+        exchange, key = "", getattr(queue, "name", queue)
+    elif queue and not direct:
+        exchange, key = exchange or queue.exchange, key or queue.routing_key
+    name = getattr(exchange, "name", exchange)
+    return {"exchange": name, "routing_key": key, "priority": options.get("priority")}
+
+
+def bare_context(step_id: str, task: str | None = None) -> Any:
+    """For a step whose message is not at hand. It has the parts that every real request has."""
+    empty: dict[str, Any] = {"kwargs": {}, "headers": {}, "properties": {}, "delivery_info": {}}
+    return Context(empty, id=step_id, task=task, args=())
+
+
+def store(backend: Any, request: Any, state: str, error: BaseException, trace: str | None) -> bool:
+    """Stores an ending, in plainer words if it is refused. False if it could not be stored.
+
+    Only an outage raises, so that nothing else depends on this one result.
+    """
+    if compat.is_sqlalchemy(backend) or compat.is_django(backend):
+        trace = trace and _printable(trace, "utf-8")
+    with contained("store the result", request.task, request.id, but_outages=True):
+        if isinstance(root_cause(error, ChordError), WorkerLostError):
+            # A loss is inferred, and a success is known. Some backends would not keep it.
+            if meta_of(backend, request.id)["status"] == states.SUCCESS:
+                return True
+        try:
+            backend.store_result(request.id, error, state, traceback=trace, request=request)
+        except Exception as refusal:
+            if isinstance(refusal, STEERING) or is_outage(refusal):
+                raise
+            _store_plainly(backend, request, state, error)
+        return True
+    return False
+
+
+def _store_plainly(backend: Any, request: Any, state: str, error: BaseException) -> None:
+    text = _printable(message_of(error, 1000), "ascii")
+    # Whoever reads it tells a stop, a cancel and a revoke from a failure by these classes.
+    kind = next((one for one in (Stopped, Cancelled, TaskRevokedError) if type(error) is one), None)
+    plain = kind(text) if kind else Exception(f"{type(error).__name__}: {text}")
+    try:
+        backend.store_result(request.id, plain, state, request=request)
+    except Exception as refusal:
+        if isinstance(refusal, STEERING) or is_outage(refusal):
+            raise
+        request = copy.copy(request)
+        request.update(args=(), kwargs={}, argsrepr="", kwargsrepr="")
+        backend.store_result(request.id, plain, state, request=request)
+
+
+def _printable(text: str, encoding: str) -> str:
+    """A database's text holds no NUL, and no half of a surrogate pair."""
+    return text.replace("\0", "\\x00").encode(encoding, "backslashreplace").decode(encoding)
+
+
 def store_all(
     site: Site, leaves: Iterable[Leaf], state: str, error: BaseException, trace: str | None
+) -> set[str]:
+    """Returns the ids of the steps whose results now show their ending."""
+    return {
+        leaf.id
+        for leaf in leaves
+        if stores_errors(site, leaf.task, leaf.options)
+        and store(backend_for(site, leaf.task), context_for(site, leaf), state, error, trace)
+    }
+
+
+def store_by_id(
+    site: Site, step_id: str, task: str, state: str, error: BaseException, request: Any = None
 ) -> None:
-    for leaf in leaves:
-        if stores_errors(site, leaf.task, leaf.options):
-            backend = backend_for(site, leaf.task)
-            backend.store_result(leaf.id, error, state, traceback=trace, request=context_for(leaf))
-
-
-def store_by_id(site: Site, step_id: str, task: str, state: str, error: BaseException) -> None:
-    """For a step known only from the plan. It never replaces a final state."""
+    """For a step that may be known only from the plan. It never replaces a final state."""
     backend = backend_for(site, task)
     if compat.is_readable(backend) and stores_errors(site, task, {}):
         if meta_of(backend, step_id)["status"] not in states.READY_STATES:
-            backend.store_result(step_id, error, state, request=Context(id=step_id, task=task))
+            store(backend, request or bare_context(step_id, task), state, error, None)
 
 
 def meta_of(backend: Any, step_id: str) -> dict[str, Any]:
+    """A stored result, past every cache. Its ``date_done`` has a time zone, or is ``None``."""
+    nothing = {"status": states.PENDING, "result": None}
     if not compat.is_readable(backend):
-        return {"status": states.PENDING, "result": None}
-    return compat.fresh_meta(backend, step_id)
+        return nothing
+    try:
+        meta = compat.fresh_meta(backend, step_id)
+    except Exception as error:
+        if step_id.endswith(_STAND_IN) and not (isinstance(error, STEERING) or is_outage(error)):
+            return nothing  # This backend takes only real ids, so it has no stand-in.
+        raise
+    done = meta.get("date_done")
+    if isinstance(done, datetime) and done.tzinfo is None:
+        zone = compat.naive_zone(backend)
+        # Of an hour that comes twice in autumn, the later: the earlier would prove it stale.
+        meta["date_done"] = zone and done.replace(tzinfo=zone, fold=1)
+    return meta
 
 
 def stored_since(meta: Mapping[str, Any], start: int) -> bool:
@@ -72,7 +173,7 @@ def stored_since(meta: Mapping[str, Any], start: int) -> bool:
 
 def stand_in_id(step_id: str) -> str:
     """Where a chord member's ending is stored when its own result must be left alone."""
-    return f"{step_id}.failwell"
+    return step_id + _STAND_IN
 
 
 def _metas(backend: Any, step_ids: Sequence[str]) -> dict[str, dict[str, Any]]:
@@ -94,16 +195,24 @@ def restore(backend: Any, values: Mapping[str, Any], tick: Callable[[], None]) -
     for step_id, value in values.items():
         tick()
         if meta_of(backend, step_id)["status"] != states.SUCCESS:
-            backend.store_result(step_id, value, states.SUCCESS, request=Context(id=step_id))
+            backend.store_result(step_id, value, states.SUCCESS, request=bare_context(step_id))
         elif getattr(backend, "supports_autoexpire", False) and backend.expires:
             backend.expire(backend.get_key_for_task(step_id), backend.expires)
 
 
-def forget_failures(backend: Any, step_ids: Sequence[str]) -> None:
+def forget_failures(
+    backend: Any, step_ids: Sequence[str], request_of: Callable[[str], Any]
+) -> None:
+    """Where a backend cannot forget a result, it is set back to PENDING under its own request."""
     metas = _metas(backend, step_ids).items()
     failed = [name for name, meta in metas if meta["status"] != states.SUCCESS]
-    if compat.is_redis(backend) and failed:
+    if compat.is_stock_redis(backend) and failed:
         backend.client.delete(*map(backend.get_key_for_task, failed))
         return
     for step_id in failed:
-        backend.forget(step_id)
+        try:
+            backend.forget(step_id)
+        except Exception as error:
+            if is_outage(error):
+                raise
+            backend.store_result(step_id, None, states.PENDING, request=request_of(step_id))

@@ -7,24 +7,39 @@ twice on the way runs once.
 
 import time
 from collections import defaultdict
+from functools import cached_property
 from typing import Any
 
+from celery.app.task import Context
 from celery.result import GroupResult
 from kombu.exceptions import OperationalError
 
 from failwell import compat, points
-from failwell.actions import chords, endings, finish, reap, report, results, resume_plan
+from failwell.actions import (
+    addons,
+    chords,
+    endings,
+    finish,
+    reap,
+    report,
+    results,
+    resume_plan,
+    settle,
+)
+from failwell.actions.attempt import Attempt
+from failwell.actions.republishing import republish
 from failwell.actions.resume_plan import Options, Plan
 from failwell.actions.sending import now, sending_as
 from failwell.actions.site import Site
 from failwell.errors import CannotResume, FailwellError
 from failwell.journal.store import Change, Close, Store
-from failwell.model import records
+from failwell.model import canvas, causes, records
 from failwell.model import ticket as tickets
 from failwell.model.assemble import Assembly, Final, assemble, flat
 from failwell.model.canvas import join_id
-from failwell.model.message import Message, moment, unpack_value
+from failwell.model.message import Message, unpack_value
 from failwell.model.records import Record, Token, dump
+from failwell.model.redact import one_line
 from failwell.model.ticket import Ticket, digest, fresh
 
 #: In milliseconds. A resume that is silent for longer is taken over.
@@ -41,8 +56,8 @@ def resume(site: Site, reference: Any, options: Options) -> Any:
     plan = resume_plan.plan(site, record, options)
     with site.app.producer_or_acquire() as producer:
         _check_broker(producer)
-        job = _decide(site, record, plan)
-        _Job(site, site.store, record, job, plan.blobs | plan.given).carry_out(producer)
+        job, undo = _decide(site, record, plan)
+        _Job(site, site.store, record, job, plan.blobs | plan.given).carry_out(producer, undo)
     return _final_result(site, record, plan.assembly)
 
 
@@ -57,7 +72,8 @@ def _check_broker(producer: Any) -> None:
         ) from error
 
 
-def _decide(site: Site, record: Record, plan: Plan) -> dict[str, Any]:
+def _decide(site: Site, record: Record, plan: Plan) -> tuple[dict[str, Any], Change]:
+    """Writes the decision. Returns it, and the change that would take it back."""
     run = plan.assembly.run
     count = run.resumes + 1
     name, holder = f"resume{count}", site.passing_holder()
@@ -81,12 +97,16 @@ def _decide(site: Site, record: Record, plan: Plan) -> dict[str, Any]:
     }
     guesses = {records.GUESSED + digest(step.id) for step in bad} & record.fields.keys()
     change.fields = {**dict.fromkeys(guesses), **fields}
+    undo = Change(cancelled=record.cancelled)
+    undo.tokens = {token: record.tokens[token] for token in plan.tokens}
+    undo.fields = {name: record.fields.get(name) for name in (JOB, "resumed", *guesses)}
+    undo.blobs = {name: plan.blobs.get(name) for name in plan.given}
     if site.store.update(run.id, change, record.version) is None:
         raise CannotResume(f"Run {run.id} cannot be resumed: somebody else has just resumed it.")
     record.tokens |= change.tokens
     record.fields |= fields
     record.cancelled = False
-    return job
+    return job, undo
 
 
 def job_under_way(record: Record) -> dict[str, Any] | None:
@@ -121,6 +141,12 @@ def complete(site: Site, store: Store, record: Record) -> bool:
     return True
 
 
+def _is_refusal(error: BaseException) -> bool:
+    """Whether the same call would fail again, whoever took the resume over."""
+    ours = isinstance(error, FailwellError)
+    return isinstance(error, Exception) and not ours and not endings.is_outage(error)
+
+
 class _Job:
     def __init__(
         self, site: Site, store: Store, record: Record, job: dict[str, Any], blobs: dict[str, bytes]
@@ -130,18 +156,27 @@ class _Job:
         self.holder = record.tokens[self.token].holder
         self.renewed = time.monotonic()
 
-    def carry_out(self, producer: Any) -> None:
+    def carry_out(self, producer: Any, undo: Change | None = None) -> None:
         try:
             with sending_as(None), compat.as_current(self.site.app):
                 if not self.job.get("prepared"):
                     points.reach("before preparing")
                     self._prepare()
+                undo = None
                 for token, turn in self.job["turns"].items():
                     if self.record.tokens.get(token) == Token(turn):
                         self._renew()
                         self._send(producer, token)
                         points.reach("after resending")
         except BaseException as error:
+            if undo and _is_refusal(error):
+                self.store.update(self.run, undo)
+                self._close()
+                raise CannotResume(
+                    f"Run {self.run} cannot be resumed: the result backend would not clear its "
+                    f"failed results ({one_line(repr(error))}). Nothing was sent, and the run "
+                    "stays as it ended. Mend the backend, and resume again."
+                ) from error
             self._let_go()
             if not endings.is_outage(error):
                 raise
@@ -149,6 +184,9 @@ class _Job:
                 f"The resume of run {self.run} met a server that is away ({error}). Nothing is "
                 "lost: resume again, or a worker completes it when the server is back."
             ) from error
+        self._close()
+
+    def _close(self) -> None:
         row = dump(self.record.row(self.token) | {"state": "succeeded"})
         if self.store.close(
             Close(self.run, self.token, 0, self.holder, row, lease=self.site.lease)
@@ -164,12 +202,37 @@ class _Job:
 
     def _let_go(self) -> None:
         if journal := self.site.journal:
-            journal.ask(lambda store: store.seize(self.run, self.token, 0, self.holder, 0))
+            journal.ask(
+                lambda store: store.seize(self.run, self.token, 0, self.holder, 0), probe=True
+            )
 
     def _prepare(self) -> None:
         """Takes Celery's own state back to before the failure. Never after a message has gone."""
         if self.job["redo"]:
             return
+        first = Message.unpack(self.blobs[records.MESSAGE + next(iter(self.job["turns"]))])
+        with addons.schema_of(self.site, first.headers):
+            self._restore_backend()
+
+    @cached_property
+    def _requests(self) -> dict[str, Any]:
+        """By id, the request of each step that runs again or follows one that does."""
+        found: dict[str, Any] = {}
+        for token in self.job["turns"]:
+            request = Message.unpack(self.blobs[records.MESSAGE + token]).request(self.site.accept)
+            walk = canvas.following(request["id"], request)
+            own = canvas.seat_of(request.get("group"), None, request.get("chord"))
+            for part in (walk, *(body for _, body in canvas.chords_around(walk, own))):
+                for leaf in part.leaves:
+                    if leaf.id not in found:
+                        found[leaf.id] = results.context_for(self.site, leaf)
+            found[request["id"]] = Context(request)
+        return found
+
+    def _request_of(self, step_id: str) -> Any:
+        return self._requests.get(step_id) or results.bare_context(step_id)
+
+    def _restore_backend(self) -> None:
         site, accept = self.site, self.site.accept | {self.site.app.backend.content_type}
         joins = [name for name in self.blobs if name.startswith(records.JOIN)]
         by_backend: dict[Any, list[str]] = defaultdict(list)
@@ -182,7 +245,7 @@ class _Job:
             batch = 1000 if compat.is_redis(backend) else 5
             for start in range(0, len(ids), batch):
                 self._renew()
-                results.forget_failures(backend, ids[start : start + batch])
+                results.forget_failures(backend, ids[start : start + batch], self._request_of)
         for name in joins:
             chords.restore(site, unpack_value(self.blobs[name], accept), self._renew)
         if saved := self.blobs.get(records.RESULTS):
@@ -202,47 +265,30 @@ class _Job:
         flags += tickets.OWN_REPR if before.get("own_repr") else ""
         flags += tickets.LINKED if before.get("linked") else ""
         ticket = Ticket(self.run, token, turn, fresh(4), flags=flags, resumed=resumed["at"])
-        republish(
-            self.site, producer, Message.unpack(saved), ticket._replace(position=before.get("n", 0))
-        )
+        ticket = ticket._replace(position=before.get("n", 0))
+        try:
+            republish(self.site, producer, Message.unpack(saved), ticket)
+        except Exception as error:
+            if not _is_refusal(error):
+                raise
+            # Left queued, it would be waited for and sent again without end.
+            attempt = self._revive(token, saved)
+            if attempt.claim():
+                attempt.committed, attempt.scopes = True, []
+                settle.settle(attempt, endings.failed(error, causes.format_traceback(error)))
 
-    def _go_on_from(self, token: str, saved: bytes, value: Any) -> None:
+    def _revive(self, token: str, saved: bytes) -> Attempt:
         attempt = reap.revive(self.site, self.record, token, saved)
         attempt.holder, attempt.verdict = self.site.passing_holder(), None
+        return attempt
+
+    def _go_on_from(self, token: str, saved: bytes, value: Any) -> None:
+        attempt = self._revive(token, saved)
         attempt.row |= {"unsettled": "value", "notes": ["A resume went on from its value."]}
         if attempt.claim():
             del attempt.row["unsettled"]
             attempt.committed = True
             reap.go_on(attempt, value)
-
-
-def republish(site: Site, producer: Any, message: Message, ticket: Ticket) -> None:
-    """Sends a saved message again, byte for byte, to where it first went."""
-    app = site.app
-    headers: dict[str, Any] = message.headers | {"retries": 0}
-    expiration = None
-    for name in ("eta", "expires"):
-        ahead = (moment(headers.get(name)) or 0) - time.time()
-        if ahead <= 0:
-            headers[name] = None
-        elif name == "expires":
-            expiration = ahead
-    headers[tickets.HEADER] = ticket.header(site.namespace, headers["id"])
-    queues = app.amqp.queues
-    known = not message.exchange and (message.routing_key in queues or queues.create_missing)
-    producer.publish(
-        message.body,
-        exchange=message.exchange,
-        routing_key=message.routing_key,
-        declare=[queues[message.routing_key]] if known and message.routing_key else None,
-        content_type=message.content_type,
-        content_encoding=message.content_encoding,
-        headers=headers,
-        expiration=expiration,
-        retry=app.conf.task_publish_retry,
-        retry_policy=dict(app.conf.task_publish_retry_policy),
-        **message.properties,
-    )
 
 
 def _final_result(site: Site, record: Record, assembly: Assembly) -> Any:

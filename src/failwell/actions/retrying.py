@@ -58,4 +58,5 @@ def restore_ending(attempt: Attempt) -> None:
         return
     if record.tokens[own.token].turn == own.turn and record.row(own.token).get("state") == "lost":
         error = WorkerLostError("Its worker stood still for longer than failwell_lease.")
-        results.store_by_id(attempt.site, attempt.id, attempt.name, states.FAILURE, error)
+        site, context = attempt.site, attempt.context
+        results.store_by_id(site, attempt.id, attempt.name, states.FAILURE, error, context)

@@ -5,26 +5,19 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from celery import states
-from celery.exceptions import (
-    Ignore,
-    Reject,
-    SoftTimeLimitExceeded,
-    TaskPredicate,
-    TimeLimitExceeded,
-    WorkerLostError,
-    WorkerShutdown,
-    WorkerTerminate,
-)
+from celery.exceptions import Ignore, Reject, WorkerLostError, WorkerShutdown, WorkerTerminate
 from kombu.exceptions import EncodeError
 
 from failwell import compat, points
-from failwell.actions import alerts, endings, postponing, results, settle
+from failwell.actions import addons, alerts, endings, postponing, results, settle
 from failwell.actions.attempt import Attempt
+from failwell.actions.containing import STEERING, contained
 from failwell.actions.endings import Ending
+from failwell.actions.sending import now
 from failwell.actions.site import Site, logger
 from failwell.actions.step_sender import Phase
 from failwell.errors import Stop, TaskExited
-from failwell.journal.store import RELEASED
+from failwell.journal.store import RELEASED, Change
 from failwell.model import canvas, causes, records
 from failwell.model.exceptions import message_of
 from failwell.model.marks import Scope
@@ -78,6 +71,7 @@ def start(attempt: Attempt, granted: bool) -> Halt | None:
     if attempt.scopes and (scope := _scope_to_skip(attempt)):
         attempt.row.pop("start", None)
         attempt.row["notes"] = ["An allowed failure before it gave the default in its place."]
+        addons.unlock(attempt.task, attempt.context, started=False)
         settle.stand_in(attempt, scope)
         attempt.close("skipped")
         return Halt("succeeded")
@@ -123,11 +117,11 @@ def _too_many_crashes(attempt: Attempt) -> int:
 
 
 def _scope_to_skip(attempt: Attempt) -> Scope | None:
-    ticket, journal = attempt.ticket, attempt.site.journal
+    ticket = attempt.ticket
     entered: list[Scope] = [scope for scope in attempt.scopes if not scope.first]
     record = None
-    if entered and ticket.join and journal:
-        record = journal.ask(lambda store: store.load(ticket.run))
+    if entered and ticket.join:
+        record = _record(attempt)
     for scope in entered[::-1]:
         tripped = record and f"{records.TRIPPED}{ticket.join}:{scope.id}" in record.fields
         if tripped or scope.id == ticket.skip:
@@ -137,11 +131,16 @@ def _scope_to_skip(attempt: Attempt) -> Scope | None:
 
 def _header_never_sent(attempt: Attempt) -> bool:
     """Asked at ever longer intervals, since a healthy chord may poll for hours."""
-    polls, journal = attempt.request.get("retries") or 0, attempt.site.journal
-    if journal is None or polls < 2 or polls & (polls - 1):
+    polls = attempt.request.get("retries") or 0
+    if polls < 2 or polls & (polls - 1):
         return False
-    record = journal.ask(lambda store: store.load(attempt.ticket.run))
+    record = _record(attempt)
     return bool(record and "broken" in record.fields)
+
+
+def _record(attempt: Attempt) -> records.Record | None:
+    journal = attempt.site.journal
+    return journal.ask(lambda store: store.load(attempt.ticket.run)) if journal else None
 
 
 # The body's ending
@@ -159,7 +158,7 @@ def is_own_exit(error: BaseException) -> bool:
 def is_celerys(error: BaseException) -> bool:
     """Whether it is how Celery steers or ends a task, which nothing may take for its own."""
     if isinstance(error, Exception):
-        return isinstance(error, TaskPredicate | SoftTimeLimitExceeded | TimeLimitExceeded)
+        return isinstance(error, STEERING)
     if isinstance(error, SystemExit):
         return not is_own_exit(error)
     pools = ("gevent", "greenlet", "eventlet")
@@ -210,7 +209,8 @@ def log_stop(
 
 
 def stopped(attempt: Attempt, stop: Stop) -> Halt:
-    log_stop(stop, attempt.task, attempt.id, attempt.redactor)
+    with contained("log the stop", attempt.name, attempt.id):
+        log_stop(stop, attempt.task, attempt.id, attempt.redactor)
     ending = endings.stopped(stop.reason, origin(stop))
     settle.settle(attempt, ending)
     run_hooks(attempt, ending, None)
@@ -229,7 +229,8 @@ def run_hooks(attempt: Attempt, ending: Ending, einfo: Any) -> None:
     try:
         for hook, args in [*hooks, (task.after_return, (ending.state, ending.error, *call))]:
             try:
-                hook(*args)
+                with addons.schema_of(attempt.site, attempt.request):
+                    hook(*args)
             except (Exception, Stop):
                 logger.exception("%s of %s[%s] raised", hook.__name__, attempt.name, attempt.id)
     finally:
@@ -238,7 +239,7 @@ def run_hooks(attempt: Attempt, ending: Ending, einfo: Any) -> None:
 
 def insist(attempt: Attempt) -> None:
     """Raises ``Halt`` unless the step is still this attempt's to go on from."""
-    if not attempt.commit():
+    if not settle.may_end(attempt):
         if not attempt.over:
             settle.came_late(attempt)
         raise Halt
@@ -251,12 +252,24 @@ def returned(attempt: Attempt, value: Any) -> None:
     context, request = attempt.context, attempt.request
     if context.chain or context.callbacks:
         _check_storable(attempt, value)
+    if attempt.row.get("start", 0) > now() + 1000:
+        _follow_clock(attempt)
     if context.chain != request.get("chain") or context.callbacks != request.get("callbacks"):
         attempt.replan = True
-        planned, left = canvas.following(attempt.id, request).leaves, attempt.following().ids
-        if planned and planned[-1].id not in left and not attempt.handed_on:
-            settle.cut(attempt, [leaf for leaf in planned if leaf.id not in left])
+        with contained("end the steps that were cut off", attempt.name, attempt.id):
+            planned, left = canvas.following(attempt.id, request).leaves, attempt.following().ids
+            if planned and planned[-1].id not in left and not attempt.handed_on:
+                settle.cut(attempt, [leaf for leaf in planned if leaf.id not in left])
     attempt.phase = Phase.ONWARD
+
+
+def _follow_clock(attempt: Attempt) -> None:
+    """The clock has stepped back, so the step's result would seem older than its start."""
+    ticket, attempt.row["start"] = attempt.ticket, now()
+    row = records.dump(attempt.row | {"state": "running"})
+    change = Change(fields={records.row_name(ticket.token, ticket.turn): row})
+    if attempt.journal:
+        attempt.journal.ask(lambda store: store.update(ticket.run, change))
 
 
 def _check_storable(attempt: Attempt, value: Any) -> None:
@@ -280,8 +293,9 @@ def failed(attempt: Attempt, error: BaseException, trace: str | None) -> None:
     """Celery is marking the step as failed, in the process that ran it."""
     if attempt.phase is Phase.ONWARD and not isinstance(error, EncodeError):
         # The body succeeded; what failed is the passing on.
-        if endings.is_outage(error) and postponing.put_off_success(attempt):
-            return
+        with contained("put off the result", attempt.name, attempt.id):
+            if endings.is_outage(error) and postponing.put_off_success(attempt):
+                return
         # A result that the backend refuses is the step's own failure, unless it has gone on.
         if attempt.children or not attempt.storing or endings.is_outage(error):
             attempt.keep_value()
@@ -320,7 +334,13 @@ def ignored(attempt: Attempt, error: BaseException) -> None:
         else:
             attempt.close("replaced" if attempt.keeps_id else "handed")
         return
-    meta = results.meta_of(attempt.backend, attempt.id)
+    try:
+        meta = results.meta_of(attempt.backend, attempt.id)
+    except Exception as unread:
+        # What the task stored is unknown, so it must stay as it is.
+        ending = endings.failed(unread, causes.format_traceback(unread))
+        settle.settle(attempt, replace(ending, store_own=False))
+        return
     state, result = meta["status"], meta["result"]
     if state == states.SUCCESS:
         _stored_success(attempt, result)

@@ -211,7 +211,7 @@ def add_plan(site: Site, claim: Claim, request: Request, message: Message) -> li
 
 
 def _add_handlers(site: Site, claim: Claim, holder: Request, message: Message) -> None:
-    for name, signature, when in holder.get(marks.ON_END) or ():
+    for name, signature, when in marks.handlers(holder, message.headers):
         private = partial(outline.holds_arguments_for, site.unsaved_tasks)
         kept = outline.without(signature, private, private) if site.unsaved_tasks else signature
         packed = base64.b64encode(pack_value(kept, message.serializer)).decode()

@@ -10,8 +10,9 @@ from celery import states
 from celery.canvas import maybe_signature
 
 from failwell import compat
-from failwell.actions import chords, endings, errbacks, postponing, results, retrying
+from failwell.actions import addons, chords, endings, errbacks, postponing, results, retrying
 from failwell.actions.attempt import Attempt
+from failwell.actions.containing import contained
 from failwell.actions.endings import Ending
 from failwell.actions.sending import sending_as
 from failwell.actions.site import logger
@@ -31,7 +32,7 @@ def settle(attempt: Attempt, ending: Ending) -> bool:
     if attempt.retried:
         retried(attempt)
         return False
-    if not attempt.commit():
+    if not may_end(attempt):
         came_late(attempt)
         return False
     if attempt.cancelled and ending.step == "cancelled":
@@ -39,26 +40,60 @@ def settle(attempt: Attempt, ending: Ending) -> bool:
     attempt.phase = Phase.AFTER
     if not attempt.row.pop("described", False):
         attempt.row["error"] = vars(describe(attempt, ending))
-    allowed = bool(attempt.scopes) and ending.step != "cancelled" and "redo" not in attempt.row
-    try:
-        with sending_as(attempt):
-            if allowed:
-                _note_allowed(attempt, ending)
-                stand_in(attempt, attempt.scopes[0])
-            elif "redo" not in attempt.row:
-                _end_workflow(attempt, ending)
-    except Exception as error:
-        if endings.is_outage(error) and postponing.put_off_ending(attempt, ending):
-            return True
-        logger.exception("Could not pass on the end of %s[%s]", attempt.name, attempt.id)
+    context = attempt.context
+    context.hostname = context.hostname or attempt.row.get("worker")
+    if ending.state == states.REVOKED or "crashed_out" in attempt.row:
+        # Before the result, whose reader may send the task again at once.
+        started = "start" in attempt.row or ending.step == "stopped"
+        addons.unlock(attempt.task, context, started)
+    if "redo" not in attempt.row:
+        with sending_as(attempt), addons.schema_of(attempt.site, attempt.request):
+            if not _pass_on(attempt, ending):
+                return True
+    allowed = "allowed" in attempt.row
     status = records.RETURNABLE if ending.returnable and not allowed else records.CLOSED
     attempt.close(ending.step, status, keep_message=not allowed)
     return True
 
 
+def may_end(attempt: Attempt) -> bool:
+    """Whether the step is still this attempt's to end. A fault of ours proves nothing."""
+    with contained("ask the journal", attempt.name, attempt.id):
+        return attempt.commit()
+    return True
+
+
+def _pass_on(attempt: Attempt, ending: Ending) -> bool:
+    """False if an outage has put it off."""
+    allowed = attempt.scopes and ending.step != "cancelled"
+    for way in (_allow, _end_workflow) if allowed else (_end_workflow,):
+        attempt.row.pop("allowed", None)
+        try:
+            way(attempt, ending)
+            break
+        except Exception as error:
+            with contained("put off the ending", attempt.name, attempt.id):
+                if endings.is_outage(error) and postponing.put_off_ending(attempt, ending):
+                    return False
+            logger.exception("Could not pass on the end of %s[%s]", attempt.name, attempt.id)
+        # Unless a default has gone on to the next step, the ending counts after all.
+        if attempt.storing and attempt.children:
+            break
+    excused = attempt.cancelled or attempt.join_error or "allowed" in attempt.row
+    if ending.calls_errbacks and not excused:
+        with contained("call the errbacks", attempt.name, attempt.id):
+            _call_errbacks(attempt, ending)
+    return True
+
+
+def _allow(attempt: Attempt, ending: Ending) -> None:
+    attempt.row["allowed"] = True
+    _note_allowed(attempt, ending)
+    stand_in(attempt, attempt.scopes[0])
+
+
 def _note_allowed(attempt: Attempt, ending: Ending) -> None:
     """Before its default is stored, which the reaper could not tell from a success."""
-    attempt.row["allowed"] = True
     if journal := attempt.journal:
         note = {"state": ending.step, "error": attempt.row["error"] | {"traceback": None}}
         change = Change(fields={records.ALLOWED + attempt.ticket.key: records.dump(note)})
@@ -71,18 +106,18 @@ def describe(attempt: Attempt, ending: Ending) -> causes.Error:
         overrides["message"] = str(ending.error).removeprefix(f"{type(error).__name__}: ")
     elif ending.state == states.REVOKED and ending.step == "failed":
         overrides["message"] = "expired before a worker could start it"
-    return causes.describe(
-        error, attempt.home, attempt.redactor, trace=ending.traceback, **overrides
-    )
+    with contained("describe the error", attempt.name, attempt.id):
+        return causes.describe(
+            error, attempt.home, attempt.redactor, trace=ending.traceback, **overrides
+        )
+    return causes.Error(type(error).__name__, "")
 
 
 def _end_workflow(attempt: Attempt, ending: Ending) -> None:
     site, context, backend = attempt.site, attempt.context, attempt.backend
     error, trace = ending.error, ending.traceback
-    walk = attempt.following()
     stored = ending.store_own and results.stores_errors(site, attempt.name, attempt.request)
-    if stored:
-        backend.store_result(attempt.id, error, ending.state, traceback=trace, request=context)
+    stored = stored and results.store(backend, context, ending.state, error, trace)
     if attempt.name == canvas.UNLOCK and "chord_ended" not in attempt.row and context.args:
         # Nothing else would ever end its chord.
         with chords.join_of(site, context.args[0], context.args[1], context.kwargs.get("result")):
@@ -93,13 +128,16 @@ def _end_workflow(attempt: Attempt, ending: Ending) -> None:
         for step in assemble(record).after(attempt.id) if record else ():
             results.store_by_id(site, step.id, step.task, ending.state, error)
     if not attempt.join_error:
-        chords.pass_on(site, walk.leaves, ending.state, error, trace, own=(context, stored))
-    if not ending.calls_errbacks or attempt.cancelled or attempt.join_error:
-        return
+        leaves = attempt.following().leaves
+        chords.pass_on(site, leaves, ending.state, error, trace, own=(context, stored))
+
+
+def _call_errbacks(attempt: Attempt, ending: Ending) -> None:
+    context = attempt.context
     if context.errbacks:
-        errbacks.call(site, backend, context, error, trace)
+        errbacks.call(attempt.site, attempt.backend, context, ending.error, ending.traceback)
     else:
-        errbacks.hint_if_misplaced(attempt.name, attempt.id, walk, attempt.seat)
+        errbacks.hint_if_misplaced(attempt.name, attempt.id, attempt.following(), attempt.seat)
 
 
 def succeed(attempt: Attempt) -> None:
@@ -123,7 +161,8 @@ def carry_on(attempt: Attempt, value: Any) -> None:
     options = {"parent_id": attempt.id, "root_id": context.root_id or attempt.id}
     if app.conf.task_inherit_parent_priority:
         options["priority"] = context.delivery_info.get("priority")
-    with sending_as(attempt), attempt.during(Phase.ONWARD):
+    schema = addons.schema_of(attempt.site, attempt.request)
+    with schema, sending_as(attempt), attempt.during(Phase.ONWARD):
         for callback in canvas.listed(context.callbacks) if dispatch else ():
             compat.publish_onward(
                 app, maybe_signature(callback, app).apply_async, (value,), **options
@@ -180,4 +219,5 @@ def retried(attempt: Attempt) -> None:
         postponing.put_off_retry(attempt)
         return
     attempt.close("retried")
-    retrying.restore_ending(attempt)
+    with contained("look for an earlier ending", attempt.name, attempt.id):
+        retrying.restore_ending(attempt)

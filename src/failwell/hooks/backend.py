@@ -15,6 +15,7 @@ from celery.utils.serialization import ensure_serializable
 from failwell import compat
 from failwell.actions import chords, errbacks, results, retrying, running, settle
 from failwell.actions.attempt import Attempt
+from failwell.actions.containing import contained
 from failwell.actions.site import Site
 from failwell.actions.step_sender import Phase
 from failwell.errors import TaskFailed
@@ -118,7 +119,8 @@ class BackendHooks:
             attempt.storing = True
         super().mark_as_done(task_id, result, request, *args, **kwargs)  # type: ignore[misc]
         if attempt and attempt.phase is Phase.ONWARD:
-            settle.succeed(attempt)
+            with contained("record the success", attempt.name, attempt.id):
+                settle.succeed(attempt)
 
     def _call_task_errbacks(self, request: Any, exc: BaseException, traceback: Any) -> None:
         errbacks.call(self.failwell_site, self, request, exc, traceback)
@@ -135,13 +137,10 @@ class BackendHooks:
 
     # Exceptions
 
-    def encode_result(self, result: Any, state: str) -> Any:
-        if state in states.EXCEPTION_STATES and not isinstance(result, BaseException):
-            readable = isinstance(result, Mapping) and "exc_type" in result
-            if not readable and (result or state != states.RETRY):
-                # From update_state. Stored as it is, it would make every read of it raise.
-                result = TaskFailed(result)
-        return super().encode_result(result, state)  # type: ignore[misc]
+    def meta_from_decoded(self, meta: dict[str, Any]) -> Any:
+        if meta["status"] in states.PROPAGATE_STATES and _is_own_data(meta["result"]):
+            meta["result"] = TaskFailed(meta["result"])
+        return super().meta_from_decoded(meta)  # type: ignore[misc]
 
     def plain_exception(self, error: BaseException) -> dict[str, Any]:
         """Celery's record of an exception, in the types of JSON."""
@@ -151,6 +150,11 @@ class BackendHooks:
 
     def prepare_exception(self, exc: BaseException, serializer: str | None = None) -> Any:
         prepare = super().prepare_exception  # type: ignore[misc]
+        with contained("keep the attributes", "exception", type(exc).__name__):
+            return self._failwell_prepare(exc, serializer, prepare)
+        return prepare(exc, serializer)
+
+    def _failwell_prepare(self, exc: BaseException, serializer: str | None, prepare: Any) -> Any:
         attempt = Attempt.current()
         redactor = attempt.redactor if attempt else Redactor(self.failwell_site.settings.redact)
         if (serializer or self.serializer) not in EXCEPTION_ABLE_CODECS:
@@ -170,6 +174,8 @@ class BackendHooks:
 
     def exception_to_python(self, exc: Any) -> Any:
         convert = super().exception_to_python  # type: ignore[misc]
+        if exc and _is_own_data(exc):
+            return TaskFailed(exc)
         if isinstance(exc, BaseException) and (extra := vars(exc).pop(EXTRA, None)):
             if "record" in extra:
                 return exceptions.rebuild(extra["record"], convert)
@@ -177,6 +183,12 @@ class BackendHooks:
         if isinstance(exc, Mapping) and EXTRA in exc:
             return exceptions.rebuild(exc, convert)
         return convert(exc)
+
+
+def _is_own_data(result: object) -> bool:
+    """Whether a task stored it in place of an exception, which would make Celery's read raise."""
+    record = isinstance(result, Mapping) and "exc_type" in result
+    return not (record or isinstance(result, BaseException))
 
 
 def _pickled_copy(error: BaseException) -> BaseException | None:

@@ -94,10 +94,7 @@ class RedisHooks(BackendHooks):
         write = partial(
             RedisStore.close_with_result, result=self._failwell_success(attempt, result)
         )
-        try:
-            return attempt.succeed_by(write)
-        except ValueError:
-            return False  # A damaged record must not cost the result.
+        return attempt.succeed_by(write)
 
     def _failwell_store_and_count(self, attempt: Attempt, result: Any) -> None:
         """Celery's own code goes on to the script below, which takes the result along."""

@@ -9,6 +9,7 @@ from celery.exceptions import Ignore, ImproperlyConfigured, Retry
 from failwell import compat
 from failwell.actions import chords, postponing, retrying, running, saving
 from failwell.actions.attempt import Attempt
+from failwell.actions.containing import contained
 from failwell.actions.running import Halt
 from failwell.actions.site import Site, logger
 from failwell.actions.step_sender import Phase
@@ -149,7 +150,8 @@ class TaskHooks:
                 return super().replace(sig)  # type: ignore[misc]
         except Ignore as ignore:
             walk = canvas.Walk()
-            walk.visit(sig, [], None)
+            with contained("read the replacement", attempt.name, attempt.id):
+                walk.visit(sig, [], None)
             attempt.heir, attempt.keeps_id = ignore, attempt.id in walk.ids
             raise
 
@@ -167,8 +169,9 @@ class TaskHooks:
         except Exception as error:
             attempt = Attempt.current()
             if attempt and attempt.is_retry(options.get("task_id")):
-                if postponing.keep_retry(attempt, error, [args, kwargs, options]):
-                    return self.app.AsyncResult(attempt.id)
+                with contained("put off the retry", attempt.name, attempt.id):
+                    if postponing.keep_retry(attempt, error, [args, kwargs, options]):
+                        return self.app.AsyncResult(attempt.id)
             raise
         # Sent all the same, so that it fails as itself and the step before is not blamed.
         options.setdefault("ignore_result", getattr(self, "ignore_result", False))
@@ -197,7 +200,8 @@ def _check_still_ours(attempt: Attempt) -> None:
     _check_swallowed(attempt)
     running.insist(attempt)
     if attempt.tally.checkpoints:
-        attempt.tally.checkpoints.flush()  # The retry may start before this attempt has ended.
+        with contained("save the checkpoints", attempt.name, attempt.id):
+            attempt.tally.checkpoints.flush()  # The retry may start before this attempt has ended.
 
 
 def _check_swallowed(attempt: Attempt) -> None:

@@ -46,6 +46,15 @@ def listed(value: Any) -> list[Any]:
     return [value] if isinstance(value, Mapping) else list(value)
 
 
+def plain_copy(value: Any) -> Any:
+    """A signature's own ``deepcopy`` shares its members, which must stay as they are."""
+    if isinstance(value, dict):
+        return {key: plain_copy(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_copy(item) for item in value]
+    return value
+
+
 def members(signature: Sig) -> list[Sig]:
     """The parts of a chain or group, or the header of a chord."""
     kwargs = signature.get("kwargs") or {}
@@ -189,13 +198,6 @@ def parts(signature: Sig) -> Iterator[Sig]:
         inside += listed(options.get("chord"))
     for part in inside:
         yield from parts(part)
-
-
-def embedded(request: Mapping[str, Any]) -> Iterator[Sig]:
-    """Every signature that a message carries, errbacks aside."""
-    for key in ("callbacks", "chain", "chord"):
-        for signature in listed(request.get(key)):
-            yield from parts(signature)
 
 
 def openers(body: Sig) -> Iterator[Sig]:

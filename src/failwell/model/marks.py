@@ -1,6 +1,6 @@
 """``on_end`` and ``allow_failure``: marks that ride in a signature's options."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from celery.canvas import Signature, maybe_signature
@@ -11,6 +11,8 @@ from failwell.model.ticket import fresh
 
 ON_END = "failwell_on_end"
 ALLOW = "failwell_allow"
+#: The header in which tenant-schemas-celery names a task's schema.
+SCHEMA = "_schema_name"
 _CHUNKS = "celery.chunks"
 
 Workflow = TypeVar("Workflow")
@@ -82,6 +84,13 @@ def on_end(workflow: Workflow, handler: Any, when: str | Iterable[str] | None = 
     """
     root = _checked(workflow, "on_end")
     signature = handler.s() if hasattr(handler, "s") else _checked(handler, "on_end's handler")
+    unsaved = getattr(getattr(signature.app, "failwell_site", None), "unsaved_tasks", ())
+    for call in canvas.parts(signature):
+        if call["task"] in unsaved and (call["args"] or call["kwargs"]):
+            raise ValueError(
+                "on_end keeps its handler in the journal, which holds no arguments of a task with "
+                "resumable=False. Give the handler no arguments of its own, or let it be resumable."
+            )
     names = when.replace(",", " ").split() if isinstance(when, str) else when
     states = None if names is None else [run_state(name) for name in names]
     if states is not None and (not states or "running" in states):
@@ -89,6 +98,20 @@ def on_end(workflow: Workflow, handler: Any, when: str | Iterable[str] | None = 
     options = _first_step(root)["options"]
     options[ON_END] = [*options.get(ON_END, ()), [fresh(4), dict(signature), states]]
     return root  # type: ignore[no-any-return]
+
+
+def handlers(holder: Mapping[str, Any], headers: Mapping[str, Any]) -> Iterator[list[Any]]:
+    """The name, signature and states of each ``on_end`` in a request or a signature's options.
+
+    Any process may send one, so each takes along the tenant of the message with these headers.
+    """
+    for name, signature, when in holder.get(ON_END) or ():
+        own = canvas.plain_copy(signature) if SCHEMA in headers else signature
+        for part in canvas.parts(own) if SCHEMA in headers else ():
+            if part.get("subtask_type") not in canvas.COMPOSITE:
+                options = part["options"]
+                options["headers"] = {SCHEMA: headers[SCHEMA], **(options.get("headers") or {})}
+        yield [name, own, when]
 
 
 def _first_step(signature: Any) -> Any:

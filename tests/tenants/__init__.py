@@ -1,0 +1,1 @@
+"""A Django project with django-tenants, whose times are local and west of UTC."""
