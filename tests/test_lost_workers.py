@@ -23,6 +23,14 @@ def lab(servers):
         yield lab
 
 
+@pytest.fixture(scope="module")
+def hasty(servers):
+    """The same with the shortest lease, since a paused worker is given eight."""
+    with Lab(*servers("redis"), failwell_lease="1s") as lab:
+        lab.worker(pool="threads", args=["-Q", "celery"])
+        yield lab
+
+
 def start_on_victim(lab, task="step", queue="victim", **arguments):
     case = lab.case()
     step = case.step("X", task=task, **(arguments or {"gate": "go"})).set(queue=queue)
@@ -115,7 +123,8 @@ def test_a_busy_worker_is_never_declared_lost(lab):
 
 @pytest.mark.expects_log("finished late")
 @pytest.mark.parametrize(("pool", "whole_group"), [("prefork", True), ("solo", False)])
-def test_a_worker_that_was_paused_past_its_lease_continues_nothing(lab, pool, whole_group):
+def test_a_worker_that_was_paused_for_eight_leases_continues_nothing(hasty, pool, whole_group):
+    lab = hasty
     with lab.worker(pool=pool, **VICTIM) as victim:
         case, result = start_on_victim(lab)
         victim.signal(signal.SIGSTOP, group=whole_group)
@@ -150,7 +159,8 @@ def test_a_reaper_that_got_no_answer_waits_and_then_ends_the_step(servers):
         assert "is unreachable" not in reaper.log(), "it went on as a task does"
 
 
-def test_a_worker_that_is_paused_as_it_retries_leaves_the_failure_standing(lab):
+def test_a_worker_that_is_paused_as_it_retries_leaves_the_failure_standing(hasty):
+    lab = hasty
     with lab.worker(
         pool="solo", settings={"lab_mishap": "pause_before_sending"}, **VICTIM
     ) as victim:

@@ -99,10 +99,9 @@ class TestAChordWhoseFailedMemberIsRecordedLate:
         wait_for(lambda: case.result("b").state == "FAILURE")
         case.open()
         [head] = wait_for(lambda: lab.app.failwell_site.store.tagged([ALL]))
-        run = lab.seen(head.id, lambda run: case.states(run) == {"s": "succeeded"})
-        assert run.state == "running"
+        assert case.states(lab.ended(head.id)) == {"s": "succeeded", "b": "failed"}
         proxy.heal()
-        assert lab.ended(head.id).state == "failed"
+        lab.seen(head.id, lambda run: run.state == case.states(run).get("X") == "failed")
         case.mend()
         assert lab.resume(head.id).get(timeout=30) == "b([X(a()), s(a())])"
         assert lab.ended(head.id).state == "succeeded"

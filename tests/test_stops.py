@@ -32,6 +32,12 @@ def settled(lab, result):
     return run
 
 
+def test_celery_logs_an_exception_of_the_users_that_is_called_halt(lab):
+    result = lab.case().step("X", "halt").delay()
+    settled(lab, result)
+    wait_for(lambda: "raised unexpected: Halt(" in "".join(lines_about(lab, result.id)))
+
+
 @pytest.mark.parametrize(
     ("fault", "level", "reason", "where"),
     [

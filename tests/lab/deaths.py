@@ -1,11 +1,16 @@
 """Strikes or watches this process at a moment too short to hit from outside."""
 
+import contextlib
 import gc
+import json
 import os
 import signal
 import sys
 import threading
+from functools import partial
+from pathlib import Path
 
+import billiard
 from billiard.pool import SIG_SOFT_TIMEOUT, ApplyResult
 from celery.backends.base import Backend
 from celery.backends.redis import RedisBackend
@@ -62,6 +67,19 @@ def die_while_polling():
 
 def lose_a_process_in_a_join():
     before_celerys(RedisBackend, "_unpack_chord_result", in_pool_process(die))
+
+
+def break_bookkeeping():
+    """Each of these raises once for every flag of its name that the test sets."""
+    folder = Path(json.loads(os.environ["LAB"])["folder"])
+
+    def fault(point):
+        with contextlib.suppress(FileNotFoundError):
+            (folder / f"break.{point}").unlink()
+            raise TypeError(f"a fault of our own {point}")
+
+    for point in ("before claiming", "before ticketing", "after publishing", "before closing"):
+        points.arm(point, partial(fault, point))
 
 
 def pause_before_sending():
@@ -125,6 +143,13 @@ def watch_declarations():
 def lose_patience_early():
     """As after five minutes without a broker."""
     postponing.BROKER_PATIENCE = postponing.LATER // 2
+
+
+def spawn_by_default():
+    """As on macOS."""
+    os.environ["FORKED_BY_MULTIPROCESSING"] = "1"
+    billiard.forking_enable(False)
+    billiard.set_start_method("spawn", force=True)
 
 
 def never_collect():

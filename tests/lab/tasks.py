@@ -14,6 +14,7 @@ from celery import Celery, Task, shared_task
 from celery.backends.redis import RedisBackend
 from celery.exceptions import Ignore, Reject
 from kombu.common import Broadcast
+from kombu.entity import Exchange, Queue
 
 import failwell
 from lab import loops
@@ -26,6 +27,10 @@ class Boom(Exception):
 
 class AccessRevoked(Exception):
     pass
+
+
+class Halt(Exception):
+    """failwell has a class of this name too."""
 
 
 class QuotaError(Exception):
@@ -100,8 +105,10 @@ def swallow_retry(task):
 #: What a faulty step does, until its case is mended.
 FAULTS = {
     "exception": lambda task, _: throw(Boom("it broke")),
+    "halt": lambda task, _: throw(Halt("the line has stopped")),
     "quota": lambda task, _: throw(QuotaError("acme", 10)),
     "retries": lambda task, _: task.retry(exc=Boom("it broke"), countdown=0, max_retries=2),
+    "retry_once": lambda task, _: task.request.retries or task.retry(countdown=0),
     "many_retries": lambda task, _: task.retry(exc=Boom("again"), countdown=0, max_retries=24),
     "slow_retry": lambda task, _: task.retry(exc=Boom("later"), countdown=3600),
     "hang": lambda task, _: hang(),
@@ -142,6 +149,13 @@ def build(folder, settings, install=True, name="lab"):
     app.conf.update(settings)
     if settings.get("lab_broadcast"):
         app.conf.task_queues = [Broadcast("everyone")]
+    if settings.get("lab_topic"):
+        news = Exchange("news", "topic")
+        app.conf.task_queues = [
+            Queue("celery", Exchange("celery"), "celery"),
+            Queue("left", news, "news.#"),
+            Queue("right", news, "#.both"),
+        ]
     add_tasks(app, Diary(folder))
     return app
 
@@ -182,7 +196,9 @@ def add_tasks(app, diary):
         return value_of(name, inputs)
 
     def task(name, function, **options):
-        return app.task(function, name=f"lab.{name}", shared=False, **options)
+        # A spawned pool process has two apps, and both need the task.
+        shared = bool(app.conf.get("lab_spawns"))
+        return app.task(function, name=f"lab.{name}", shared=shared, **options)
 
     def variant(name, **options):
         task(name, step, bind=True, base=Watched, stop_on=(AccessRevoked,), **options)

@@ -1,4 +1,4 @@
-"""Gives a message that has no ticket its place: the run that expects it, or a run of its own."""
+"""Tells which step a message is: one that the journal expects, or the first of a run."""
 
 from typing import Any
 
@@ -6,40 +6,52 @@ from failwell.actions.site import Site
 from failwell.journal.store import Store, key
 from failwell.model import canvas, records
 from failwell.model import ticket as tickets
-from failwell.model.ticket import Ticket, fresh
+from failwell.model.ticket import Ticket, digest, fresh
+
+_UNTICKETED = tickets.PLAN + tickets.FOREIGN + tickets.REUSED
+
+
+def is_redelivered(request: dict[str, Any]) -> bool:
+    return bool((request.get("delivery_info") or {}).get("redelivered"))
 
 
 def ticket_for(site: Site, request: dict[str, Any]) -> Ticket:
-    step_id = str(request["id"])
-    flags = tickets.PLAN + tickets.FOREIGN
-    redelivered = bool((request.get("delivery_info") or {}).get("redelivered"))
-    if site.journal and (redelivered or request.get("parent_id") or request.get("retries")):
-        if known := site.journal.ask(lambda store: _expected(store, step_id, flags, redelivered)):
+    """For a message that has none."""
+    may_be_known = is_redelivered(request) or request.get("parent_id") or request.get("retries")
+    if site.journal and may_be_known:
+        if known := site.journal.ask(lambda store: _expected(store, request)):
             return known
     group = _outermost_group(request)
     if group is None:
-        return Ticket(tickets.run_id(), fresh(), 0, fresh(4), flags=flags)
+        return Ticket(tickets.run_id(), fresh(), 0, fresh(4), flags=_UNTICKETED)
     # Nobody has said how many members there are, but they all name the same group.
     run = tickets.run_id(site.namespace, group)
     position = index if isinstance(index := request.get("group_index"), int) else 0
-    return Ticket(run, fresh(), 0, fresh(4), flags=flags + tickets.LOOSE, position=position)
+    return Ticket(run, fresh(), 0, fresh(4), flags=_UNTICKETED + tickets.LOOSE, position=position)
 
 
-def _expected(store: Store, step_id: str, flags: str, redelivered: bool) -> Ticket | None:
+def _expected(store: Store, request: dict[str, Any]) -> Ticket | None:
     """A redelivery of a message that had no ticket, or a step sent by a worker without failwell."""
+    step_id = str(request["id"])
     for run in store.find(key(step_id)):
         record = store.load(run)
         if record is None:
             continue
-        own = [name for name in record.tokens if record.row(name).get("id") == step_id]
-        for name in own:
-            token = record.tokens[name]
-            ran = token.status in records.BUSY or record.row(name).get("state") == "lost"
-            if redelivered if ran else token.open:
-                return Ticket(run, name, token.turn, token.nonce, flags=flags)
+        for name, token in record.tokens.items():
+            row = record.row(name)
+            if row.get("id") == step_id and _stands_for(request, token, row):
+                return Ticket(run, name, token.turn, token.nonce, flags=_UNTICKETED)
         if record.head.state == "running":
-            return Ticket(run, fresh(), 0, fresh(4), flags=flags + tickets.LOOSE)
+            return Ticket(run, fresh(), 0, fresh(4), flags=_UNTICKETED + tickets.LOOSE)
     return None
+
+
+def _stands_for(request: dict[str, Any], token: records.Token, row: records.Row) -> bool:
+    """The same id is no proof: of two messages that share a token, one is dropped."""
+    if is_redelivered(request) and token.holder:
+        return token.open or row.get("state") == "lost"
+    replaces_it = int(request.get("replaced_task_nesting") or 0) > row.get("depth", 0)
+    return replaces_it and token.status == records.QUEUED
 
 
 def _outermost_group(request: dict[str, Any]) -> str | None:
@@ -58,22 +70,21 @@ def _outermost_group(request: dict[str, Any]) -> str | None:
     return next((str(group) for group in reversed(found) if group), None)
 
 
-def may_be_a_copy(request: dict[str, Any]) -> bool:
-    """An exchange may put one message on several queues, as a broadcast does."""
-    route = request.get("delivery_info") or {}
-    return bool(route.get("exchange")) and not route.get("redelivered")
+def ticket_of_copy(site: Site, ticket: Ticket, queue: str, redelivered: bool) -> Ticket | None:
+    """For a refused claim of a message that an exchange may have put on several queues.
 
-
-def own_run_for_copy(site: Site, ticket: Ticket, request: dict[str, Any]) -> Ticket | None:
-    """For a refused claim. Every copy of a broadcast must run, so all but the first start a run."""
-    if site.journal is None or not may_be_a_copy(request):
-        return None
-    record = site.journal.ask(lambda store: store.load(ticket.run))
-    token = record.tokens.get(ticket.token) if record else None
-    if record is None or token is None or record.cancelled:
-        return None
-    first = record.get(records.row_name(ticket.token, ticket.turn))
-    if not first.get("start") or (token.turn == ticket.turn and token.nonce != ticket.nonce):
-        return None
+    Each queue's copy must run, once, so all but the first start a run of their own.
+    """
+    assert site.journal is not None
+    answer = site.journal.ask(lambda store: [store.load(ticket.run)])
+    if answer is not None:
+        [record] = answer
+        if record is None or record.cancelled:
+            return None
+        first = record.get(records.row_name(ticket.token, ticket.turn))
+        # An older worker does not say which queue its copy came from.
+        if not first.get("start") or first.get("queue", queue if redelivered else "") == queue:
+            return None
+    seed = (ticket.run, ticket.key, queue)
     flags = tickets.PLAN + (tickets.OWN_REPR if tickets.OWN_REPR in ticket.flags else "")
-    return Ticket(tickets.run_id(), fresh(), 0, fresh(4), flags=flags, parent=ticket.run)
+    return Ticket(tickets.run_id(*seed), digest(*seed), 0, ticket.nonce, "", flags, ticket.run)

@@ -1,8 +1,8 @@
 """One attempt at one step, and its token in the journal: claim, commit, close."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,8 +12,9 @@ from kombu.exceptions import EncodeError
 
 from failwell import points
 from failwell.actions import arrival, finish, results, saving
+from failwell.actions.containment import Contained
 from failwell.actions.sending import current, now
-from failwell.actions.site import Site, logger
+from failwell.actions.site import Site
 from failwell.actions.step_sender import Phase, StepSender
 from failwell.actions.tally import Tally
 from failwell.journal.guarded import Journal, send
@@ -34,13 +35,21 @@ Content = tuple[str, str, Any] | None
 
 class Attempt(StepSender):
     def __init__(
-        self, site: Site, request: dict[str, Any], ticket: Ticket, holder: str, content: Content
+        self,
+        site: Site,
+        request: dict[str, Any],
+        ticket: Ticket,
+        holder: str,
+        content: Content,
+        queue: str = "",
     ) -> None:
+        """``queue`` is given for a message that an exchange may have put on several."""
         super().__init__(site, request, ticket, holder)
+        if queue:
+            self.row["queue"] = queue
         self.task, self.journal, self.content = site.task(self.name), site.journal, content
         #: Celery's ``Request``, in the worker's main process.
         self.main_request: Any = None
-        self.care = records.SWEEP if tickets.LOOSE in ticket.flags else records.CLEAN
         self.tally = Tally()
         #: When it last knew that the step was its own.
         self.confirmed = time.monotonic()
@@ -80,16 +89,19 @@ class Attempt(StepSender):
             embed = {name: request.get(name) for name in EMBEDDED}
             body = (request["args"], request["kwargs"], embed)
             self.content = serialization.dumps(body, self.site.app.conf.task_serializer)
-        properties = request.get("properties") or request
+        properties = request.get("properties") or {}
         return Message.of(request, properties, request.get("delivery_info") or {}, self.content)
 
     @cached_property
-    def redactor(self) -> Redactor:
+    def as_arrived(self) -> dict[str, Any]:
         """From the message, since the task may have changed its arguments in place."""
-        request = self.request
         with suppress(Exception):
-            request = request | self.message.request(self.site.accept)
-        return saving.redactor_for(self.site, self.task, request, self.ticket)
+            return self.request | self.message.request(self.site.accept)
+        return self.request
+
+    @cached_property
+    def redactor(self) -> Redactor:
+        return saving.redactor_for(self.site, self.task, self.as_arrived, self.ticket)
 
     @property
     def backend(self) -> Any:
@@ -116,8 +128,7 @@ class Attempt(StepSender):
 
     @property
     def redelivered(self) -> bool:
-        said = (self.request.get("delivery_info") or {}).get("redelivered")
-        return bool(said or (self.verdict and self.verdict.deaths))
+        return arrival.is_redelivered(self.request) or bool(self.verdict and self.verdict.deaths)
 
     @property
     def is_repeat(self) -> bool:
@@ -168,6 +179,13 @@ class Attempt(StepSender):
             self.site.planned.update(self._chords_planned)
         return self.verdict.granted
 
+    def claim_as_redelivery(self) -> bool:
+        """After a refusal, once it is known that the holder's message came from the same queue."""
+        if self._claim is None or not self.acks_late:
+            return False
+        self._claim = replace(self._claim, redeliverable=True)
+        return self.claim()
+
     def build_claim(self, waiting: bool = False) -> Claim:
         site, ticket, request, row = self.site, self.ticket, self.request, self.row
         message = self.message
@@ -196,7 +214,8 @@ class Attempt(StepSender):
             nonce=ticket.nonce,
             sender=ticket.sender,
             waiting=waiting,
-            redeliverable=late and not arrival.may_be_a_copy(request),
+            # Of a message that may be on several queues, that is known only after a refusal.
+            redeliverable=late and "queue" not in row,
         )
         if ticket.parent:
             claim.fields["parent"] = ticket.parent
@@ -245,13 +264,16 @@ class Attempt(StepSender):
         self.over, self.phase = True, Phase.AFTER
         self.tally.wind_up()
         if self.journal:
-            self._send(self.journal, self._closing(state, status, keep_message))
+            with self._contained():
+                self._send(self.journal, self._closing(state, status, keep_message))
 
     def succeed_by(self, write: Callable[[Any, Close], bool | None]) -> bool:
         """Closes as succeeded with a write that also stores the result. False if it did neither."""
         self.tally.wind_up()
-        journal, close = self.journal, self._closing("succeeded", records.CLOSED, "cut" in self.row)
-        must_finish = journal.ask(lambda store: write(store, close)) if journal else None
+        journal, must_finish = self.journal, None
+        with self._contained():
+            close = self._closing("succeeded", records.CLOSED, "cut" in self.row)
+            must_finish = journal.ask(lambda store: write(store, close)) if journal else None
         if journal is None or must_finish is None:
             return False
         self.over, self.phase = True, Phase.AFTER
@@ -291,8 +313,8 @@ class Attempt(StepSender):
         close.unsure = (
             state == "succeeded" and not self.children and bool(self.request.get("chord"))
         )
-        if close.unsure and self.redelivered:
-            # An earlier delivery may have sent it, and taken the body's token to its death.
+        if close.unsure and (self.redelivered or "queue" in row):
+            # An earlier delivery, or another queue's copy, may have sent it unseen by this run.
             close.care = records.SWEEP
         return close
 
@@ -315,10 +337,6 @@ class Attempt(StepSender):
         with self._contained():
             journal.ask(lambda store: finish.finish(self.site, store, run, None, body))
 
-    @contextmanager
-    def _contained(self) -> Iterator[None]:
-        """The upkeep has another go. The task's own outcome must not suffer."""
-        try:
-            yield
-        except Exception:
-            logger.exception("Could not record the end of %s[%s]", self.name, self.id)
+    def _contained(self) -> Contained:
+        """The upkeep has another go."""
+        return Contained("record the end of", self.name, self.id)

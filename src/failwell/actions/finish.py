@@ -10,9 +10,10 @@ from celery.exceptions import ChordError
 from kombu.exceptions import EncodeError
 
 from failwell import compat, points, signals
-from failwell.actions import endings, errbacks, results
+from failwell.actions import endings, errbacks, proof, results
 from failwell.actions.sending import Sender, sending_as
 from failwell.actions.site import Site, logger
+from failwell.actions.vigil import PATIENCE
 from failwell.journal.store import Change, Store
 from failwell.model import records
 from failwell.model.assemble import Assembly, assemble, flat
@@ -27,8 +28,8 @@ from failwell.model.ticket import digest
 
 #: The kinds of cause that are expected endings, and raise no alert.
 EXPECTED = ("stopped", "cancelled")
-#: In milliseconds: how long a failed chord waits to hear which of its members failed.
-BLAME_PATIENCE = 3_600_000
+#: Stands for the member of a failed chord for as long as the journal has not heard which it was.
+_UNKNOWN_MEMBER = records.GUESSED + "member"
 
 
 def finish(
@@ -41,13 +42,9 @@ def finish(
         return False
     assembly = assemble(record)
     run, state = assembly.run, assembly.verdict
-    if pending := [step for step in run.steps if step.state == "pending"]:
-        if record.care == records.SWEEP:
-            return False
-        if unjoined := assembly.first_unjoined(pending):
-            _fail_unjoined(site, store, record, unjoined, assembly.after(unjoined.id), body)
-            return finish(site, store, run_id)
-    if state == "succeeded" and _failure_is_on_its_way(record):
+    if _correct_blame(site, store, record, assembly, body):
+        return finish(site, store, run_id)
+    if not _is_proven(record, assembly):
         return False
     for step in run.steps:
         step.state = "skipped" if step.state == "pending" else step.state
@@ -65,10 +62,35 @@ def finish(
     return True
 
 
-def _failure_is_on_its_way(record: Record) -> bool:
-    """A chord has failed, but an outage holds up the step to blame. Success drops the join."""
-    failed_join = any(name.startswith(records.JOIN) for name in record.blobs)
-    return failed_join and record.now - record.head.updated < BLAME_PATIENCE
+def _is_proven(record: Record, assembly: Assembly) -> bool:
+    """With no token open, whether nothing of the run can still be on its way."""
+    if any(step.state == "pending" for step in assembly.run.steps):
+        return proof.is_complete(record)
+    if assembly.verdict not in ("succeeded", "partial"):
+        return True
+    return not (proof.misses_a_failure(record) or proof.may_miss_members(record, assembly))
+
+
+def _correct_blame(
+    site: Site, store: Store, record: Record, assembly: Assembly, body: Sig | None
+) -> bool:
+    """Sees to a chord that has failed with no step to show for it. True if the run has changed."""
+    steps, run_id = assembly.run.steps, record.head.id
+    halted = sum(step.halts for step in steps)
+    if _UNKNOWN_MEMBER in record.fields and halted > 1:
+        return store.update(run_id, Change(fields={_UNKNOWN_MEMBER: None})) is not None
+    if pending := [step for step in steps if step.state == "pending"]:
+        if unjoined := proof.is_complete(record) and assembly.first_unjoined(pending):
+            _fail_unjoined(site, store, record, unjoined, assembly.after(unjoined.id), body)
+        return bool(unjoined)
+    # The member's own record may still be on its way.
+    waited = record.now - record.head.updated >= PATIENCE * site.lease
+    if halted or not (waited and proof.misses_a_failure(record)):
+        return False
+    error = Error("ChordError", "A member of a chord did not succeed; see the result backend.")
+    row = {"id": "unknown", "task": "celery.chord", "state": "failed", "error": vars(error)}
+    change = Change(fields={_UNKNOWN_MEMBER: dump(row | {"gap": "The journal missed which."})})
+    return store.update(run_id, change, record.version) is not None
 
 
 def _ending(site: Site, record: Record, assembly: Assembly, state: RunState) -> Change:

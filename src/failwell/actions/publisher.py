@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from failwell.actions import finish
+from failwell.actions.containment import Contained
 from failwell.actions.sending import Outgoing, Parent, Sender, now, sender_for, sending_as
 from failwell.actions.site import Site
 from failwell.errors import JournalUnavailable
@@ -48,9 +49,9 @@ class Publisher(Parent):
             return
         self.renewed = time.monotonic()
         if self.recorded:
-            journal.ask(
-                lambda store: store.seize(ticket.run, ticket.token, 0, self.holder, LEASE * 1000)
-            )
+            renew = (ticket.run, ticket.token, 0, self.holder, LEASE * 1000)
+            with journal.in_background():
+                journal.ask(lambda store: store.seize(*renew))
             return
         self.row["start"] = now()
         row = dump(self.row | {"state": "running"})
@@ -68,11 +69,12 @@ class Publisher(Parent):
         row = self.row | {"state": "succeeded", "end": now()}
         close = Close(ticket.run, ticket.token, 0, self.holder, "", children=self.children)
         close.ids, close.blobs = [*self.child_ids, *self.groups], self.blobs
+        close.care = self.care
         if error is not None:
             described = causes.describe(error, "", Redactor(), trace=causes.format_traceback(error))
             note = "Sending the workflow failed part-way; the members already sent still run."
             row |= {"state": "failed", "error": vars(described), "notes": [note]}
-            close.care, close.fields["broken"] = records.FINISH, "{}"
+            close.care, close.fields["broken"] = max(self.care, records.FINISH), "{}"
         close.row = dump(row)
         writes: list[Write] = [close] if self.recorded else [self.claim, close]
         must_finish = journal.ask(lambda store: send(store, writes))
@@ -92,9 +94,9 @@ def _replay_when_back(journal: Journal) -> None:
         while True:
             time.sleep(1)
             with suppress(JournalUnavailable):
-                if journal.ask(lambda store: store.now()):
-                    journal.replay()
-                    return
+                if journal.ask(lambda store: store.now(), probe=True):
+                    if journal.replay():
+                        return
 
     name = f"failwell_replay_{id(journal)}"
     if all(thread.name != name for thread in threading.enumerate()):
@@ -105,15 +107,21 @@ def _replay_when_back(journal: Journal) -> None:
 def publishing(site: Site, canvas: Any, options: dict[str, Any]) -> Iterator[None]:
     """Makes one run of all the messages that a group or chord sends."""
     outer = sender_for(site)
-    if outer.covers(canvas, options):
+    covered = False
+    with Contained("find the run of", canvas.task, canvas.id):
+        covered = outer.covers(canvas, options)
+    if covered:
         with outer.handing_on():
             yield
         return
     publisher = Publisher(outer)
+    ending = Contained("record the sending of", canvas.task, publisher.ticket.run)
     try:
         with sending_as(publisher):
             yield
     except Exception as error:
-        publisher.close(error)
+        with ending:
+            publisher.close(error)
         raise
-    publisher.close(None)
+    with ending:
+        publisher.close(None)

@@ -13,10 +13,10 @@ from failwell import compat, points
 from failwell.actions import alerts, endings, postponing, results, running, settle
 from failwell.actions.attempt import Attempt
 from failwell.actions.endings import Ending
-from failwell.actions.sending import sending_as
-from failwell.actions.site import Site, logger
+from failwell.actions.sending import flags_of, sending_as
+from failwell.actions.site import Site, delivery_of, logger
 from failwell.actions.step_sender import Phase
-from failwell.journal.store import CRASHED, Close, Store, Stranded, Verdict
+from failwell.journal.store import CRASHED, RELEASED, Close, Store, Stranded, Verdict
 from failwell.model import records
 from failwell.model import ticket as tickets
 from failwell.model.canvas import UNLOCK
@@ -44,8 +44,7 @@ def revive(site: Site, record: Record, token: str, saved: bytes | None) -> Attem
         content = (message.content_type, message.content_encoding, message.body)
     except Exception:
         row["blind"] = True
-    flags = tickets.REDO if row.get("redo") else ""
-    flags += tickets.OWN_REPR if row.get("own_repr") else ""
+    flags = flags_of(row) + (tickets.REDO if row.get("redo") else "")
     resumed = record.get("resumed")
     flags += tickets.PARDONED if resumed.get("pardoned") else ""
     ticket = Ticket(record.head.id, token, held.turn, held.nonce, row.get("sender", ""), flags)
@@ -153,15 +152,17 @@ def end_if_put_back(attempt: Attempt) -> None:
 
 
 def reap(site: Site, store: Store, record: Record, stranded: Stranded) -> None:
-    """Ends one step whose holder's lease has run out."""
+    """Ends one step whose holder is dead, or has handed it over."""
     name, holder = stranded.token, stranded.holder
     token = record.tokens.get(name)
     if token is None or token.holder != holder or token.status not in records.BUSY:
         return
     row = record.row(name)
     if row.get("publisher"):
-        row |= {"state": "succeeded", "gap": "Its publisher died, so members may be missing."}
-        store.close(Close(stranded.run, name, token.turn, holder, dump(row), care=records.SWEEP))
+        row |= {"state": "succeeded", "gap": "Its publisher went silent; members may be missing."}
+        close = Close(stranded.run, name, token.turn, "sweep", dump(row), care=records.SWEEP)
+        close.status = records.RETURNABLE  # So that its own close still counts, if it comes.
+        store.close(close)
         return
     kinds = (records.MESSAGE, records.VALUE, records.UNSETTLED)
     blobs = store.blobs(stranded.run, [kind + name for kind in kinds])
@@ -180,10 +181,40 @@ def reap(site: Site, store: Store, record: Record, stranded: Stranded) -> None:
         _declare_lost(attempt, crashes if row.get("late") else 0)
 
 
+def release_finished(site: Site, store: Store) -> None:
+    """Lets go of the steps that the journal says this worker runs, though they have ended here.
+
+    Their close was lost: with the spool, or when the journal went back to a snapshot.
+    """
+    ended = [
+        one
+        for one in store.held(site.boot)
+        if delivery_of(one.holder) not in site.in_hand and one not in site.unanswered
+    ]
+    if ended and site.journal and not site.journal.replay():
+        return
+    for run, name, holder in ended:
+        record = store.load(run)
+        token = record and record.tokens.get(name)
+        if not (record and token and token.holder == holder and token.status in records.BUSY):
+            continue
+        row = record.row(name) | {"gap": "The journal missed how a step ended."}
+        close = Close(run, name, token.turn, "sweep", "", care=records.SWEEP, lease=site.lease)
+        if delivery_of(holder) in site.succeeded:
+            row["state"], close.status = "succeeded", records.RETURNABLE
+        else:
+            # Still open: the sweep asks the result backend.
+            close.holder, close.status, close.keep_message = holder, RELEASED, True
+        close.row = dump(row)
+        store.close(close)
+        names = map(one_line, (row.get("task"), row.get("id")))
+        logger.warning("The journal missed the end of %s[%s], so its report has gaps.", *names)
+
+
 def take(attempt: Attempt, holder: str, fence: bool = True) -> bool:
     """Every worker's upkeep is after this step, so unlike a task it may not go on unanswered."""
     site, (run, token, turn, *_) = attempt.site, attempt.ticket
-    taken = Stranded(run, token, site.new_holder())
+    taken = Stranded(run, token, site.new_holder(attempt))
     site.unanswered.add(taken)
     verdict = site.store.seize(run, token, turn, taken.holder, site.lease, holder, fence)
     points.reach("after taking over")

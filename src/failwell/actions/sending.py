@@ -31,6 +31,14 @@ class Outgoing:
     perishable: Callable[[], Message] | None = None
 
 
+_FLAGS = {
+    "linked": tickets.LINKED,
+    "own_repr": tickets.OWN_REPR,
+    "redo": tickets.REDO,
+    "reused": tickets.REUSED,
+}
+
+
 def now() -> int:
     return int(time.time() * 1000)
 
@@ -55,6 +63,9 @@ class Sender:
     def sent(self, ticket: Ticket, message: Outgoing) -> None:
         """Called once the broker has the message."""
 
+    def lose_track(self, step_id: str) -> None:
+        """Called in place of ``sent`` if the message could not be given a ticket, or be noted."""
+
     def covers(self, canvas: Any, options: dict[str, Any]) -> bool:
         """Whether a group or chord that is about to be sent belongs to this sender's run."""
         return False
@@ -74,7 +85,11 @@ class Parent(Sender):
         self.children: dict[str, str] = {}
         self.child_ids: list[str] = []
         self.blobs: dict[str, bytes] = {}
+        self.care = records.SWEEP if tickets.LOOSE in ticket.flags else records.CLEAN
         self._sends: dict[str, int] = {}
+
+    def lose_track(self, step_id: str) -> None:
+        self.care = records.SWEEP
 
     def child(self, message: Outgoing, seed: object, flags: str, **more: Any) -> Ticket:
         own = self.ticket
@@ -83,7 +98,7 @@ class Parent(Sender):
         name = message.task if unfrozen else message.id
         self._sends[name] = count = self._sends.get(name, 0) + 1
         token = digest(seed, name, count)
-        flags += tickets.PARDONED if tickets.PARDONED in own.flags else ""
+        flags += "".join(flag for flag in tickets.INHERITED if flag in own.flags)
         more.setdefault("sender", own.key)
         more.update(flags=flags, resumed=own.resumed, position=len(self.children))
         return Ticket(own.run, token, 0, fresh(4), **more)
@@ -95,15 +110,16 @@ class Parent(Sender):
         if task is not None and not hasattr(task, "failwell_base"):
             return  # It has its own Strategy, so no worker would close its token.
         row = first_row(ticket, message.id, message.task, message.headers, message.embed)
+        # The token first: it keeps the run open even if the message cannot be saved.
+        self.children[ticket.token] = dump(row | {"state": "queued"})
+        if tickets.PLAN in ticket.flags or len(self.children) > 1:
+            self.child_ids.append(key(message.id))
         if message.perishable:
             row["expires"] = message.headers.get("expires")
             request = message.embed | {"task": message.task}
             saved, remarks = saving.message_to_keep(self.site, message.perishable(), request)
             self.blobs[records.MESSAGE + ticket.token] = saved
-            row |= remarks
-        self.children[ticket.token] = dump(row | {"state": "queued"})
-        if tickets.PLAN in ticket.flags or len(self.children) > 1:
-            self.child_ids.append(key(message.id))
+            self.children[ticket.token] = dump(row | remarks | {"state": "queued"})
 
 
 def first_row(ticket: Ticket, step_id: str, task: str, headers: Any, embed: Any) -> Row:
@@ -121,13 +137,16 @@ def first_row(ticket: Ticket, step_id: str, task: str, headers: Any, embed: Any)
         row["depth"] = int(depth)
     if eta := headers.get("eta"):
         row["eta"] = eta
-    if tickets.LINKED in ticket.flags:
-        row["linked"] = True
-    if tickets.OWN_REPR in ticket.flags:
-        row["own_repr"] = True
-    if tickets.REDO in ticket.flags:
-        row["redo"] = True
+    if ticket.join:
+        row["join"] = ticket.join
+    if ticket.flags:
+        row.update({name: True for name, flag in _FLAGS.items() if flag in ticket.flags})
     return row
+
+
+def flags_of(row: Row) -> str:
+    """The flags that a step's ticket had, as far as they hold for its later turns too."""
+    return "".join(flag for name, flag in _FLAGS.items() if row.get(name) and name != "redo")
 
 
 current: ContextVar[Sender | None] = ContextVar("failwell_sender", default=None)
@@ -136,7 +155,11 @@ current: ContextVar[Sender | None] = ContextVar("failwell_sender", default=None)
 def sender_for(site: Site) -> Sender:
     """A task of one app that publishes through another starts a run of that other app."""
     sender = current.get()
-    return sender if sender and sender.site is site else Sender(site)
+    if sender and sender.site is site:
+        return sender
+    # A spawned pool process has the app twice: the worker's copy, and the one that tasks import.
+    same = sender and sender.site.spawned and sender.site.namespace == site.namespace
+    return sender if sender and same else Sender(site)
 
 
 @contextmanager

@@ -2,15 +2,18 @@
 
 import itertools
 import logging
+import re
+from collections import deque
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 from kombu.serialization import prepare_accept_content
 
 from failwell import compat
 from failwell.errors import JournalUnavailable
 from failwell.journal.guarded import Journal
-from failwell.journal.locate import HOW_TO_TURN_ON, locate, namespace
+from failwell.journal.locate import HOW_TO_TURN_ON, locate, namespace, shares_server
 from failwell.journal.store import Store, Stranded
 from failwell.model.ticket import fresh
 from failwell.settings import Settings, exception_classes, read
@@ -18,6 +21,11 @@ from failwell.settings import Settings, exception_classes, read
 logger = logging.getLogger("failwell")
 
 _FROM_SETTINGS = ("settings", "namespace", "journal", "accept", "lease")
+
+
+def delivery_of(holder: str) -> int:
+    """The number that ``new_holder`` gave. Those who take over from a holder add to its name."""
+    return int(re.split(r"\D", holder.partition(".")[2], maxsplit=1)[0])
 
 
 class Site:
@@ -30,6 +38,16 @@ class Site:
         self.boot = fresh()
         #: Set by the worker: a pool of other processes runs the tasks.
         self.handshake: Any = None
+        #: It is the copy of the app that a spawned pool process was given.
+        self.spawned = False
+        #: The queue whose message the worker is taking in just now.
+        self.delivering = ""
+        #: What this worker may still be at work on, by the number in its holder.
+        self.in_hand: WeakValueDictionary[int, object] = WeakValueDictionary()
+        #: Requests that were cut off with no ending, which stay in hand until the worker goes.
+        self.cut_off: deque[object] = deque(maxlen=10_000)
+        #: The latest deliveries that the pool reported as succeeded.
+        self.succeeded: deque[int] = deque(maxlen=10_000)
         #: The chords whose plans this process has already written.
         self.planned: set[tuple[str, str]] = set()
         #: Tokens that the reaper may have taken, with no answer to say so.
@@ -71,7 +89,9 @@ class Site:
     @cached_property
     def journal(self) -> Journal | None:
         location = locate(self.app, self.settings)
-        return Journal(location, self.namespace) if location else None
+        if location is None:
+            return None
+        return Journal(location, self.namespace, shares_server(self.app, self.settings, location))
 
     @property
     def store(self) -> Store:
@@ -87,9 +107,12 @@ class Site:
     def task(self, name: str) -> Any:
         return compat.registry(self.app).get(name)
 
-    def new_holder(self) -> str:
-        """Names one delivery to this worker."""
-        return f"{self.boot}.{next(self._deliveries)}"
+    def new_holder(self, work: object = None) -> str:
+        """Names one delivery to this worker, which is in hand for as long as ``work`` lives."""
+        number = next(self._deliveries)
+        if work is not None:
+            self.in_hand[number] = work
+        return f"{self.boot}.{number}"
 
     @staticmethod
     def passing_holder() -> str:

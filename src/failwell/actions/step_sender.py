@@ -8,6 +8,7 @@ from typing import Any
 
 from celery.app.task import Context
 
+from failwell.actions import saving
 from failwell.actions.sending import Outgoing, Parent, first_row
 from failwell.actions.site import Site
 from failwell.journal.store import Verdict
@@ -50,6 +51,10 @@ class StepSender(Parent):
         self.joining = ""
         #: The ``allow_failure`` scope that its successors skip.
         self.skip = ""
+
+    @cached_property
+    def as_arrived(self) -> dict[str, Any]:
+        return self.request
 
     @cached_property
     def context(self) -> Any:
@@ -110,17 +115,22 @@ class StepSender(Parent):
             return self.new_run()
         if message.id == self.id and self.scopes and marks.ALLOW not in message.embed:
             message.embed[marks.ALLOW] = self.request[marks.ALLOW]
+        if message.id == self.id and message.task == self.name:
+            # Celery makes them afresh, unmasked.
+            message.headers.update(saving.own_reprs(self.site, self.as_arrived, own))
         if self.is_retry(message.id):
-            if tickets.OWN_REPR in own.flags:
-                message.headers.update({k: self.request[k] for k in ("argsrepr", "kwargsrepr")})
             # A plan that the journal has not confirmed goes along: the retry may overtake it.
             flags = own.flags if self.verdict is None else own.flags.replace(tickets.PLAN, "")
             if self.verdict is None and marks.ON_END in self.request:
                 message.embed[marks.ON_END] = self.request[marks.ON_END]
             return own._replace(turn=own.turn + 1, nonce=fresh(4), sender=sender, flags=flags)
+        # The journal may meet what this step sends before it has heard of the step.
+        unheard = "" if self.verdict else tickets.PLAN + tickets.LOOSE
         if self.joining:
+            # Whichever member sends the body, it is one step; unless the chord may come again.
             join = digest(self.joining)
-            return self.child(message, join, "", sender=sender, skip=self.skip, join=join)
+            whose = (join, own.token) if tickets.REUSED in own.flags else join
+            return self.child(message, whose, unheard, sender=sender, skip=self.skip, join=join)
         flags = tickets.PLAN
         if phase is Phase.ONWARD:
             flags = self._onward_flags(message)
@@ -128,7 +138,7 @@ class StepSender(Parent):
             if not self._takes_over(message.id, message.call, message.embed):
                 return self.new_run()
         seed = (own.token, self.request.get("retries") or 0)
-        return self.child(message, seed, flags, sender=sender, skip=self.skip)
+        return self.child(message, seed, flags + unheard, sender=sender, skip=self.skip)
 
     def _joins_my_chord(self, message: Outgoing) -> bool:
         group = message.headers.get("group")
@@ -140,6 +150,11 @@ class StepSender(Parent):
             return tickets.PLAN if self.replan else ""
         chained = canvas.following(self.id, {"chain": context.chain}).ids
         return tickets.PLAN + ("" if message.id in chained else tickets.LINKED)
+
+    def lose_track(self, step_id: str) -> None:
+        super().lose_track(step_id)
+        # Or the Retry or Ignore that comes next would be taken for a stop.
+        self.handed_on |= step_id == self.id or self.phase is Phase.HANDING_ON
 
     def sent(self, ticket: Ticket, message: Outgoing) -> None:
         if ticket.run != self.ticket.run:

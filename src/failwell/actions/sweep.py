@@ -1,11 +1,10 @@
 """Looks after the runs that have gone quiet, and mends what an outage or a crash left behind."""
 
-import time
-
 from celery import states
 
-from failwell.actions import endings, finish, reap, results, resume, settle
+from failwell.actions import expiry, finish, results, resume
 from failwell.actions.site import Site, logger
+from failwell.errors import Stopped
 from failwell.journal.store import Change, Close, Store
 from failwell.model import causes, records
 from failwell.model.assemble import assemble
@@ -19,20 +18,25 @@ LOOKUPS = 200
 #: In milliseconds.
 SETTLING = 400
 LONGEST_PAUSE = 3_600_000
+#: In leases: the same while a step runs, since its holder may have dropped out of the index.
+LONGEST_BUSY_PAUSE = 4
 
 _GAP = "The journal missed a step; what it shows of that step comes from the result backend."
 
 
-def sweep(site: Site, store: Store, head: Head, trusted: bool) -> None:
-    """``trusted`` is false while writes that an outage held up may still be on their way."""
+def sweep(site: Site, store: Store, head: Head, trusted: bool) -> Record | None:
+    """Returns the run if it is quiet, and its record can be gone by.
+
+    ``trusted`` is false while writes that an outage held up may still be on their way.
+    """
     if head.state == "running" and store.now() - head.updated < SETTLING:
         # Busy, so not worth reading: a wide run is long.
         store.update(head.id, Change(due=2 * SETTLING))
-        return
+        return None
     record = store.load(head.id)
     if record is None:
         store.drop(head.id)
-        return
+        return None
     finish.send_handlers(site, store, record, again=True)
     if record.head.state != "running":
         if not record.each(records.OUTBOX):
@@ -40,10 +44,10 @@ def sweep(site: Site, store: Store, head: Head, trusted: bool) -> None:
             # A resume may have come in between, and needs its sweeps.
             if (latest := store.load(head.id)) and latest.head.state == "running":
                 store.update(head.id, Change(due=site.lease))
-        return
+        return None
     silence = record.now - record.head.updated
     if finish.finish(site, store, head.id, record):
-        return
+        return None
     pause = min(max(silence // 2, site.lease // 3), LONGEST_PAUSE) if trusted else site.lease // 3
     # Until a resume has cleared the old results, they say nothing about its steps.
     trusted = trusted and not resume.job_under_way(record)
@@ -51,12 +55,15 @@ def sweep(site: Site, store: Store, head: Head, trusted: bool) -> None:
         if _abandoned(site, record):
             logger.warning("Run %s has been silent for too long, and is dropped.", head.id)
             store.drop(head.id)
-            return
+            return None
         if _look_for_results(site, store, record):
             pause = 500
     if trusted:
-        pause = min([pause, *_expire(site, store, record)])
+        pause = min([pause, *(wait for wait in expiry.waits(site, record).values() if wait > 0)])
+    if any(token.status in records.BUSY for token in record.tokens.values()):
+        pause = min(pause, LONGEST_BUSY_PAUSE * site.lease)
     store.update(head.id, Change(due=pause if record.open else min(pause, max(silence, 500))))
+    return record if trusted else None
 
 
 def _open_rows(record: Record) -> list[tuple[str, Row]]:
@@ -103,28 +110,12 @@ def _from_backend(site: Site, row: Row, since: int) -> Row | None:
         return None
     if meta["status"] == states.SUCCESS:
         return row | {"state": "succeeded", "gap": _GAP}
-    if meta["status"] == states.FAILURE and isinstance(meta["result"], BaseException):
-        # Without the step's arguments, its secrets could not be kept out of the message.
-        error = causes.describe(meta["result"], "", Redactor(), message="see the result backend")
-        return row | {"state": "failed", "gap": _GAP, "error": vars(error)}
-    return None
-
-
-def _expire(site: Site, store: Store, record: Record) -> list[int]:
-    """Ends the steps whose messages RabbitMQ has dropped. Returns the waits for the others."""
-    waits = []
-    grace = site.lease // 5
-    for name, row in _open_rows(record):
-        expires = moment(row.get("expires"))
-        if expires is None or record.tokens[name].status != records.QUEUED:
-            continue
-        if (wait := int((expires - time.time()) * 1000) + grace) > 0:
-            waits.append(wait)
-            continue
-        meta = results.meta_of(results.backend_for(site, row["task"]), row["id"])
-        if meta["status"] in (states.PENDING, states.RETRY):
-            saved = reap.saved_message(store, record.head.id, name)
-            attempt = reap.revive(site, record, name, saved)
-            if reap.take(attempt, ""):
-                settle.settle(attempt, endings.expired())
-    return waits
+    ended, state = meta["result"], "failed"
+    # A cancel also stores REVOKED for a step whose message is still to come.
+    if meta["status"] == states.REVOKED and "start" in row:
+        state = "stopped" if isinstance(ended, Stopped) else "cancelled"
+    elif meta["status"] != states.FAILURE or not isinstance(ended, BaseException):
+        return None
+    # Without the step's arguments, its secrets could not be kept out of the message.
+    error = causes.describe(ended, "", Redactor(), message="see the result backend")
+    return row | {"state": state, "gap": _GAP, "error": vars(error)}

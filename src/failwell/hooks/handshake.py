@@ -6,8 +6,14 @@ than the claim itself.
 """
 
 import mmap
+import os
+import tempfile
 import time
 from typing import Any
+
+from billiard.reduction import DupFd
+
+from failwell.actions.site import delivery_of
 
 #: In seconds. After that the main process makes the claim itself.
 PATIENCE = 0.05
@@ -15,20 +21,33 @@ SLOTS = 4096
 
 
 class Handshake:
-    """Made before the pool forks."""
+    """Made before the pool starts. A fork inherits its memory, and a spawn is given the file."""
 
     def __init__(self, worker: Any) -> None:
         self._worker = worker
-        self._claimed = memoryview(mmap.mmap(-1, 8 * SLOTS)).cast("q")
         self.held: set[Any] = set()
         self._due = 0.0
+        with tempfile.TemporaryFile() as file:
+            file.write(bytes(8 * SLOTS))
+            file.flush()
+            self._map(os.dup(file.fileno()))
+
+    def _map(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._claimed = memoryview(mmap.mmap(descriptor, 8 * SLOTS)).cast("q")
+
+    def __getstate__(self) -> Any:
+        return DupFd(self._descriptor)
+
+    def __setstate__(self, shared: Any) -> None:
+        self._map(shared.detach())
 
     def give(self, holder: str) -> None:
-        number = _delivery(holder)
+        number = delivery_of(holder)
         self._claimed[number % SLOTS] = number + 1
 
     def given(self, holder: str) -> bool:
-        number = _delivery(holder)
+        number = delivery_of(holder)
         return self._claimed[number % SLOTS] == number + 1
 
     def hold(self, request: Any) -> None:
@@ -43,7 +62,3 @@ class Handshake:
         self._due = 0.0
         for request in list(self.held):
             request.failwell_let_go()
-
-
-def _delivery(holder: str) -> int:
-    return int(holder.split(".")[1])

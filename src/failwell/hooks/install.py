@@ -1,14 +1,17 @@
 """``install``: attaches every hook to one app."""
 
 import logging
+import sys
 import threading
 from functools import cache, partial
 from typing import Any
 
+from billiard.context import get_spawning_popen
 from celery import Celery
 
 from failwell import compat
 from failwell.actions.chords import is_quiet
+from failwell.actions.running import Halt
 from failwell.actions.site import Site
 from failwell.hooks import backend, publishing, task, tracer
 from failwell.hooks.mixing import mix_into
@@ -34,9 +37,24 @@ def install(app: Celery) -> None:
         task.adopt(site, known)
     compat.on_new_backend(app, partial(backend.adopt, site))
     compat.wrap_sender(app, partial(publishing.with_tickets, site))
+    vars(app)["__reduce_ex__"] = partial(_pickled, site)
     # By name, so that a process which only publishes never imports the worker.
     app.steps["worker"].add("failwell.hooks.worker:WorkerStep")
     app.steps["consumer"].add("failwell.hooks.worker:ConsumerStep")
+
+
+def _pickled(site: Site, protocol: int) -> tuple[Any, ...]:
+    """Celery pickles an app as its settings alone, and a spawned pool process runs that copy."""
+    worker = (site.boot, site.handshake) if get_spawning_popen() else None
+    return _unpickled, (*site.app.__reduce__(), worker)
+
+
+def _unpickled(load: Any, args: Any, worker: tuple[str, Any] | None) -> Any:
+    install(app := load(*args))
+    if worker:
+        site = Site.of(app)
+        site.spawned, (site.boot, site.handshake) = True, worker
+    return app
 
 
 class RegistryHooks:
@@ -60,8 +78,8 @@ def _once_in_this_process() -> None:
 
 
 def _is_not_a_halt(record: logging.LogRecord) -> bool:
-    data = getattr(record, "data", None)
-    return not (isinstance(data, dict) and str(data.get("exc")).startswith("Halt("))
+    """The tracer writes its line about an ``Ignore`` while it is handling it."""
+    return not (hasattr(record, "data") and isinstance(sys.exc_info()[1], Halt))
 
 
 def _is_not_a_stopped_chord(record: logging.LogRecord) -> bool:

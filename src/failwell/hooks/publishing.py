@@ -10,6 +10,7 @@ from kombu import serialization
 from kombu.entity import Queue
 
 from failwell import compat, points
+from failwell.actions.containment import Contained
 from failwell.actions.publisher import publishing
 from failwell.actions.sending import Outgoing, Parent, sender_for
 from failwell.actions.site import Site, logger
@@ -39,30 +40,45 @@ def with_tickets(site: Site, send: Callable[..., Any]) -> Callable[..., Any]:
         for mark in _MARKS:
             if mark in options:
                 embed[mark] = options.pop(mark)
-        if marks.ON_END in embed and site.journal is None:
-            logger.warning(
-                "on_end needs a journal, so its handler will not run. %s", HOW_TO_TURN_ON
-            )
-        args, kwargs = (body["args"], body["kwargs"]) if fields is body else body[:2]
-        call = {"task": name, "args": args, "kwargs": kwargs}
-        outgoing = Outgoing(str(fields["id"]), name, fields, embed, call)
-        if "expiration" in options and fields is headers:
-            if producer.connection.transport.driver_type == "amqp":
-                outgoing.perishable = partial(_as_sent, site, message, options)
-        sender = sender_for(site)
-        points.reach("before ticketing")
-        ticket = sender.ticket_for(outgoing)
-        if options.get("argsrepr") is not None or options.get("kwargsrepr") is not None:
-            ticket = ticket._replace(flags=ticket.flags + tickets.OWN_REPR)
-        headers[tickets.HEADER] = ticket.header(site.namespace, outgoing.id)
-        if isinstance(sender, Parent) and _needs_no_declaring(producer.connection, options):
-            options.setdefault("declare", [])
+        sender, ticket = sender_for(site), None
+        with Contained("give a ticket to", name, fields["id"]):
+            points.reach("before ticketing")
+            if marks.ON_END in embed and site.journal is None:
+                logger.warning(
+                    "on_end needs a journal, so its handler will not run. %s", HOW_TO_TURN_ON
+                )
+            outgoing = _outgoing(site, producer, name, message, options)
+            own = sender.ticket_for(outgoing)
+            if options.get("argsrepr") is not None or options.get("kwargsrepr") is not None:
+                own = own._replace(flags=own.flags + tickets.OWN_REPR)
+            if isinstance(sender, Parent) and _needs_no_declaring(producer.connection, options):
+                options.setdefault("declare", [])
+            headers[tickets.HEADER], ticket = own.header(site.namespace, outgoing.id), own
         answer = send(producer, name, message, **options)
-        points.reach("after publishing")
-        sender.sent(ticket, outgoing)
+        if ticket is None:
+            sender.lose_track(str(fields["id"]))
+            return answer
+        with Contained("record the sending of", name, outgoing.id):
+            try:
+                points.reach("after publishing")
+                sender.sent(ticket, outgoing)
+            except Exception:
+                sender.lose_track(outgoing.id)
+                raise
         return answer
 
     return send_task_message
+
+
+def _outgoing(site: Site, producer: Any, name: str, message: Any, options: Any) -> Outgoing:
+    headers, _, body, _ = message
+    if isinstance(body, dict):
+        return Outgoing(str(body["id"]), name, body, body, body)
+    call = {"task": name, "args": body[0], "kwargs": body[1]}
+    outgoing = Outgoing(str(headers["id"]), name, headers, body[2], call)
+    if "expiration" in options and producer.connection.transport.driver_type == "amqp":
+        outgoing.perishable = partial(_as_sent, site, message, options)
+    return outgoing
 
 
 def _needs_no_declaring(connection: Any, options: dict[str, Any]) -> bool:

@@ -27,7 +27,7 @@ class Pulse:
     location: Location
     namespace: str
     boot: str
-    about: dict[str, str]
+    about: dict[str, object]
     #: In seconds.
     lease: float
 

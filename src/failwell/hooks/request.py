@@ -11,10 +11,11 @@ from celery.worker import state as worker_state
 from failwell import compat
 from failwell.actions import alerts, arrival, endings, reap, results, running, settle
 from failwell.actions.attempt import Attempt
+from failwell.actions.containment import Contained
 from failwell.actions.endings import Ending
 from failwell.actions.running import Halt
 from failwell.actions.sending import sending_as
-from failwell.actions.site import Site, logger
+from failwell.actions.site import Site, delivery_of
 from failwell.actions.step_sender import Phase
 from failwell.hooks.databases import fresh_connections
 from failwell.journal.store import CRASHED, RELEASED
@@ -38,8 +39,8 @@ class RequestHooks:
     send_event: Any
 
     _failwell_attempt: Attempt | None = None
-    #: Its packed ticket, its holder and its content.
-    _failwell_delivery: tuple[str, str, Any]
+    #: Its packed ticket, its holder, its content, and its queue if others may have a copy.
+    _failwell_delivery: tuple[str, str, Any, str]
     _failwell_requeued = False
     _failwell_holding = False
     _failwell_terminated = False
@@ -51,9 +52,12 @@ class RequestHooks:
         super().__init_subclass__(**options)
         if on_success := vars(cls).get("on_success"):
 
-            def let_go_first(self: RequestHooks, *args: Any, **kwargs: Any) -> Any:
+            def let_go_first(self: RequestHooks, outcome: Any, **kwargs: Any) -> Any:
                 self.failwell_let_go(claimed=True)
-                return on_success(self, *args, **kwargs)
+                answer = on_success(self, outcome, **kwargs)
+                if not outcome[0]:
+                    self.failwell_site.succeeded.append(self._failwell_put_down())
+                return answer
 
             cls.on_success = let_go_first  # type: ignore[attr-defined]
 
@@ -69,26 +73,31 @@ class RequestHooks:
         body = self.body  # type: ignore[attr-defined]
         raw = isinstance(body, bytes | str)
         content = (message.content_type, message.content_encoding, body) if raw else None
-        self._failwell_delivery = fields[HEADER] = (ticket, site.new_holder(), content)
+        queue = site.delivering if (message.delivery_info or {}).get("exchange") else ""
+        self._failwell_delivery = fields[HEADER] = (ticket, site.new_holder(self), content, queue)
         if self.eta and self.task.name != canvas.UNLOCK:
             self.failwell_note()
 
     def _failwell_place(self) -> str:
-        try:
+        with Contained("find the run of", self.task.name, self.id):
             return arrival.ticket_for(self.failwell_site, self._failwell_fields()).pack()
-        except Exception:
-            logger.exception("Could not place %s[%s] in a run", self.task.name, self.id)
-            return Ticket(tickets.run_id(), tickets.fresh()).pack()
+        return Ticket(tickets.run_id(), tickets.fresh(), flags=tickets.REUSED).pack()
+
+    def _failwell_put_down(self) -> int:
+        """It has ended, so a token that it still holds shows that its close was lost."""
+        number = delivery_of(self._failwell_delivery[1])
+        self.failwell_site.in_hand.pop(number, None)
+        return number
 
     def _failwell_fields(self) -> dict[str, Any]:
         return self.request_dict | (compat.payload_of(self)[2] or {})
 
     def _failwell_new_attempt(self) -> Attempt:
-        ticket, holder, content = self._failwell_delivery
+        ticket, holder, content, queue = self._failwell_delivery
         if self.worker_pid and self.failwell_site.handshake:
             holder = f"{holder}.{self.worker_pid}"
         fields = self._failwell_fields()
-        return Attempt(self.failwell_site, fields, Ticket.unpack(ticket), holder, content)
+        return Attempt(self.failwell_site, fields, Ticket.unpack(ticket), holder, content, queue)
 
     def _failwell_main(self) -> Attempt:
         """The attempt as this process sees it, for endings that the pool never reports."""
@@ -102,10 +111,11 @@ class RequestHooks:
     def failwell_note(self) -> None:
         """Tells the journal of a message that waits here, for its ETA or for a free process."""
         self.failwell_noted = True
-        attempt = self._failwell_new_attempt()
-        if running.claim(attempt, waiting=True, keep=False) and attempt.cancelled:
-            if attempt.name != canvas.UNLOCK and attempt.take_over(attempt.holder + "c", ""):
-                settle.settle(attempt, endings.cancelled())
+        with Contained("record the arrival of", self.task.name, self.id):
+            attempt = self._failwell_new_attempt()
+            if running.claim(attempt, waiting=True, keep=False) and attempt.cancelled:
+                if attempt.name != canvas.UNLOCK and attempt.take_over(attempt.holder + "c", ""):
+                    settle.settle(attempt, endings.cancelled())
 
     def on_accepted(self, *args: Any, **kwargs: Any) -> None:
         """The journal must have the message before the broker is told to forget it."""
@@ -113,10 +123,11 @@ class RequestHooks:
         self._failwell_attempt = None
         if site.journal and not self.task.acks_late:
             if site.handshake is None:
-                attempt = self._failwell_new_attempt()
-                running.claim(attempt)
-                if HEADER in self.request_dict:
-                    self.request_dict[HEADER] = attempt
+                with Contained("record the start of", self.task.name, self.id):
+                    attempt = self._failwell_new_attempt()
+                    running.claim(attempt)
+                    if HEADER in self.request_dict:
+                        self.request_dict[HEADER] = attempt
             elif not site.handshake.given(self._failwell_delivery[1]):
                 self._failwell_holding = True
                 site.handshake.hold(self)
@@ -131,7 +142,8 @@ class RequestHooks:
         if self._failwell_holding:
             handshake = self.failwell_site.handshake
             if not (claimed or handshake.given(self._failwell_delivery[1])):
-                running.claim(self._failwell_new_attempt(), keep=False)
+                with Contained("record the start of", self.task.name, self.id):
+                    running.claim(self._failwell_new_attempt(), keep=False)
             self._failwell_holding = False
             handshake.held.discard(self)
             self.acknowledge()
@@ -175,6 +187,8 @@ class RequestHooks:
     def cancel(self, *args: Any, **kwargs: Any) -> None:
         """A cold shutdown, or a lost connection. The reaper sees to an acknowledged step."""
         self.failwell_let_go()
+        if not self.task.acks_late:
+            self.failwell_site.cut_off.append(self)
         try:
             super().cancel(*args, **kwargs)  # type: ignore[misc]
         finally:
@@ -201,6 +215,14 @@ class RequestHooks:
         self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
     ) -> Any:
         self.failwell_let_go()
+        answer = self._failwell_on_failure(exc_info, send_failed_event, return_ok)
+        if return_ok or self._failwell_main().over:
+            self._failwell_put_down()
+        else:
+            self.failwell_site.cut_off.append(self)
+        return answer
+
+    def _failwell_on_failure(self, exc_info: Any, send_failed_event: bool, return_ok: bool) -> Any:
         error = exc_info.exception
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
         handle = super().on_failure  # type: ignore[misc]
@@ -285,7 +307,7 @@ def undeliverable(site: Site, message: Any, error: Exception) -> None:
         return
     packed = tickets.packed_in(headers.get(HEADER), site.namespace, str(fields["id"]))
     ticket = Ticket.unpack(packed) if packed else arrival.ticket_for(site, fields)
-    attempt = Attempt(site, fields, ticket, site.new_holder(), content)
+    attempt = Attempt(site, fields, ticket, site.new_holder(saved), content)
     if blind:
         attempt.row["blind"] = True
     ending = endings.failed(NotRegistered(fields["task"]) if isinstance(error, KeyError) else error)

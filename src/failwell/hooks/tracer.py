@@ -13,6 +13,7 @@ from celery.exceptions import Reject
 from failwell import compat
 from failwell.actions import arrival, endings, reap, running, settle
 from failwell.actions.attempt import Attempt
+from failwell.actions.containment import Contained
 from failwell.actions.running import Halt
 from failwell.actions.sending import current
 from failwell.actions.site import Site, logger
@@ -28,11 +29,13 @@ Tracer = Callable[..., Any]
 
 def around(task: Any, tracer: Tracer) -> Tracer:
     def trace(uuid: str, args: Any, kwargs: Any, fields: Any = None) -> Any:
-        attempt = _attempt_of(task.failwell_site, fields)
+        attempt = None
+        with Contained("record the start of", task.name, uuid):
+            if arrived := _attempt_of(task.failwell_site, fields):
+                backend.adopt(task.failwell_site, task.backend)
+                attempt, granted = _claim(arrived)
         if attempt is None:
             return tracer(uuid, args, kwargs, fields)
-        backend.adopt(task.failwell_site, task.backend)
-        attempt, granted = _claim(attempt)
         if tickets.REDO in attempt.ticket.flags:
             # The step's result stands, and what follows it has long since run.
             nothing = dict.fromkeys(("chain", "callbacks", "chord", "errbacks"))
@@ -40,7 +43,7 @@ def around(task: Any, tracer: Tracer) -> Tracer:
             attempt.request = attempt.request | nothing
         reset = current.set(attempt)
         try:
-            if halt := running.start(attempt, granted):
+            if halt := _start(attempt, granted):
                 return _halted(halt)
             outcome = tracer(uuid, args, kwargs, fields)
             _conclude(attempt, outcome.info)
@@ -62,9 +65,9 @@ def _attempt_of(site: Site, fields: dict[str, Any] | None) -> Attempt | None:
     if fields is None or delivery is None:
         return None
     if isinstance(delivery, tuple):
-        ticket, holder, content = delivery
+        ticket, holder, content, queue = delivery
         holder = f"{holder}.{os.getpid()}" if site.handshake else holder
-        delivery = Attempt(site, dict(fields), Ticket.unpack(ticket), holder, content)
+        delivery = Attempt(site, dict(fields), Ticket.unpack(ticket), holder, content, queue)
     if not isinstance(delivery, Attempt):
         return None
     fields.pop(marks.ALLOW, None)
@@ -80,14 +83,22 @@ def _claim(attempt: Attempt) -> tuple[Attempt, bool]:
     """The attempt to run under, and whether it may run."""
     site, holder = attempt.site, attempt.holder
     granted = running.claim(attempt)
-    if not granted and (ticket := arrival.own_run_for_copy(site, attempt.ticket, attempt.request)):
-        attempt = Attempt(site, attempt.request, ticket, holder, attempt.content)
-        granted = running.claim(attempt)
+    if not granted and (queue := attempt.row.get("queue")):
+        if ticket := arrival.ticket_of_copy(site, attempt.ticket, queue, attempt.redelivered):
+            attempt = Attempt(site, attempt.request, ticket, holder, attempt.content, queue)
+            granted = running.claim(attempt)
+        granted = granted or attempt.claim_as_redelivery()
     if not granted and site.handshake:
         reap.end_if_put_back(attempt)
     if site.handshake and not attempt.acks_late:
         site.handshake.give(holder)
     return attempt, granted
+
+
+def _start(attempt: Attempt, granted: bool) -> Halt | None:
+    with Contained("check the start of", attempt.name, attempt.id):
+        return running.start(attempt, granted)
+    return Halt() if attempt.over or attempt.cancelled else None
 
 
 def _conclude(attempt: Attempt, info: Any) -> None:

@@ -8,23 +8,25 @@ from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
-import billiard
 from celery import bootsteps, signals
 from celery.concurrency.prefork import TaskPool as PreforkPool
 from celery.exceptions import ImproperlyConfigured
 from celery.worker import state as worker_state
 
 from failwell import points, settings
+from failwell.actions import reap
 from failwell.actions.site import Site, logger
 from failwell.actions.upkeep import Upkeep
+from failwell.actions.vigil import Vigil
 from failwell.errors import JournalUnavailable
 from failwell.hooks import request
 from failwell.hooks.databases import fresh_connections
 from failwell.hooks.forking import ForkGuard
 from failwell.hooks.handshake import Handshake
 from failwell.hooks.pulse import Pulse
+from failwell.hooks.queues import watch_queues
 from failwell.journal.guarded import Journal
-from failwell.journal.locate import HOW_TO_TURN_ON
+from failwell.journal.locate import HOW_TO_TURN_ON, presence
 from failwell.model.ticket import fresh
 
 
@@ -36,8 +38,9 @@ class WorkerStep(bootsteps.StartStopStep):
         site.boot = fresh()
         _check_settings(site)
         self.keeper = site.journal and Keeper(site, site.journal, worker)
-        forks = issubclass(worker.pool_cls, PreforkPool) and billiard.get_start_method() == "fork"
-        site.handshake = Handshake(worker) if forks and self.keeper else None
+        prefork = issubclass(worker.pool_cls, PreforkPool)
+        site.handshake = Handshake(worker) if prefork and self.keeper else None
+        watch_queues(site)
 
     def start(self, worker: Any) -> None:
         if self.keeper:
@@ -95,14 +98,21 @@ def _check_settings(site: Site) -> None:
         logger.warning("failwell has no setting %s, so it has no effect.%s", key, hint)
 
 
+def _slots(worker: Any) -> int:
+    """How many tasks may each want a database connection at once."""
+    most = int(getattr(worker, "max_concurrency", None) or worker.concurrency)
+    return min(most, 32) if worker.pool_cls.is_green else most
+
+
 class Keeper:
-    """Two threads, so that a slow errback in the upkeep never delays a beat."""
+    """A thread for each chore, so that a slow errback or connection never delays a beat."""
 
     def __init__(self, site: Site, journal: Journal, worker: Any) -> None:
         self.site, self.journal, self.worker = site, journal, worker
-        about = {"name": worker.hostname, "version": version("failwell")}
+        about = {"name": worker.hostname, "version": version("failwell"), "presence": True}
         self.pulse = Pulse(journal.location, site.namespace, site.boot, about, site.settings.lease)
-        self.stopping = threading.Event()
+        self.presence = presence(journal.location, journal.store, site.namespace, site.boot)
+        self.stopping, self.present = threading.Event(), threading.Event()
         self.forks = ForkGuard()
         self.healthy_since: float | None = None
         self.beaten = 0.0
@@ -110,11 +120,12 @@ class Keeper:
         self.pid = os.getpid()
         self.threads = [
             threading.Thread(target=work, name=f"failwell{work.__name__}", daemon=True)
-            for work in (self._beat, self._tend)
+            for work in (self._beat, self._tend, self._stay_present)
         ]
 
     def start(self) -> None:
         logger.info("failwell keeps its journal at %s", self.journal.location.label)
+        self.pulse.about["slots"] = _slots(self.worker)
         self._beat_once()
         if issubclass(self.worker.pool_cls, PreforkPool):
             # After the first beat, so that it comes before the SQLite journal's own guard.
@@ -130,6 +141,8 @@ class Keeper:
                 )
         for thread in self.threads:
             thread.start()
+        if not self.journal.down:
+            self.present.wait(self.pulse.lease)  # Before it takes a step that it could die with.
         signals.worker_shutdown.connect(self.stop, weak=False)
 
     def _beat_once(self) -> None:
@@ -151,19 +164,31 @@ class Keeper:
             except Exception:
                 logger.exception("failwell's heartbeat failed")
 
+    def _stay_present(self) -> None:
+        while not self.stopping.is_set():
+            try:
+                with suppress(JournalUnavailable):
+                    self.presence.keep()
+            except Exception as error:
+                logger.warning("failwell cannot show that this worker is connected: %r", error)
+                return
+            finally:
+                self.present.set()
+            self.stopping.wait(self.pulse.interval)
+
     def _trusted(self) -> bool:
         since, now, lease = self.healthy_since, time.monotonic(), self.pulse.lease
         return since is not None and now - since >= lease and now - self.beaten < lease / 2
 
     def _tend(self) -> None:
-        upkeep = Upkeep(self.site)
+        upkeep = Upkeep(self.site, Vigil(self.presence, self.pulse.lease))
         self.site.app.set_current()
         while not self.stopping.wait(min(self.pulse.interval, 1)):
             if self.journal.down:
                 self.healthy_since = None
                 continue
             try:
-                with self.forks.upkeep, fresh_connections():
+                with self.forks.upkeep, fresh_connections(), self.journal.in_background():
                     self._note_prefetched()
                     upkeep.run(self._trusted, lambda: self.forks.wanted or self.stopping.is_set())
             except JournalUnavailable:
@@ -191,11 +216,20 @@ class Keeper:
         if self.helper:
             self.helper.kill()
             self.helper.communicate()
-        with suppress(JournalUnavailable):
+        with suppress(JournalUnavailable), self.journal.in_background():
             # An outage may have ended since the last beat, and no worker may follow on this host.
             if self.journal.down:
                 self.journal.ask(lambda store: store.now(), probe=True)
-            if not self.journal.down:
-                self.journal.replay()
+            if not self.journal.down and self._replay_all():
+                reap.release_finished(self.site, self.site.store)
                 if not cold and not worker_state.active_requests:
                     self.pulse.beat(self.journal.quick, last=True)
+        if not self.threads[-1].is_alive():
+            self.presence.close()
+
+    def _replay_all(self) -> bool:
+        deadline = time.monotonic() + self.pulse.lease
+        while not self.journal.replay():
+            if time.monotonic() > deadline:
+                return False
+        return True

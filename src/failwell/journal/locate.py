@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from celery.exceptions import ImproperlyConfigured
 
 from failwell import compat
+from failwell.journal.presence import Presence
 from failwell.journal.store import Store
 from failwell.settings import Settings
 
@@ -19,6 +20,8 @@ HOW_TO_TURN_ON = "Set failwell_backend to a redis:// or postgresql:// URL that a
 
 _OFF = ("none", "off", "disabled", "false", "0")
 _CLIENT_OPTIONS = ("max_connections", "retry_on_timeout", "decode_responses", "hosts")
+#: In seconds. Long, since giving up on a slow server would close the connection.
+_PRESENCE_TIMEOUT = 30
 _POSTGRES_DRIVERS = ("psycopg", "psycopg2")
 
 
@@ -72,10 +75,12 @@ class RedisLocation:
     def open(self, namespace: str, timeout: float) -> Store:
         from failwell.journal.redis import RedisStore
 
+        return RedisStore(self.pool(timeout), self.prefix(namespace))
+
+    def prefix(self, namespace: str) -> str:
         # A colon in the namespace must not reach into another namespace's keys.
         space = namespace.replace("%", "%25").replace(":", "%3A")
-        prefix = f"{self.options.get('global_keyprefix') or ''}failwell:{space}:"
-        return RedisStore(self.pool(timeout), prefix)
+        return f"{self.options.get('global_keyprefix') or ''}failwell:{space}:"
 
 
 @dataclass
@@ -105,6 +110,24 @@ class DjangoSqliteLocation(SqlLocation):
         return bool(sys.modules["django.db"].connections[self.alias].in_atomic_block)
 
 
+def presence(location: Location, store: Store, namespace: str, boot: str) -> Presence:
+    """``store`` is the one that the location has opened."""
+    if isinstance(location, RedisLocation):
+        from failwell.journal.redis_presence import RedisPresence
+
+        return RedisPresence(boot, location.pool(_PRESENCE_TIMEOUT), location.prefix(namespace))
+    from sqlalchemy import make_url
+
+    from failwell.journal.sql import SqlStore
+    from failwell.journal.sql_presence import PostgresPresence, SqlitePresence
+
+    assert isinstance(location, SqlLocation)
+    assert isinstance(store, SqlStore)
+    if store.postgres:
+        return PostgresPresence(boot, store)
+    return SqlitePresence(boot, store, str(make_url(location.url).database).removeprefix("file:"))
+
+
 def identity(location: Location) -> str:
     """Differs between journals, even where their labels are alike. Not for showing."""
     more: list[object] = []
@@ -127,6 +150,32 @@ def locate(app: Any, settings: Settings) -> Location | None:
     if settings.backend:
         return None if settings.backend.lower() in _OFF else _from_url(app, settings.backend)
     return _from_results(app) or _from_broker(app) or _from_django(app)
+
+
+def shares_server(app: Any, settings: Settings, location: Location) -> bool:
+    """Whether the broker or the result backend is on the journal's server."""
+    if not settings.backend:
+        return True
+    with suppress(Exception):  # A backend that cannot be made is for Celery to report.
+        others = (_from_results(app), _from_broker(app), _from_django(app))
+        return _server(location) in [_server(other) for other in others if other]
+    return False
+
+
+def _server(location: Location) -> tuple[str, str]:
+    if isinstance(location, RedisLocation):
+        if location.sentinels:
+            return "sentinel", str(location.options.get("master_name"))
+        params = location.params
+        host, port = params.get("path") or params.get("host"), params.get("port") or 6379
+    else:
+        from sqlalchemy import make_url
+
+        assert isinstance(location, SqlLocation)
+        url = make_url(location.url)
+        given = {"host": url.host, "port": url.port, **url.query, **location.connect_args}
+        host, port = given["host"], given["port"] or 5432
+    return "localhost" if host in (None, "", "127.0.0.1", "::1") else str(host).lower(), str(port)
 
 
 def _from_url(app: Any, text: str) -> Location:

@@ -22,6 +22,10 @@ PARDONED = "s"
 LINKED = "k"
 #: A process without failwell sent the message.
 FOREIGN = "f"
+#: Such a process began the run, and may send the same ids again, into the same run.
+REUSED = "u"
+#: What a step passes on to the messages that it sends.
+INHERITED = PARDONED + REUSED
 
 
 def fresh(size: int = 8) -> str:

@@ -1,0 +1,28 @@
+"""Notes which queue each message comes from, which neither broker says."""
+
+from functools import partial
+from typing import Any
+
+from failwell.actions.site import Site
+
+
+def watch_queues(site: Site) -> None:
+    amqp = site.app.amqp
+    if not issubclass(amqp.Consumer, _ConsumerHooks):
+        amqp.Consumer = type("Consumer", (_ConsumerHooks, amqp.Consumer), {"failwell_site": site})
+
+
+class _ConsumerHooks:
+    failwell_site: Site
+
+    def _basic_consume(self, queue: Any, *args: Any, **options: Any) -> Any:
+        """kombu gives every queue the same callback."""
+        vars(self)["_receive_callback"] = partial(self._failwell_receive, queue.name)
+        try:
+            return super()._basic_consume(queue, *args, **options)  # type: ignore[misc]
+        finally:
+            del vars(self)["_receive_callback"]
+
+    def _failwell_receive(self, queue: str, message: Any) -> Any:
+        self.failwell_site.delivering = queue
+        return super()._receive_callback(message)  # type: ignore[misc]
