@@ -66,7 +66,8 @@ class Checkpoints:
     def flush(self) -> None:
         with self._lock:
             self._flushed = time.monotonic()
-            if not self._pending or (self._journal.down and not self._closed.is_set()):
+            away = self._journal.down or self._journal.slow
+            if not self._pending or (away and not self._closed.is_set()):
                 return
             taken = [self._pending.popleft() for _ in range(len(self._pending))]
             saved = None

@@ -1,8 +1,14 @@
-"""State that a worker's processes have in common, since those of its pool inherit the memory."""
+"""What processes have in common: memory that a pool inherits, and folders on their host."""
 
+import getpass
 import logging
 import mmap
+import os
+import stat
+import tempfile
 import time
+from contextlib import suppress
+from pathlib import Path
 
 from failwell.model.redact import one_line
 
@@ -40,3 +46,25 @@ class RareWarning:
         unsaid, self._unsaid.value = self._unsaid.value, 0
         more = f" ({unsaid:.0f} more since the last warning)" if unsaid else ""
         logger.warning("%s: %s: %s%s", self._text, type(error).__name__, one_line(error), more)
+
+
+def user() -> int | str:
+    return os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+
+
+def temporary_folder() -> Path:
+    return Path(tempfile.gettempdir())
+
+
+def private_folder(name: str, create: bool = False) -> Path:
+    """In the temporary folder, which is shared with other users. Raises ``OSError``."""
+    folder = temporary_folder() / name
+    if create:
+        with suppress(FileExistsError):
+            folder.mkdir(mode=0o700)
+    found = folder.lstat()
+    if hasattr(os, "getuid") and (
+        found.st_uid != user() or found.st_mode & 0o077 or not stat.S_ISDIR(found.st_mode)
+    ):
+        raise PermissionError(f"{folder} is not a private folder of this user")
+    return folder

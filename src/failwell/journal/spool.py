@@ -5,23 +5,25 @@ processes come and go during an outage, and any worker on the host can replay it
 """
 
 import base64
-import getpass
 import json
 import os
-import stat
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from failwell.journal.store import Claim, Close, Write
-from failwell.model.records import FORMAT
+from failwell.journal.shared import logger, private_folder, temporary_folder, user
+from failwell.journal.store import OVERTAKEN, Claim, Close, Write
+from failwell.model.records import CLOSED, FORMAT, MESSAGE
 from failwell.model.ticket import digest, fresh
 
 MAX_BYTES = 256 * 1024**2
+MAX_DAYS = 7
 #: What the smallest file takes on disk.
 _BLOCK = 4096
+#: In seconds. A draft is still being written until then.
+_DRAFT_AGE = 600
 
 _KINDS = {"Claim": Claim, "Close": Close}
 
@@ -31,80 +33,136 @@ class Spool:
         self._identity = identity
 
     def _folder(self, create: bool = False) -> Path:
-        user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
-        folder = Path(tempfile.gettempdir(), f"failwell-{digest(FORMAT, user, *self._identity)}")
-        if create:
-            with suppress(FileExistsError):
-                folder.mkdir(mode=0o700)
-        # It holds messages, and the temporary folder is shared with other users.
-        found = folder.lstat()
-        if hasattr(os, "getuid") and (
-            found.st_uid != user or found.st_mode & 0o077 or not stat.S_ISDIR(found.st_mode)
-        ):
-            raise PermissionError(f"{folder} is not a private folder of this user")
-        return folder
+        return private_folder(f"failwell-{digest(FORMAT, user(), *self._identity)}", create)
 
     def put(self, writes: Sequence[Write]) -> None:
         """Keeps one attempt's writes, in place of its earlier claim. Raises ``OSError``."""
-        entries = [
-            [
-                type(write).__name__,
-                vars(write)
-                | {"blobs": {k: base64.b64encode(v).decode() for k, v in write.blobs.items()}},
-            ]
-            for write in writes
-        ]
-        data, last = json.dumps(entries).encode(), writes[-1]
-        name = digest(last.run, last.token, last.turn, last.holder)
-        # A shutdown may release a step that has just closed, and must not erase that.
-        status = last.status if isinstance(last, Close) else None
         for _ in range(5):
             # A replay may remove the empty folder just then.
             with suppress(FileNotFoundError):
-                return self._write(name, data, status)
-        return self._write(name, data, status)
+                return self._put(writes)
+        return self._put(writes)
 
-    def _write(self, name: str, data: bytes, status: str | None) -> None:
-        folder = self._folder(create=True)
-        # Measured about 64 times as it fills, by lot, since no one process sees all the writes.
-        if int(name, 16) % (MAX_BYTES // 64) < max(len(data), _BLOCK):
-            if not (folder / "full").exists() and _size(folder) + len(data) > MAX_BYTES:
-                (folder / "full").touch()
-        if (folder / "full").exists():
-            raise OSError(f"{folder} is full")
-        draft = folder / f"{fresh()}.draft"
-        try:
-            draft.write_bytes(data)
-            draft.replace(folder / (f"0-{name}-{status}.json" if status else f"1-{name}.json"))
-        except OSError:
-            draft.unlink(missing_ok=True)
-            raise
-        if status:
-            (folder / f"1-{name}.json").unlink(missing_ok=True)
-
-    def drain(self) -> Iterator[list[Write]]:
-        """Yields each attempt's writes, and forgets them when the next are asked for."""
-        try:
-            folder = self._folder()
-        except OSError:
+    def _put(self, writes: Sequence[Write]) -> None:
+        folder, last = self._folder(create=True), writes[-1]
+        step = digest(last.run, last.token)
+        name = step + digest(last.run, last.token, last.turn, last.holder)
+        claim, closed = folder / f"1-{name}.json", folder / f"0-{name}-{CLOSED}.json"
+        if not isinstance(last, Close):
+            data = _pack(writes)
+            _check_room(folder, name, len(data))
+            _write(claim, data)
+            # The main process makes a claim that the pool process is slow to, and may come last.
+            if closed.exists():
+                claim.unlink(missing_ok=True)
             return
-        # Oldest first, and a close before any claim that it overtakes.
-        files = sorted((path.name[0], found.st_mtime, path) for path, found in _files(folder))
-        for _, written, path in files:
-            if path.suffix == ".json":
-                try:
-                    writes = [_revive(*entry) for entry in json.loads(path.read_bytes())]
-                except OSError:
-                    continue
-                except (AttributeError, KeyError, TypeError, ValueError):
-                    writes = []
-                yield writes
-            # A recent draft is still being written.
-            if path.suffix != ".draft" or time.time() - written > 600:
-                path.unlink(missing_ok=True)
-        if files:
+        data = _pack(writes if last.keep_message else [*_without_message(writes[:-1]), last])
+        if not claim.exists():
+            _check_room(folder, name, len(data))
+        # A shutdown may release a step that has just closed, and must not erase that.
+        _write(folder / f"0-{name}-{last.status}.json", data)
+        claim.unlink(missing_ok=True)
+        if last.turn and not last.keep_message and last.status != OVERTAKEN:
+            for earlier in folder.glob(f"?-{step}*.json"):
+                with suppress(OSError, ValueError):
+                    found, written = read(earlier), earlier.stat().st_mtime
+                    if found[-1].turn < last.turn:
+                        _write(earlier, _pack(_without_message(found)))
+                        os.utime(earlier, (written, written))
+
+    def files(self) -> list[Path]:
+        """One for each attempt: oldest first, and a close before any claim that it overtakes."""
+        try:
+            found = sorted(
+                (path.name[0], stat.st_mtime, path) for path, stat in _files(self._folder())
+            )
+        except OSError:
+            return []
+        return [path for *_, path in found if path.suffix == ".json"]
+
+    def tidy(self) -> None:
+        """After a replay."""
+        with suppress(OSError):
+            folder = self._folder()
+            (folder / "full").unlink(missing_ok=True)
+            _expire(folder)
+
+
+def read(file: Path) -> list[Write]:
+    """Raises ``OSError``, or ``ValueError`` if it is damaged."""
+    try:
+        writes = [_revive(*entry) for entry in json.loads(file.read_bytes())]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        writes = []
+    if not writes:
+        raise ValueError(f"{file} is damaged")
+    return writes
+
+
+def expire() -> None:
+    """Deletes this user's old writes, whatever their journal: it may be used no more."""
+    with suppress(OSError):
+        for folder in temporary_folder().glob("failwell-" + "[0-9a-f]" * 16):
             with suppress(OSError):
-                folder.rmdir()
+                _expire(private_folder(folder.name))
+
+
+def _expire(folder: Path) -> None:
+    lost = 0
+    for path, found in _files(folder):
+        limit = _DRAFT_AGE if path.suffix == ".draft" else MAX_DAYS * 86400
+        if time.time() - found.st_mtime > limit:
+            with suppress(FileNotFoundError):
+                path.unlink()
+                lost += path.suffix == ".json"
+    if lost:
+        logger.warning(
+            "Deleted %d journal writes that waited in %s for over %d days, so their reports will "
+            "have gaps.",
+            *(lost, folder, MAX_DAYS),
+        )
+        (folder / "full").unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _check_room(folder: Path, name: str, size: int) -> None:
+    # Measured about 64 times as it fills, by lot, since no one process sees all the writes.
+    if int(name, 16) % (MAX_BYTES // 64) < max(size, _BLOCK):
+        if not (folder / "full").exists() and _size(folder) + size > MAX_BYTES:
+            (folder / "full").touch()
+    if (folder / "full").exists():
+        raise OSError(f"{folder} is full")
+
+
+def _write(file: Path, data: bytes) -> None:
+    draft = file.with_name(f"{fresh()}.draft")
+    try:
+        draft.write_bytes(data)
+        draft.replace(file)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
+
+
+def _without_message(writes: Sequence[Write]) -> list[Write]:
+    """The journal would delete it as the step closes."""
+    return [
+        replace(one, blobs={k: v for k, v in one.blobs.items() if k != MESSAGE + one.token})
+        for one in writes
+    ]
+
+
+def _pack(writes: Sequence[Write]) -> bytes:
+    entries = [
+        [
+            type(write).__name__,
+            vars(write)
+            | {"blobs": {k: base64.b64encode(v).decode() for k, v in write.blobs.items()}},
+        ]
+        for write in writes
+    ]
+    return json.dumps(entries).encode()
 
 
 def _files(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:

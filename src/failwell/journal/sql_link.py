@@ -4,6 +4,7 @@ import os
 import queue
 import socket
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from failwell.errors import JournalUnavailable
+from failwell.journal.sql_room import Room, Turn
 from failwell.journal.sql_session import Database, Session
 
 T = TypeVar("T")
@@ -21,6 +23,10 @@ CONNECTIONS = 8
 SQLITE_TIMEOUT = 30
 #: A wait is counted in parts, so that time for which this process stood still counts as one.
 _PARTS = 8
+#: In seconds: how often an idle connection looks whether the app needs it.
+_LOOK = 0.25
+#: In seconds: how long a turn waits for the next call, and how long it goes on taking calls.
+_LINGER, _TURN = 0.002, 0.05
 
 # SQLite keeps its locks in the process's memory, so a child that is forked during a transaction
 # would find the file locked for ever.
@@ -74,7 +80,10 @@ class _Runner:
     """A connection with a thread of its own, because the drivers have no read timeout."""
 
     def __init__(self, database: Database, idle: "queue.LifoQueue[_Runner]") -> None:
-        self.session, self._idle = Session(database), idle
+        self.session, self._idle, self._room = Session(database), idle, Room(database)
+        #: Held while its connection is one that it may not keep.
+        self.turn: Turn | None = None
+        self._kept = False
         self._jobs: queue.SimpleQueue[Any] | None = None
         #: Where the job in hand is answered; ``None`` once nobody waits for it.
         self._reply: queue.SimpleQueue[Any] | None = None
@@ -89,16 +98,66 @@ class _Runner:
         return reply
 
     def _serve(self, jobs: "queue.SimpleQueue[Any]") -> None:
-        while job := jobs.get():
+        while job := self._next(jobs):
             work, reply = job
             outcome: tuple[Any, BaseException | None]
             try:
-                outcome = self.session.run(work, again=lambda _: self._reply is not None), None
+                outcome = self._run(work), None
             except BaseException as error:
                 outcome = None, error
             self._reply = None
             self._idle.put(self)
             reply.put(outcome)
+        self._let_go()
+
+    def _next(self, jobs: "queue.SimpleQueue[Any]") -> Any:
+        while self.session.ready:
+            with suppress(queue.Empty):
+                return jobs.get(timeout=_LOOK if self._kept else _LINGER)
+            if not (self._kept and self._room.plenty):
+                self._let_go()
+        return jobs.get()
+
+    def _run(self, work: Callable[[Session], Any]) -> Any:
+        session = self.session
+        if new := not session.ready:
+            self.turn = self._room.take_turn(self._wanted, self._heard)
+        try:
+            return session.run(work, again=lambda _: self._wanted())
+        finally:
+            self._keep_or_let_go(new)
+
+    def _keep_or_let_go(self, new: bool) -> None:
+        """After the work, since a worker's first beat is what says how many it will need."""
+        session = self.session
+        if session.ready and (new or self._kept):
+            self._kept = False
+            try:
+                self._kept = self._room.keeps(session, new)
+            except session.database.driver.Error:
+                session.close()
+        if not session.ready:
+            self._let_go()
+        elif self._kept:
+            self._end_turn(answered=True)
+        elif not self.turn or time.monotonic() - self.turn.taken > _TURN:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        answered, self._kept = self.session.ready, False
+        self.session.close()
+        self._end_turn(answered)
+
+    def _end_turn(self, answered: bool) -> None:
+        turn, self.turn = self.turn, None
+        if turn:
+            turn.end(answered)
+
+    def _wanted(self) -> bool:
+        return self._reply is not None
+
+    def _heard(self) -> None:
+        self.session.answers += 1
 
     def abandon(self, reply: "queue.SimpleQueue[Any]") -> None:
         """Frees the thread from a silent server. One that is still setting up is left to finish."""
@@ -111,10 +170,10 @@ class _Runner:
                     line.shutdown(socket.SHUT_RDWR)
 
     def stop(self) -> None:
-        jobs, self._jobs = self._jobs, None
-        if jobs is not None:
-            jobs.put(None)
+        """For good, and only while it is idle."""
         self.session.close()
+        if self._jobs is not None:
+            self._jobs.put(None)
 
 
 class _PostgresPool:
@@ -123,6 +182,7 @@ class _PostgresPool:
     def __init__(self, database: Database, timeout: float) -> None:
         database.options.setdefault("connect_timeout", 10)
         database.options.setdefault("client_encoding", "utf8")
+        database.options.setdefault("fallback_application_name", "failwell")
         self.database, self._timeout = database, timeout
         self._start_process()
 
@@ -149,13 +209,16 @@ class _PostgresPool:
         return result  # type: ignore[no-any-return]
 
     def _wait(self, source: Any, runners: list[_Runner]) -> Any:
+        parts = max(_PARTS, round(self._timeout * 10))
         silent, heard = 0, None
-        while silent < _PARTS:
+        while silent < parts:
             try:
-                return source.get(timeout=self._timeout / _PARTS)
+                return source.get(timeout=self._timeout / parts)
             except queue.Empty:
                 before, heard = heard, sum(runner.session.answers for runner in runners)
                 silent = silent + 1 if heard == before else 1
+                if before not in (None, heard) and (turn := runners[0].turn):
+                    turn.show_progress()
         raise JournalUnavailable(f"no answer in {self._timeout:g} s")
 
     def disconnect(self) -> None:
@@ -167,4 +230,5 @@ class _PostgresPool:
                 idle.append(self._idle.get_nowait())
         for runner in idle:
             runner.stop()
-            self._idle.put(runner)
+            fresh = self._runners[self._runners.index(runner)] = _Runner(self.database, self._idle)
+            self._idle.put(fresh)

@@ -62,6 +62,8 @@ class Session:
         self.answers = 0
         self.connection: Any = None
         self.ready = False
+        #: It leads to PostgreSQL itself, and not to a pooler.
+        self.direct = False
         self._cursor: Any = None
         self._prepare: dict[str, bool] = {}
 
@@ -146,7 +148,8 @@ class Session:
         if can_prepare:
             connection.prepare_threshold = None
         # A pooler makes up the process id that it announces, and may not keep a session's state.
-        if self._send("SELECT pg_backend_pid()")[0][0] != connection.info.backend_pid:
+        self.direct = self._send("SELECT pg_backend_pid()")[0][0] == connection.info.backend_pid
+        if not self.direct:
             return
         # A plan that was made while a table was small must still do when it has grown.
         self._send("SET enable_seqscan = off; SET jit = off")
