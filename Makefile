@@ -11,7 +11,7 @@ OLD_CELERY := "celery==5.6.3" "kombu==5.6.*" "billiard==4.2.*"
 # One file stays in one process, so that its module-scoped workers start only once.
 PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: help demo test test-celery-5.6 lint format upstream bench chaos servers
+.PHONY: help demo test test-celery-5.6 lint format upstream bench chaos upgrade-fixtures servers
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z].*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -48,6 +48,9 @@ bench: $(VENV)/.installed servers ## Run the benchmarks
 
 chaos: $(VENV)/.installed servers ## Run workflows while workers and servers fail
 	PYTHONPATH=tests $(VENV)/bin/python -m chaos $(ARGS)
+
+upgrade-fixtures: $(VENV)/.installed servers ## Record tests/upgrade/fixtures again, from the released source
+	PYTHONPATH=tests $(VENV)/bin/python -m upgrade.record
 
 servers: ## As root on Debian, install the servers that the tests need
 	@sh tools/install-servers.sh

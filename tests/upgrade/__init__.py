@@ -1,0 +1,1 @@
+"""What the last release wrote must open whole, and its workers must get on with today's."""

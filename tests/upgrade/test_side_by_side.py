@@ -1,0 +1,170 @@
+"""In the middle of a deploy: one worker of the release and one of today's source share runs.
+
+Each test runs both ways round. ``here`` and ``there`` name a version, and also its worker's queue.
+"""
+
+import pytest
+from celery import chord
+
+from support import wait_for
+from upgrade.rig import LEASE, NEW, OLD, Rig
+
+pytestmark = pytest.mark.worker
+
+#: How many ended runs of each kind the worker `here` keeps. The other keeps them all.
+KEPT = 3
+
+
+class Deploy:
+    def __init__(self, rig, here, there):
+        self.rig, self.here, self.there, self.case = rig, here, there, rig.case
+        bounds = {"failwell_keep_succeeded": KEPT, "failwell_keep_unsuccessful": KEPT}
+        # The default queue has Celery's own polling task.
+        rig.worker(here, f"{here},celery", **bounds)
+        self._other = None
+
+    def other_worker(self):
+        if not (self._other and self._other.alive()):
+            self._other = self.rig.worker(self.there, self.there)
+        return self._other
+
+    def publish(self, version, case, workflow):
+        self.rig.ask(version, "publish", case.watched(workflow, self.here))
+
+    def ended(self, case):
+        """The state of the run and of each step, on which the two versions must agree."""
+        runs = [case.ended(version) for version in (self.here, self.there)]
+        ours, theirs = [(run["id"], run["state"], run["gaps"], case.states(run)) for run in runs]
+        assert ours == theirs
+        assert not runs[0]["gaps"]
+        return runs[0]["state"], case.states(runs[0])
+
+
+@pytest.fixture(
+    scope="module",
+    params=[(store, *pair) for store in ("redis", "postgres") for pair in ((OLD, NEW), (NEW, OLD))],
+    ids="-".join,
+)
+def shared(request, servers, released):
+    store, here, there = request.param
+    with Rig(released, *servers(store)) as rig:
+        yield Deploy(rig, here, there)
+
+
+@pytest.fixture
+def deploy(shared):
+    shared.other_worker()
+    return shared
+
+
+def test_a_chain_crosses_both(deploy):
+    case, here, there = deploy.case("chain"), deploy.here, deploy.there
+    steps = case.step("a", there) | case.step("X", here) | case.step("b", there)
+    deploy.publish(here, case, steps)
+    assert deploy.ended(case) == ("succeeded", dict.fromkeys("aXb", "succeeded"))
+    assert case.diary("start") == [("a", there), ("X", here), ("b", there)]
+    assert (case.value("b"), case.names("ended", 1)) == ("b(X(a()))", ["succeeded"])
+
+
+def joined(deploy, case, **how):
+    header = [case.step("a", deploy.here), case.step("X", deploy.there, **how)]
+    return chord(header, case.step("b", deploy.here), app=case.app)
+
+
+def test_a_chord_crosses_both(deploy):
+    case, here, there = deploy.case("chord"), deploy.here, deploy.there
+    deploy.publish(there, case, joined(deploy, case))
+    assert deploy.ended(case) == ("succeeded", dict.fromkeys("aXb", "succeeded"))
+    assert sorted(case.diary("start")) == [("X", there), ("a", here), ("b", here)]
+    assert (case.value("b"), case.names("ended", 1)) == ("b([a(), X()])", ["succeeded"])
+
+
+def chained(deploy, case, **how):
+    middle = case.step("X", deploy.there, **how)
+    return case.step("a", deploy.here) | middle | case.step("b", deploy.here)
+
+
+@pytest.mark.parametrize(
+    ("shape", "error", "value"),
+    [(chained, "Boom", "b(X(a()))"), (joined, "ChordError", "b([a(), X()])")],
+    ids=["chain", "chord"],
+)
+@pytest.mark.parametrize("resumer", ["here", "there"])
+def test_a_failure_is_resumed_by_either_version(deploy, resumer, shape, error, value):
+    case = deploy.case(f"{shape.__name__}-{resumer}")
+    case.break_down()
+    deploy.publish(deploy.here, case, shape(deploy, case, fault="raise"))
+    assert deploy.ended(case) == ("failed", {"a": "succeeded", "X": "failed", "b": "skipped"})
+    assert (case.names("errback", 1), case.names("ended", 1)) == ([error], ["failed"])
+    case.mend()
+    deploy.rig.ask(getattr(deploy, resumer), "resume", case.id("X"))
+    assert deploy.ended(case) == ("succeeded", dict.fromkeys("aXb", "succeeded"))
+    assert (case.value("b"), sorted(case.names("start"))) == (value, ["X", "X", "a", "b"])
+    assert (case.names("errback"), case.names("ended", 2)) == ([error], ["failed", "succeeded"])
+
+
+def test_a_run_that_one_ended_alone_is_reported_and_resumed_by_the_other(deploy):
+    case, here, there = deploy.case("alone"), deploy.here, deploy.there
+    case.break_down()
+    deploy.rig.ask(there, "publish", case.step("X", there, fault="raise"))
+    assert deploy.ended(case) == ("failed", {"X": "failed"})
+    [ours], [theirs] = (case.report(version)["steps"] for version in (here, there))
+    assert (ours["error"]["type"], ours["error"]["message"]) == ("Boom", "it broke")
+    assert "raise Boom" in ours["error"]["traceback"]
+    assert (ours["error"], ours["arguments"]) == (theirs["error"], theirs["arguments"])
+    case.mend()
+    deploy.rig.ask(here, "resume", case.id("X"))
+    assert deploy.ended(case) == ("succeeded", {"X": "succeeded"})
+    assert (case.value("X"), case.names("start")) == ("X()", ["X", "X"])
+
+
+def test_a_cancel_by_one_is_obeyed_by_the_other(deploy):
+    case, here, there = deploy.case("cancel"), deploy.here, deploy.there
+    case.break_down()
+    deploy.publish(here, case, case.step("X", there, fault="hang") | case.step("b", there))
+    case.seen(lambda run: case.states(run)["X"] == "running", here)
+    deploy.rig.ask(here, "cancel", case.id("X"))
+    case.mend()
+    assert deploy.ended(case)[0] == "cancelled"
+    assert (case.names("ended", 1), case.names("start")) == (["cancelled"], ["X"])
+
+
+@pytest.mark.expects_log(r"^The journal dropped \d+ ")
+def test_one_prunes_the_oldest_runs_of_the_other_and_leaves_the_rest_whole(deploy):
+    here, there = deploy.here, deploy.there
+    good, bad = ([deploy.case(f"{kind}{n}") for n in range(KEPT + 1)] for kind in ("good", "bad"))
+    for case in good + bad:
+        case.break_down()
+        fault = "raise" if case in bad else None
+        deploy.rig.ask(there, "publish", case.step("X", there, fault=fault))
+        case.ended(there)
+    for version in (here, there):
+        for oldest in (good[0], bad[0]):
+            wait_for(lambda: not oldest.report(version), what="the pruning")  # noqa: B023
+    for case in good[1:]:
+        assert deploy.ended(case) == ("succeeded", {"X": "succeeded"})
+    for case, version in zip(bad[1:], (here, there, here), strict=True):
+        assert deploy.ended(case) == ("failed", {"X": "failed"})
+        case.mend()
+        deploy.rig.ask(version, "resume", case.id("X"))
+        assert deploy.ended(case) == ("succeeded", {"X": "succeeded"})
+
+
+@pytest.mark.expects_log(r"shop\.step\[doomed-X\] is lost", r"^The journal dropped \d+ ")
+def test_one_ends_a_step_of_the_other_only_once_that_is_dead(deploy):
+    doomed, slow = deploy.case("doomed"), deploy.case("slow")
+    here, there = deploy.here, deploy.there
+    doomed.break_down()
+    deploy.publish(here, doomed, chained(deploy, doomed, fault="hang"))
+    doomed.names("start", 2)
+    # Long enough for a heartbeat that the other version cannot read to count as a death.
+    deploy.publish(here, slow, slow.step("X", there, seconds=1.7 * LEASE))
+    assert deploy.ended(slow) == ("succeeded", {"X": "succeeded"})
+    assert doomed.states(doomed.report(here))["X"] == "running"
+
+    deploy.other_worker().kill()
+    assert deploy.ended(doomed) == ("failed", {"a": "succeeded", "X": "lost", "b": "skipped"})
+    assert doomed.diary("errback") == [("WorkerLostError", here)]
+    deploy.rig.ask(there, "resume", doomed.id("X"), done={doomed.id("X"): "by hand"})
+    assert deploy.ended(doomed)[0] == "succeeded"
+    assert (doomed.value("b"), doomed.names("start")) == ("b(by hand)", ["a", "X", "b"])
