@@ -8,19 +8,31 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from failwell.journal.store import CRASHED, OVERTAKEN, RELEASED, RETRIED, Change
+from failwell.journal.store import CRASHED, OVERTAKEN, RELEASED, RETRIED, Change, Tombstone
 from failwell.model.records import CLOSED, OPEN, RETURNABLE, Token
 from journal_kit import HOUR, KINDS, Place, claim, close
 
 RUNS = ["r1", "r2"]
 STATES = ["running", "succeeded", "failed", "stopped"]
-TAGS = ["all", "unsuccessful", "saved", "task:t", "cause:c", *(f"state:{one}" for one in STATES)]
+TAGS = [
+    "all",
+    "unsuccessful",
+    "dismissed",
+    "task:t",
+    "cause:c",
+    *(f"state:{one}" for one in STATES),
+]
 HOLDERS = ["live.1", "live.2", "dead.1"]
 
 
 def lease_of(holder):
     """A worker has one lease. These are never near the present, so the clocks do not matter."""
     return 0 if holder.startswith("dead") else HOUR
+
+
+def mourn(record):
+    closed = {name: token for name, token in record.tokens.items() if token.status == CLOSED}
+    return [Tombstone(record.head.id, name, token.turn, 2**50) for name, token in closed.items()]
 
 
 def operation(random):
@@ -63,6 +75,7 @@ def operation(random):
         change.care, change.due, change.lease = pick([None, 0]), pick([None, -1]), lease_of(holder)
         change.tokens = dict.fromkeys(some(*"ab"), Token(turn, pick([*OPEN, CLOSED]), holder))
         change.fields = dict.fromkeys(some("f", "g"), pick(["3", None]))
+        change.forget_ids = some("x")
         change.blobs = dict.fromkeys(some("m:a", "v:a"), pick([b"333", None]))
         change.causes = pick([None, dict.fromkeys(some("c", "c", "d"), pick("ij"))])
         return kind, run, change, pick([None, None, 1, 2, 3])
@@ -70,7 +83,8 @@ def operation(random):
         [
             ("drop", run),
             ("forbid", some("x", "y", run), pick([True, True, False])),
-            ("trim", pick(TAGS), 0, None, 9, pick([True, False])),
+            ("trim", pick(TAGS), 0, None, 9, pick([None, mourn])),
+            ("bury", [Tombstone(run, pick([token, "x:a:0"]), turn, 2**50)]),
         ]
     )
 
@@ -133,6 +147,8 @@ def test_the_stores_agree(request, draw):
                     if name == "drop":
                         history += view(store)
                     history.append((name, arguments, getattr(store, name)(*arguments)))
+                    if number % 3 == 0:
+                        store.pack(0, 9)
                     if number % 10 == 0:
                         history += view(store)
                 store.drop("r1")

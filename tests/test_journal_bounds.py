@@ -68,14 +68,32 @@ def test_ages(store, caplog):
     assert (kept(store), caplog.text) == (["running"], "")
 
 
-def test_stopped_runs_go_first_with_a_warning(store, caplog):
-    fill(store, "failed", "stopped", "failed", "stopped", "partial", "stopped")
-    pruner(store, keep_unsuccessful=4)()
-    assert kept(store) == ["failed0", "failed2", "partial4", "stopped5"]
-    pruner(store, keep_unsuccessful=2)()
-    assert kept(store) == ["failed2", "partial4"]
-    assert caplog.text.count("dropped 2 unsuccessful runs") == 2
-    assert "failwell_keep_unsuccessful" in caplog.text
+def dismiss(store, run):
+    store.update(run, Change(causes={}, fields={"dismissed": "{}"}))
+
+
+def test_the_cap_takes_failed_runs_last_and_with_an_error(store, caplog):
+    fill(store, "failed", "cancelled", "failed", "stopped", "partial", "failed", "failed")
+    dismiss(store, "failed5")
+    gone = []
+    for cap in range(6, 0, -1):
+        before = kept(store)
+        pruner(store, keep_unsuccessful=cap)()
+        gone += set(before) - set(kept(store))
+        if cap == 3:
+            assert [record.levelname for record in caplog.records] == ["WARNING"] * 3
+    assert gone == ["failed5", "stopped3", "cancelled1", "partial4", "failed0", "failed2"]
+    assert (caplog.records[-1].levelname, store.losses().runs) == ("ERROR", 2)
+    assert "failwell_keep_unsuccessful" in caplog.records[-1].message
+
+
+def test_a_dismissed_run_that_has_failed_again_counts_as_failed(store):
+    fill(store, "stopped", "failed")
+    dismiss(store, "failed1")
+    store.update("failed1", Change(state="running"))
+    store.update("failed1", Change(state="failed", fields={"dismissed": None}))
+    pruner(store, keep_unsuccessful=1)()
+    assert kept(store) == ["failed1"]
 
 
 def test_a_journal_that_stays_full_does_not_fill_the_log(on_redis, caplog):
@@ -86,25 +104,53 @@ def test_a_journal_that_stays_full_does_not_fill_the_log(on_redis, caplog):
     assert (kept(on_redis.store), len(caplog.records)) == ([], 1)
 
 
-def test_the_oldest_messages_go_before_any_record(on_redis, caplog):
+def test_whole_runs_go_in_order_and_the_newest_failure_never(on_redis, caplog):
     store = on_redis.store
-    end(store, "good", "succeeded")
-    for number in range(20):
+    states = ["failed", "cancelled", "failed", "stopped", "failed", "failed"]
+    for number, state in enumerate(states):
         next_millisecond(store)
-        end(store, f"run{number}", message=bytes(100_000))
-    pruner(store, max_bytes="1MB")()
-    has_message = [bool(store.load(f"run{number}").blobs) for number in range(20)]
-    assert has_message == sorted(has_message)
-    assert (len(kept(store)), 6 <= sum(has_message) <= 9) == (21, True)
-    assert f"saved messages of its {20 - sum(has_message)} oldest runs" in caplog.text
+        end(store, f"{state}{number}", state, message=os.urandom(100_000))
+    end(store, "succeeded6", "succeeded")
+    dismiss(store, "failed4")
+    gone = []
+    for budget in range(1100, 0, -50):
+        before = kept(store)
+        pruner(store, max_bytes=f"{budget}KB")()
+        gone += set(before) - set(kept(store))
+        assert all(store.blobs(run, ["m:a"]) for run in kept(store) if run != "succeeded6")
+    assert gone == ["succeeded6", "failed4", "stopped3", "cancelled1", "failed0", "failed2"]
+    assert "dropped its 1 oldest failed run" in caplog.text
 
 
-def test_running_steps_large_messages_cost_no_run_its_record(on_redis):
-    fill(on_redis.store, "succeeded", "failed")
+def test_running_steps_large_messages_cost_no_failed_run(on_redis):
+    fill(on_redis.store, "failed", "failed")
     on_redis.store.claim(claim("large", blobs={"m:a": bytes(2 * MB)}))
     pruner(on_redis.store, max_bytes="1MB")()
     assert len(kept(on_redis.store)) == 3
     assert on_redis.store.load("large").blobs == {"m:a"}
+
+
+def test_small_running_runs_are_counted_and_bounded(on_redis, caplog):
+    store = on_redis.store
+    fill(store, "failed", "failed")
+    first = {"task": "t", "blobs": {"m:a": bytes(800)}, "ids": ["step"], "tags": ["task:t"]}
+    for run in map(str, range(400)):
+        store.claim(claim(run, **first))
+        store.close(close(run, children="b", count="succeeded t"))
+    store.claim(claim("busy", **first))
+    store.claim(claim("handled", fields={"h:1": "{}"}, **first))
+    store.close(close("handled", children="b"))
+    store.claim(claim("forked", **first))
+    store.close(close("forked", children="bc"))
+    assert store.usage().bytes > 800_000
+    pruner(store, max_bytes="400KB")()
+    assert 200 * 1024 < store.usage().bytes <= 400 * 1024
+    assert {"failed0", "failed1", "busy", "handled", "forked", "0"} <= set(kept(store))
+    assert "waiting runs, which still go on" in caplog.text
+    # What has run is still refused, and what has not is not.
+    assert store.load("399") is None
+    assert not store.claim(claim("399", holder="boot.2", **first)).granted
+    assert store.claim(claim("399", "b", sender="a:0", blobs={"m:b": b"x"})).granted
 
 
 def test_successes_do_not_push_out_messages(on_redis, caplog):
@@ -124,7 +170,7 @@ def fail_like_a_chain(store, message_size):
     run, steps = str(uuid.uuid4()), [str(uuid.uuid4()) for _ in range(3)]
     tokens = [os.urandom(8).hex() for _ in steps]
     for number, token in enumerate(tokens):
-        start = claim(run, token, blobs={f"m:{token}": bytes(message_size)}, task="shop.pay")
+        start = claim(run, token, blobs={f"m:{token}": os.urandom(message_size)}, task="shop.pay")
         finish = close(run, token, children=tokens[number + 1 : number + 2])
         finish.row += " " * 150
         if number == 0:
@@ -137,7 +183,7 @@ def fail_like_a_chain(store, message_size):
     store.update(run, Change(state="failed", summary=" " * 250, due=-1, causes={"boom": "{}"}))
 
 
-@pytest.mark.parametrize(("runs", "message_size"), [(1100, 900), (300, 21_000), (40, 270_000)])
+@pytest.mark.parametrize(("runs", "message_size"), [(1300, 900), (300, 21_000), (40, 270_000)])
 def test_a_tenth_of_maxmemory_in_real_bytes(request, runs, message_size):
     with Redis(["--maxmemory", "40mb"]) as server, redis.Redis.from_url(server.url) as client:
         site = Site.of(Celery(broker=server.url, set_as_current=False))
@@ -151,33 +197,24 @@ def test_a_tenth_of_maxmemory_in_real_bytes(request, runs, message_size):
         for _ in range(runs):
             fail_like_a_chain(store, message_size)
         pruning.prune(site, store)
-        assert 2 * MB < memory(client) - empty < 4 * MB
-
-
-def test_a_burst_does_not_wait_for_the_pruning(on_redis, caplog):
-    store, prune = on_redis.store, pruner(on_redis.store, max_bytes="2MB")
-    prune()
-    for number in range(30):
-        next_millisecond(store)
-        end(store, f"run{number}", message=bytes(300_000))
-        assert store.usage().bytes <= 2 * MB
-    assert store.load("run29").blobs == {"m:a"}
-    prune()
-    [[saved]] = store.count(["saved"])
-    assert f"saved messages of its {30 - saved} oldest runs" in caplog.text
+        real = memory(client) - empty
+        assert 2 * MB < real < 4 * MB
+        assert store.usage().bytes > 0.95 * real
 
 
 @pytest.mark.expects_log("The journal dropped ")
 @pytest.mark.worker
+@pytest.mark.expects_log("The journal is full")
 def test_a_worker_prunes(redis_server):
     bounds = {"failwell_keep_succeeded": 2, "failwell_max_bytes": "1MB"}
     with Lab(redis_server.fresh(), None, **bounds) as lab:
         worker, case, store = lab.worker(), lab.case(), Site.of(lab.app).store
         for number in range(5):
             case.step(f"good{number}").delay()
+        case.wait("done", 5)
+        wait_for(lambda: store.count(["state:succeeded", "all"]) == [[2], [2]])
         for number in range(10):
-            case.step(f"bad{number}", "exception", padding="x" * 200_000).delay()
-        tags = ["state:failed", "state:succeeded"]
-        wait_for(lambda: store.count(tags) == [[10], [2]] and store.usage().bytes < MB)
-        wait_for(lambda: "Raise failwell_max_bytes" in worker.log())
-        assert 0 < store.count(["saved"])[0][0] < 5
+            lab.ended(case.step(f"bad{number}", "exception", padding="x" * 200_000).delay())
+        wait_for(lambda: store.usage().bytes < MB and "oldest failed run" in worker.log())
+        [[failed]] = store.count(["state:failed"])
+        assert 0 < failed < 5

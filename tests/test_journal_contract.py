@@ -160,13 +160,28 @@ def test_a_child_may_close_before_its_parent(store):
 
 
 def test_a_late_parent_reopens_a_run_that_seemed_over(store):
+    store.claim(claim(token="b"))
     store.close(close(token="b"))
     assert store.load("run").head.state == "succeeded"
     store.close(close(children="bc"))
     assert store.count(["state:running", "state:succeeded"]) == [[1], [0]]
 
 
+def test_a_run_that_begins_without_its_first_step_proves_nothing(store):
+    assert store.claim(claim("later", "b", sender="a:0")).unplanned
+    store.close(close("closed"))
+    store.seize("seized", "a", 0, ME, HOUR)
+    store.claim(claim("first"))
+    store.claim(claim("retry", turn=1, sender="a:0"))
+    cares = [store.load(run).care for run in ("later", "closed", "seized", "first", "retry")]
+    assert cares == [records.SWEEP] * 3 + [records.CLEAN] * 2
+    plan = {"ids": ["step"], "tags": ["task:t"], "fields": {"p:b": "{}"}}
+    assert store.claim(claim("later", "b", sender="a:0", **plan)) == Verdict(True)
+    assert (store.find("step"), store.load("later").fields["p:b"]) == (["later"], "{}")
+
+
 def test_who_finishes_a_run(store):
+    store.claim(claim("finish"))
     assert store.close(close("finish", care=records.FINISH, lease=0)) is True
     assert store.close(close("sweep", care=records.SWEEP)) is False
     store.claim(claim("cancelled"))
@@ -179,6 +194,7 @@ def test_who_finishes_a_run(store):
 
 def test_an_unsure_close_counts_only_if_it_is_the_last(store):
     for run, last in (("sure", False), ("unsure", True)):
+        store.claim(claim(run))
         assert store.close(close(run, children="b", unsure=True)) is False
         for _ in ("once", "again"):
             assert store.close(close(run, "b", unsure=last)) is last
@@ -268,6 +284,14 @@ def test_find(store):
     assert store.find("a") == store.find("%", prefix=True) == store.find("*", prefix=True) == []
 
 
+def test_find_gives_the_newest_first(store):
+    runs = [f"run{number * 7 % 30}" for number in range(30)]
+    for run in runs:
+        next_millisecond(store)
+        store.claim(claim(run, ids=["nightly"]))
+    assert store.find("nightly") == runs[:-11:-1]
+
+
 def test_a_forbidden_id_cancels_the_run_that_shows_it(store):
     store.forbid(["x", "y", "z", "old", "by-run"])
     store.forbid(["y"], forbidden=False)
@@ -332,9 +356,7 @@ def test_trim(store):
     assert store.trim("unsuccessful", 6, HOUR, 10) == store.trim("all", 10**12, 10**15, 10) == 0
     assert store.trim("unsuccessful", 3, None, 2) == 2
     assert store.trim("unsuccessful", 3, HOUR, 10) == 1
-    assert store.trim("saved", 2, None, 10, blobs_only=True) == 1
-    kept = {run: store.load(run).blobs for run in ids(store.tagged(["all"]))}
-    assert kept == {"r3": set(), "r4": {"m:a"}, "r5": {"m:a"}}
+    assert ids(store.tagged(["all"])) == ["r5", "r4", "r3"]
     assert store.trim("unsuccessful", 100, 0, 10) == 3
 
 
@@ -348,7 +370,7 @@ def test_nothing_is_left_after_pruning(place, store):
     store.claim(claim("failed", turn=1, ids=["new"], blobs={"m:a": b"smaller"}))
     store.claim(claim("running", ids=["x"], tags=["task:t"], blobs={"m:a": b"x" * 20_000}))
     assert store.usage().bytes > 40_000
-    store.trim("saved", 0, None, 10, blobs_only=True)
+    store.pack(0, 10)
     store.trim("all", 0, None, 10)
     store.drop("running")
     store.drop("failed")

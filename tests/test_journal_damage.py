@@ -13,7 +13,7 @@ FIRST_STEP = {"task": "shop.pay", "blobs": {"m:a": b"x"}}
 SHARED_KEYS = [
     *("ids", "due", "leases", "workers", "held:dead", "forbidden", "causes", "counters", "usage"),
     *("scrub", "tag:all", "tag:saved", "tag:unsuccessful", "tag:state:running", "tag:state:failed"),
-    *("tag:cause:boom", "tag:task:shop.pay"),
+    *("tag:cause:boom", "tag:task:shop.pay", "tag:dismissed", "frames", "frames:used"),
 ]
 
 
@@ -52,7 +52,8 @@ def assert_unharmed(store):
     go_on(store, "bad-held")
     store.close(close("bad-held", "b", holder="dead.2"))
     store.update("bad", Change(state="failed", causes={}, fields={"a:a:0": None}))
-    store.trim("saved", 0, None, 9, blobs_only=True)
+    store.pack(0, 9)
+    read_everything(store)
     store.trim("unsuccessful", 0, None, 9)
     for run in ("bad", "bad-held", "good-held"):
         store.drop(run)

@@ -46,10 +46,11 @@ def resume(
     return resuming.resume(site, id, Options(rerun_lost, rerun_expired, done or {}))
 
 
-def cancel(id: object, terminate: bool = False, *, app: Celery | None = None) -> bool:
-    """Lets no further step of a run start. False if it had already ended.
+def cancel(id: object, terminate: bool = False, *, app: Celery | None = None) -> bool | None:
+    """Lets no further step of a run start. True if it did, and False if it had already ended.
 
-    Running steps finish, unless ``terminate`` is set.
+    ``None`` is unconfirmed: the id is mistyped, or its run is still in the broker's queue and will
+    be cancelled when a worker meets it. Running steps finish, unless ``terminate`` is set.
     """
     site = _site(app, id)
     install(site.app)

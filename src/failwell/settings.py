@@ -173,5 +173,5 @@ class Settings:
         """What the journal may take of a Redis with this ``maxmemory`` (0 for none)."""
         if self.max_bytes is not None:
             return self.max_bytes
-        default = 256 * 1024**2
+        default = 512 * 1024**2
         return min(default, maxmemory // 10) if maxmemory else default

@@ -39,8 +39,9 @@ class Action:
 
 class Outcome(NamedTuple):
     id: str
-    #: A skipped run needed nothing; a refused one needs attention.
-    result: Literal["done", "skipped", "refused"]
+    #: A skipped run needed nothing; a refused one needs attention. An unconfirmed cancel is of
+    #: an id that the journal does not know.
+    result: Literal["done", "skipped", "refused", "unconfirmed"]
     reason: str = ""
 
 
@@ -84,7 +85,7 @@ def carry_out(
             return
         began = time.monotonic()
         outcome = apply(site, action, run)
-        if outcome.result == "done":
+        if outcome.result in ("done", "unconfirmed"):
             due = began + gap
         yield outcome
 
@@ -93,9 +94,7 @@ def apply(site: Site, action: Action, run: str) -> Outcome:
     try:
         record = site.store.load(run)
         if record is None and action.unseen:
-            if not action.dry_run:
-                cancel.cancel(site, run, action.terminate)
-            return Outcome(run, "done")
+            return _unconfirmed(run) if action.dry_run else _cancel(site, action, run)
         if record is None:
             return Outcome(run, "skipped", f"Run {run} has been pruned from the journal.")
         if needless := _why_needless(action, record):
@@ -137,9 +136,23 @@ def _act(site: Site, action: Action, record: Record) -> Outcome:
         resume.resume(site, run, action.options)
     elif action.verb == "dismiss":
         dismiss.dismiss(site, record)
-    elif not cancel.cancel(site, run, action.terminate):
-        return Outcome(run, "skipped", f"Run {run} has just ended.")
+    else:
+        return _cancel(site, action, run)
     return Outcome(run, "done")
+
+
+def _cancel(site: Site, action: Action, run: str) -> Outcome:
+    cancelled = cancel.cancel(site, run, action.terminate)
+    if cancelled is None:
+        return _unconfirmed(run)
+    return (
+        Outcome(run, "done") if cancelled else Outcome(run, "skipped", f"Run {run} has just ended.")
+    )
+
+
+def _unconfirmed(run: str) -> Outcome:
+    why = "Its run is cancelled when a worker meets it. If the id is mistyped, nothing is."
+    return Outcome(run, "unconfirmed", f"Unconfirmed: the journal has no run {run}. {why}")
 
 
 def way_on(site: Site, record: Record) -> Options | str:

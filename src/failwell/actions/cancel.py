@@ -13,18 +13,21 @@ from failwell.model.canvas import UNLOCK
 from failwell.model.records import Record
 
 
-def cancel(site: Site, reference: Any, terminate: bool = False) -> bool:
-    """False if the run had already ended."""
+def cancel(site: Site, reference: Any, terminate: bool = False) -> bool | None:
+    """False if the run had already ended. ``None`` if the journal knows of no such run."""
     store = site.store
     record = report.find(store, reference) or _forbid(site, reference)
     if record is None:
-        return True
+        return None
     if record.head.state != "running":
         return False
     store.update(record.head.id, Change(cancelled=True))
     # Read again: any step that starts from here on sees the flag.
     record = store.load(record.head.id)
-    if record is None or record.head.state != "running":
+    if record is None:
+        # A full journal gave it up just then.
+        return cancel(site, reference, terminate)
+    if record.head.state != "running":
         return False
     ending, steps = endings.cancelled(), assemble(record).run.steps
     for step in steps:

@@ -10,11 +10,14 @@ from failwell import compat, settings
 from failwell.actions import browse, phrases
 from failwell.actions.site import Site
 from failwell.errors import JournalTooNew, JournalUnavailable
-from failwell.journal.locate import HOW_TO_TURN_ON
-from failwell.journal.store import Usage
+from failwell.journal.guarded import PATIENT
+from failwell.journal.locate import HOW_TO_TURN_ON, Location
+from failwell.journal.store import STATE, Store, Usage
 
 #: The share of a limit from which the journal counts as nearly full.
 _NEARLY = 0.8
+#: In milliseconds: for how long the loss of a failed run is a problem.
+_RECENT = 86_400_000
 
 
 class Finding(NamedTuple):
@@ -40,6 +43,7 @@ def examine(site: Site, patience: float = 1.0) -> list[Finding]:
         where = journal.location.label
         try:
             found += _journal(site, where)
+            found += _unattended(site, journal.location)
             live = browse.workers(site)
         except JournalTooNew as error:
             found.append(Finding("problem", "journal", str(error), "Upgrade failwell here."))
@@ -65,8 +69,41 @@ def _journal(site: Site, where: str) -> Iterator[Finding]:
             f"It holds {bad:,} unsuccessful runs, and beyond {cap:,} the oldest are dropped.",
             "Resume them, or raise failwell_keep_unsuccessful.",
         )
+    losses = site.store.losses()
+    if losses.runs and site.store.now() - losses.last < _RECENT:
+        lost = phrases.count(losses.runs, "failed run")
+        bounds = "failwell_max_bytes or " * (usage.maxmemory is not None)
+        yield Finding(
+            "problem",
+            "journal",
+            f"It was full within the last day, and has dropped {lost} in all, now past resuming.",
+            f"Resume or dismiss runs, or raise {bounds}failwell_keep_unsuccessful.",
+        )
     if usage.maxmemory is not None:
         yield from _redis(site, usage, usage.maxmemory)
+
+
+def _unattended(site: Site, location: Location) -> Iterator[Finding]:
+    """Namespaces to which groups are published, but in which no step has ever ended."""
+    for name in site.store.namespaces():
+        own = name == site.namespace
+        store: Store = site.store if own else location.open(name, PATIENT)
+        try:
+            if store.workers() or store.counters():
+                continue
+            [[runs]] = store.count([STATE + "running"])
+        except JournalTooNew:
+            continue
+        finally:
+            if not own:
+                store.disconnect()
+        yield Finding(
+            "warning",
+            "journal",
+            f"The namespace {name!r} has {phrases.count(runs, 'run')} that no worker has seen. If "
+            "their publisher gives the app another name than its workers do, they never end.",
+            "Give the app one name everywhere, or set failwell_namespace.",
+        )
 
 
 def _redis(site: Site, usage: Usage, maxmemory: int) -> Iterator[Finding]:
@@ -74,8 +111,8 @@ def _redis(site: Site, usage: Usage, maxmemory: int) -> Iterator[Finding]:
         yield Finding(
             "warning",
             "journal",
-            f"It is near its budget of {phrases.size(budget)}. Beyond that the oldest runs lose "
-            "their saved messages, and cannot be resumed.",
+            f"It is near its budget of {phrases.size(budget)}. To stay under it whole runs are "
+            f"dropped, failed ones last. Running runs take about {phrases.size(usage.running)}.",
             "Raise failwell_max_bytes, or set failwell_backend to a PostgreSQL URL.",
         )
     fix = "Set maxmemory-policy to noeviction, or set failwell_backend to another server."

@@ -4,26 +4,41 @@ import time
 from collections import Counter
 from weakref import WeakKeyDictionary
 
+from failwell.actions import eviction, phrases
+from failwell.actions.eviction import BATCH, FAILED, RUNNING, SUCCEEDED
 from failwell.actions.site import Site, logger
-from failwell.journal.store import SAVED, STATE, UNSUCCESSFUL, Store, Usage
+from failwell.actions.tombstones import Mourning
+from failwell.journal.store import DISMISSED, UNSUCCESSFUL, Store
+from failwell.model import records
+from failwell.model.message import moment
+from failwell.model.records import Record
 
-#: Runs dropped in one operation: few enough not to hold up a Redis that is also the broker.
-BATCH = 200
 #: In seconds. A journal that is full drops something at every pruning.
 WARN_EVERY = 60.0
-SUCCEEDED, STOPPED = STATE + "succeeded", STATE + "stopped"
-_CAPPED = "capped"
+#: In seconds: how long one pruning packs, or gives up runs, before the other chores get a turn.
+PATIENCE = 1.5
+#: In milliseconds. A run that has just ended may have handlers to send, or be resumed at once.
+PACK_AFTER = 1000
+#: In seconds. A Redis broker brings messages back only while a worker runs, so tombstones expire
+#: only once this one has run for so long; and then as often.
+EXPIRE_EVERY = 300.0
+#: The share of the budget that tombstones may take.
+FOR_TOMBSTONES = 0.25
 #: Runs counted for each second of pause: SQL has to read them all to count them.
 COUNT_RATE = 5000
+_TOMBSTONES = "tombstones"
 
 
 class _Memory:
-    """What one worker's prunings pass on to each other."""
+    """What one process's prunings pass on to each other."""
 
     def __init__(self) -> None:
-        #: The runs that the caps have hit since the last warning.
-        self.lost: Counter[str] = Counter()
-        self.next_warning = self.next_count = 0.0
+        #: What the bounds have hit since the last warning.
+        self.dropped: Counter[str] = Counter()
+        #: The journal's count of lost runs when this process last spoke of it.
+        self.losses: int | None = None
+        self.started = self.expired = time.monotonic()
+        self.next_warning = self.next_error = self.next_count = self.next_look = 0.0
 
 
 _memories: WeakKeyDictionary[Site, _Memory] = WeakKeyDictionary()
@@ -31,84 +46,89 @@ _memories: WeakKeyDictionary[Site, _Memory] = WeakKeyDictionary()
 
 def prune(site: Site, store: Store) -> None:
     settings, memory, now = site.settings, _memories.setdefault(site, _Memory()), time.monotonic()
-    _trim(store, SUCCEEDED, settings.keep_succeeded, settings.keep_succeeded_for)
-    _trim(store, UNSUCCESSFUL, None, settings.keep_unsuccessful_for)
+    mourn = Mourning(site, settled=now - memory.started >= EXPIRE_EVERY)
+    if memory.losses is None:
+        losses = store.losses()
+        memory.losses = losses.runs if store.now() - losses.last > WARN_EVERY * 1000 else 0
+    age = int(settings.keep_succeeded_for * 1000)
+    eviction.trim(store, SUCCEEDED, settings.keep_succeeded, age, mourn)
+    eviction.trim(store, UNSUCCESSFUL, None, int(settings.keep_unsuccessful_for * 1000), mourn)
     if now >= memory.next_count:
         [[total]] = store.count([UNSUCCESSFUL])
         memory.next_count = now + total // COUNT_RATE
         if total > settings.keep_unsuccessful:
-            memory.lost[_CAPPED] += _cap_unsuccessful(store, settings.keep_unsuccessful)
+            memory.dropped += eviction.cap_count(store, settings.keep_unsuccessful, mourn)
     usage = store.usage()
     budget = settings.byte_budget(usage.maxmemory or 0)
+    room = int(FOR_TOMBSTONES * budget)
+    if usage.tombstones > room or now - memory.expired >= EXPIRE_EVERY:
+        memory.expired, before = now, store.now() if mourn.settled else 0
+        memory.dropped[_TOMBSTONES] += store.expire_tombstones(before, int(0.9 * room))
     if usage.maxmemory is not None:
-        memory.lost += _cap_bytes(store, usage, budget)
-    store.tidy(int(settings.keep_silent_for * 1000))
-    if any(memory.lost.values()) and now >= memory.next_warning:
-        _warn(memory.lost, settings.keep_unsuccessful, budget)
-        memory.lost, memory.next_warning = Counter(), now + WARN_EVERY
-
-
-def _trim(store: Store, tag: str, keep: int | None, seconds: float | None = None) -> int:
-    age, total = None if seconds is None else int(seconds * 1000), 0
-    while True:
-        total += (dropped := store.trim(tag, keep, age, BATCH))
-        if dropped < BATCH:
-            return total
-
-
-def _cap_unsuccessful(store: Store, cap: int) -> int:
-    [total], [stopped] = store.count([UNSUCCESSFUL, STOPPED])
-    if total <= cap:
-        return 0
-    dropped = _trim(store, STOPPED, max(0, stopped - (total - cap)))
-    # Otherwise any excess is new, and the next pruning takes it from the stopped runs.
-    return dropped + (_trim(store, UNSUCCESSFUL, cap) if total - stopped > cap else 0)
-
-
-def _cap_bytes(store: Store, usage: Usage, budget: int) -> Counter[str]:
-    lost = Counter({SAVED: store.ration(budget)})
-    # Stops short of the limit, to leave room for what comes before the next pruning.
-    target = budget * 0.9
-    while usage.bytes > target:
-        for tag in _to_give_up(usage, target):
-            [[runs]] = store.count([tag])
-            share = (usage.bytes - target) / usage.bytes
-            limit = max(1, min(BATCH, int(runs * share / 2)))
-            if dropped := store.trim(tag, 0, None, limit, blobs_only=tag == SAVED):
-                if tag != SUCCEEDED:
-                    lost[SAVED if tag == SAVED else UNSUCCESSFUL] += dropped
+        store.ration(int(eviction.FOR_WAITING * budget), budget)
+        deadline = time.monotonic() + PATIENCE
+        while time.monotonic() < deadline and eviction.all_upgraded(store):
+            if store.pack(PACK_AFTER, BATCH) < BATCH:
                 break
-        else:
-            break
-        usage = store.usage()
-    return lost
+        memory.dropped += eviction.make_room(site, store, PATIENCE, mourn)
+    store.tidy(int(settings.keep_silent_for * 1000))
+    bounds = f"failwell_keep_unsuccessful ({settings.keep_unsuccessful:,})"
+    if usage.maxmemory is not None:
+        bounds = f"failwell_max_bytes ({phrases.size(budget)}) or {bounds}"
+    _tell(store, memory, bounds)
 
 
-def _to_give_up(usage: Usage, target: float) -> list[str]:
-    """Messages go first, but not to make room for the records of runs that went well.
+def _tell(store: Store, memory: _Memory, bounds: str) -> None:
+    now, dropped = time.monotonic(), memory.dropped
+    # From the journal, since the process that ends a run may have made room itself.
+    if now >= memory.next_error and (lost := store.losses().runs) != memory.losses:
+        if (new := lost - (memory.losses or 0)) > 0:
+            logger.error(
+                "The journal is full, and dropped its %s. They can no longer be resumed. Resume or "
+                "dismiss runs, or raise %s.",
+                phrases.count(new, "oldest failed run"),
+                bounds,
+            )
+        memory.losses, memory.next_error = lost, now + WARN_EVERY
+    ended = sum(dropped[tag] for tag in eviction.ORDER if tag not in (DISMISSED, FAILED))
+    parts = [
+        ended and f"{ended:,} stopped, cancelled or partial runs, which can no longer be resumed",
+        dropped[RUNNING] and f"the records of {dropped[RUNNING]:,} waiting runs, which still go on",
+        dropped[_TOMBSTONES]
+        and f"{dropped[_TOMBSTONES]:,} tombstones early, so a late copy of a message may run",
+    ]
+    if any(parts) and now >= memory.next_warning:
+        what = "; and ".join(str(part) for part in parts if part)
+        logger.warning("The journal is full, and dropped %s. Raise %s to keep more.", what, bounds)
+        memory.dropped, memory.next_warning = Counter(), now + WARN_EVERY
 
-    Records never go for the sake of running steps' messages, which will soon be gone.
-    """
-    records = usage.bytes - usage.saved
-    if records <= target / 2:
-        return [SAVED]
-    return [SUCCEEDED, SAVED, *([STOPPED, UNSUCCESSFUL] if records > target else [])]
+
+def prune_unattended(site: Site, store: Store) -> None:
+    """For a process that has published a group: its namespace may have no worker to prune it."""
+    memory, now = _memories.setdefault(site, _Memory()), time.monotonic()
+    if now < memory.next_look:
+        return
+    memory.next_look = now + 2
+    if store.workers():
+        return
+    eviction.make_room(site, store)
+    if now >= memory.next_count:
+        memory.next_count = now + (0 if _drop_silent(site, store) else WARN_EVERY)
+    memory.next_look = time.monotonic() + 0.1
 
 
-def _warn(lost: Counter[str], cap: int, budget: int) -> None:
-    if lost[_CAPPED]:
-        logger.warning(
-            "The journal dropped %d unsuccessful runs, stopped ones first, to keep to %d. They can "
-            "no longer be resumed. Raise failwell_keep_unsuccessful to keep more.",
-            lost[_CAPPED],
-            cap,
-        )
-    if lost[SAVED] or lost[UNSUCCESSFUL]:
-        logger.warning(
-            "The journal dropped the saved messages of its %d oldest runs, and %d unsuccessful "
-            "runs, to stay under %d bytes. They can no longer be resumed. Raise failwell_max_bytes "
-            "to keep more.",
-            lost[SAVED],
-            lost[UNSUCCESSFUL],
-            budget,
-        )
+def _drop_silent(site: Site, store: Store) -> int:
+    limit = int(site.settings.keep_silent_for * 1000)
+    [[old, young]] = store.count([RUNNING], [0, max(1, store.now() - limit)])
+    few = min(old, BATCH // 4)
+    heads = store.tagged([RUNNING], limit=few, offset=young + old - few) if few else []
+    found = filter(None, (store.load(head.id) for head in heads))
+    return sum(eviction.give_up(site, store, one) for one in found if is_abandoned(site, one))
+
+
+def is_abandoned(site: Site, record: Record) -> bool:
+    if any(token.status in records.BUSY for token in record.tokens.values()):
+        return False
+    rows = (record.row(name) for name, token in record.tokens.items() if token.open)
+    etas = [1000 * (moment(row.get("eta")) or 0) for row in rows]
+    return record.now - max([record.head.updated, *etas]) > site.settings.keep_silent_for * 1000

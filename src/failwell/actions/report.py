@@ -39,10 +39,10 @@ def ids_of(reference: Any) -> list[str]:
 
 def find(store: Store, reference: Any) -> Record | None:
     for one in ids_of(reference)[:5]:
-        found = [record for run in store.find(one) if (record := store.load(run))]
-        if found:
-            # An id that was used again means its latest run.
-            return max(found, key=lambda record: record.head.created)
+        # An id that was used again means its latest run.
+        for run in store.find(one):
+            if record := store.load(run):
+                return record
     return None
 
 

@@ -235,12 +235,18 @@ def _summary(action: Action, outcomes: list[Outcome], about: str) -> str:
     parts = [
         f"{_did(action)} {phrases.count(results['done'], 'run')}{about}.",
         results["skipped"] and f"Skipped {results['skipped']:,} with nothing to {action.verb} now.",
+        results["unconfirmed"]
+        and f"{results['unconfirmed']:,} unconfirmed: mistyped, or not yet seen by a worker.",
         results["refused"] and f"{results['refused']:,} refused.",
     ]
     return " ".join(str(part) for part in parts if part)
 
 
 def _report_one(out: Output, action: Action, outcome: Outcome, as_json: bool) -> None:
+    if outcome.result == "unconfirmed":
+        if not as_json:
+            out.line(one_line(outcome.reason))
+        return
     if outcome.result != "done":
         raise Problem(outcome.reason, shell.REFUSED)
     if not as_json:

@@ -1,97 +1,76 @@
 """The journal on Redis. ``lua/prelude.lua`` lists the keys."""
 
-import json
 import re
-from collections.abc import Sequence
-from importlib.resources import files
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any
+from urllib.parse import unquote
 
-from redis.exceptions import RedisError, ResponseError
-
-from failwell.errors import JournalTooNew, JournalUnavailable
-from failwell.journal import redis_quick
-from failwell.journal.redis_link import Link, Script
+from failwell.journal import redis_packing, redis_quick, redis_tombstones
+from failwell.journal.redis_calls import Calls, number
 from failwell.journal.redis_quick import SEP
+from failwell.journal.redis_runs import TOKEN, StoredRun, head_of, pairs
 from failwell.journal.store import (
+    DISMISSED,
+    SAVED,
     CauseEntry,
     Change,
     Claim,
     Close,
+    Losses,
+    Mourner,
     Stranded,
+    Tombstone,
     Updated,
     Usage,
     Verdict,
     Write,
 )
-from failwell.model.records import FORMAT, Head, Record, Token, dump
+from failwell.model.records import Head, Record
 
-_HEAD = ("state", "created", "updated", "task", "summary")
-_BOOKKEEPING = ("book", "tags", "size", "blob_size")
-_BOOK = re.compile(r"-?\d+ (\d+) (\d+) (\d) -?\d+ -?\d+")
-_REFUSAL = re.compile("OOM|maxmemory|READONLY|MISCONF|NOREPLICAS|NOPERM|ACL|can't (run|access)")
+#: Entries of the index of ids that are read at once.
+PAGE = 500
+#: In seconds: for how long the blobs that came with a packed run are as good as a new read.
+FRESH = 0.5
 _GRANTED = Verdict(True)
-
-
-def _script(*parts: str) -> Script:
-    folder = files("failwell.journal") / "lua"
-    sources = [(folder / f"{part}.lua").read_text("utf-8") for part in ("base", *parts)]
-    return Script("\n".join(sources))
-
-
-# Read together, so that upgrading the package under a running worker cannot mix two versions.
-_SCRIPTS = {
-    **{name: _script("prelude", "run", name) for name in ("claim", "seize", "close")},
-    **{name: _script("quick", "quick_read", name) for name in ("quick_claim", "quick_close")},
-    "quick_start": _script("quick", "quick_start"),
-    "update": _script("prelude", "run", "shed", "update"),
-    "trim": _script("prelude", "shed", "trim"),
-    "query": _script("prelude", "query"),
-}
-
-
-def _number(text: object) -> int:
-    try:
-        return int(str(text))
-    except ValueError:
-        return 0
-
-
-def _head(id: str, state: str, created: str, updated: str, task: str, summary: str) -> Head:
-    return Head(id, state, _number(created), _number(updated), task, summary)
-
-
-def _pairs(flat: list[str]) -> dict[str, str]:
-    items = iter(flat)
-    return dict(zip(items, items, strict=True))
 
 
 def _verdict(reply: Any) -> Verdict:
     flags, deaths = (reply, b"") if isinstance(reply, int) else reply
-    return Verdict(flags & 1 == 1, flags & 2 == 2, deaths.decode(errors="replace"))
+    return Verdict(flags & 1 == 1, flags & 2 == 2, deaths.decode(errors="replace"), flags & 4 == 4)
 
 
 class RedisStore:
     def __init__(self, pool: Any, prefix: str) -> None:
-        self._link = Link(pool)
-        self._prefix = prefix.encode()
+        self._calls = calls = Calls(pool, prefix)
+        self._call, self._query = calls.script, calls.query
+        #: The packed run that was loaded last, and when. A resume reads it, then changes it.
+        self._loaded: tuple[StoredRun, float] | None = None
 
     def _run(self, name: str, request: dict[str, Any], *more: bytes) -> Any:
-        return self._call(name, dump(request).encode(), *more)
+        """Edits a run, which must be unpacked for that."""
+        stored = self._recent(request["run"])
+        self._loaded = None
+        while True:
+            if stored:
+                redis_packing.unpack(self._calls, stored)
+            if (reply := self._calls.request(name, request, *more)) != b"packed":
+                return reply
+            [stored] = self._read([request["run"]])
 
-    def _call(self, name: str, *args: bytes) -> Any:
-        try:
-            return self._link.run(_SCRIPTS[name], self._prefix, *args)
-        except (RedisError, OSError) as error:
-            if newer := re.search(r"FAILWELL_FORMAT (\S+)", str(error)):
-                raise JournalTooNew.of(newer[1], FORMAT) from None
-            # A script's own error: trying again would not help. Redis 6 words its refusals alike.
-            text = str(error)
-            if type(error) is ResponseError and "user_script" in text and not _REFUSAL.search(text):
-                raise ValueError(f"The journal refused a record: {error}") from error
-            raise JournalUnavailable(f"{type(error).__name__}: {error}") from error
+    def _recent(self, run: str) -> StoredRun | None:
+        stored, when = self._loaded or (None, 0.0)
+        return stored if stored and stored.id == run and time.monotonic() - when < FRESH else None
 
-    def _query(self, op: str, **request: Any) -> Any:
-        return json.loads(self._run("query", request | {"op": op}).decode(errors="replace"))
+    def _read(self, runs: Sequence[str]) -> Iterator[StoredRun]:
+        for page in self._pages(runs):
+            yield from page
+
+    def _pages(self, runs: Sequence[str]) -> Iterator[list[StoredRun]]:
+        while runs:
+            found, now = self._calls.exact_query("load", runs=runs)
+            yield [StoredRun(id, pairs(flat), set(blobs), int(now)) for id, flat, blobs in found]
+            runs = runs[len(found) :]
 
     def _write(self, name: str, write: Write, *result: bytes) -> Any:
         request = {field: value for field, value in vars(write).items() if value}
@@ -139,62 +118,60 @@ class RedisStore:
         return int(self._write("close", close, *result) if reply is None else reply)
 
     def load(self, run: str) -> Record | None:
-        flat, blobs, now = self._query("load", run=run)
-        fields = _pairs(flat)
-        if "state" not in fields:
-            return None
-        head = _head(run, *(fields.pop(name, "") for name in _HEAD))
-        book, tags, *_ = [fields.pop(name, "") for name in _BOOKKEEPING]
-        numbers = _BOOK.fullmatch(book)
-        version, care, cancelled = map(int, numbers.groups()) if numbers else (0, 0, 0)
-        record = Record(
-            head,
-            version,
-            care,
-            cancelled == 1,
-            tokens={},
-            fields={},
-            tags=[tag for tag in tags.split(SEP) if tag],
-            blobs=set(blobs),
-            now=int(now),
-            damaged=not numbers,
-        )
-        for name, value in fields.items():
-            if name.startswith("t:"):
-                try:
-                    record.tokens[name[2:]] = Token.unpack(value)
-                except ValueError:
-                    record.damaged = True
-            elif not name.startswith("i:"):
-                record.fields[name] = value
-        return record
+        [stored] = self._read([run])
+        if stored.packed:
+            redis_packing.fetch_frames(self._calls, stored)
+        self._loaded = (stored, time.monotonic()) if stored.packed else None
+        return stored.record()
 
     def blobs(self, run: str, names: Sequence[str]) -> dict[str, bytes]:
         if not names:
             return {}
-        saved = self._prefix + b"saved:" + run.encode()
-        try:
-            values = self._link.call(b"HMGET", saved, *(name.encode() for name in names))
-        except (RedisError, OSError) as error:
-            if "WRONGTYPE" in str(error):
-                return {}
-            raise JournalUnavailable(f"{type(error).__name__}: {error}") from error
-        return {name: value for name, value in zip(names, values, strict=True) if value}
+        stored = self._recent(run)
+        if stored is None or stored.blob_names:
+            starts = range(0, len(names), PAGE)
+            reads = [("HMGET", f"saved:{run}", *names[at : at + PAGE]) for at in starts]
+            *pages, packed = self._calls.do(*reads, ("HEXISTS", f"run:{run}", "z:0"))
+            values = [value for page in pages for value in page]
+            found = {name: value for name, value in zip(names, values, strict=True) if value}
+            if not packed:
+                return found
+            [stored] = self._read([run])
+            if not stored.packed:
+                return self.blobs(run, names)
+        else:
+            found = {}
+        inside = stored.pack.blobs
+        return {name: inside[name] for name in names if name in inside} | found
 
     def update(self, run: str, change: Change, version: int | None = None) -> Updated | None:
         given = vars(change) | {"run": run, "version": version, "blobs": None}
         request: dict[str, Any] = {name: one for name, one in given.items() if one is not None}
         request["tokens"] = {name: token.pack() for name, token in change.tokens.items()}
+        request["dismissed"] = bool(change.fields.get(DISMISSED))
+        request["fields"] = change.fields | {TOKEN + name: None for name in change.forget_tokens}
+        if change.forget_ids:
+            [stored] = self._read([run])
+            request["fields"] |= stored.without_ids(change.forget_ids)
         blobs = change.blobs.items()
         request["forget"] = [name for name, value in blobs if not value]
         more = [part for name, value in blobs if value for part in (name.encode(), value)]
         if not (reply := self._run("update", request, b"", *more)):
             return None
-        new_version, *opened = reply.decode().split(SEP)
-        return Updated(int(new_version), sorted(filter(None, opened)))
+        new_version, full, *opened = reply.decode().split(SEP)
+        return Updated(int(new_version), sorted(filter(None, opened)), full == "1")
 
     def find(self, id: str, prefix: bool = False, limit: int = 10) -> list[str]:
-        return list(self._query("find", id=id, prefix=prefix, limit=limit))
+        created: dict[str, int] = {}
+        request: dict[str, Any] = {"id": id, "prefix": prefix, "limit": PAGE}
+        while True:
+            page = self._query("find", **request)
+            for entry, when in page:
+                if when is not False:
+                    created[entry.rpartition(SEP)[2]] = number(when)
+            if len(page) < PAGE or (prefix and len(created) >= limit):
+                return sorted(created, key=lambda run: (created[run], run), reverse=True)[:limit]
+            request["after"] = page[-1][0]
 
     def forbid(self, ids: Sequence[str], forbidden: bool = True) -> None:
         self._query("forbid", ids=ids, forbidden=forbidden)
@@ -212,53 +189,111 @@ class RedisStore:
         return [Stranded(*entry) for entry in self._query("held", boot=boot)]
 
     def due(self, limit: int, hold: int) -> list[Head]:
-        return [_head(*entry) for entry in self._query("due", limit=limit, hold=hold)]
+        return [head_of(*one) for one in self._calls.exact_query("due", limit=limit, hold=hold)]
 
     def tagged(
         self, tags: Sequence[str], since: int = 0, limit: int = 50, offset: int = 0
     ) -> list[Head]:
-        found = self._query("tagged", tags=tags, since=since, limit=limit, offset=offset)
-        return [_head(*entry) for entry in found if entry[1]]
+        request = {"tags": tags, "since": since, "limit": limit, "offset": offset}
+        found = self._calls.exact_query("tagged", **request)
+        return [head_of(*entry) for entry in found if entry[1]]
 
     def count(self, tags: Sequence[str], edges: Sequence[int] = (0,)) -> list[list[int]]:
         return list(self._query("count", tags=tags, edges=edges))
 
     def causes(self) -> list[CauseEntry]:
         return [
-            CauseEntry(id, info, runs, _number(first), _number(last))
+            CauseEntry(id, info, runs, number(first), number(last))
             for id, info, runs, first, last in self._query("causes")
         ]
 
     def counters(self) -> dict[str, int]:
-        return {name: _number(value) for name, value in _pairs(self._query("counters")).items()}
+        return {name: number(value) for name, value in pairs(self._query("counters")).items()}
 
     def trim(
-        self, tag: str, keep: int | None, age: int | None, limit: int, blobs_only: bool = False
+        self, tag: str, keep: int | None, age: int | None, limit: int, mourn: Mourner | None = None
     ) -> int:
-        request = {"tag": tag, "keep": keep, "age": age, "limit": limit, "blobs_only": blobs_only}
-        return int(self._run("trim", request))
+        dropped, self._loaded = 0, None
+        for page in self._pages(self._query("oldest", tag=tag, keep=keep, age=age, limit=limit)):
+            doomed, tombstones = [], list[Tombstone]()
+            for stored in page:
+                record = stored.record()
+                if record and not record.may_go_as(tag):
+                    if tag == DISMISSED:
+                        self._calls.do(("ZREM", f"tag:{tag}", stored.id))
+                    continue
+                doomed.append(stored.guard)
+                tombstones += mourn(record) if mourn and record else ()
+            self.bury(tombstones)
+            dropped += self._calls.request("trim", {"runs": doomed, "tag": tag}) if doomed else 0
+        return dropped
 
-    def drop(self, run: str) -> None:
-        self._run("trim", {"run": run})
+    def drop(self, run: str, seen: Record | None = None) -> bool:
+        doomed, self._loaded = [run], None
+        if seen:
+            [stored] = self._read([run])
+            now = stored.record()
+            if now is None or (now.version, now.cancelled) != (seen.version, seen.cancelled):
+                return False
+            doomed = stored.guard
+        return bool(self._calls.request("trim", {"runs": [doomed]}))
+
+    def bury(self, tombstones: Sequence[Tombstone]) -> None:
+        redis_tombstones.bury(self._calls, tombstones)
+
+    def buried(self, run: str, names: Sequence[str]) -> set[str]:
+        return redis_tombstones.buried(self._calls, run, names)
+
+    def expire_tombstones(self, before: int, room: int) -> int:
+        return redis_tombstones.expire(self._calls, before, room)
+
+    def pack(self, age: int, limit: int) -> int:
+        runs = self._query("oldest", tag=SAVED, keep=None, age=age, limit=limit)
+        for page in self._pages(runs):
+            redis_packing.pack(self._calls, page)
+        return len(runs)
 
     def tidy(self, age: int) -> None:
         self._query("tidy", age=age)
+        redis_packing.forget_unused_frames(self._calls)
 
-    def ration(self, budget: int) -> int:
-        return _number(self._query("ration", budget=budget))
+    def ration(self, room: int, limit: int) -> None:
+        # The scripts compare these with the runs' bytes alone.
+        [(frames, tombstones)] = self._calls.do(("HMGET", "usage", "frames", "tombstones"))
+        rest = number(frames) + redis_tombstones.size(number(tombstones))
+        self._calls.force(("HSET", "usage", "room", room - rest, "limit", limit - rest))
+
+    def add_losses(self, runs: int) -> None:
+        when = self.now()
+        self._calls.force(("HINCRBY", "usage", "lost", runs), ("HSET", "usage", "lost_at", when))
+
+    def losses(self) -> Losses:
+        [found] = self._calls.do(("HMGET", "usage", "lost", "lost_at"))
+        return Losses(*map(number, found))
+
+    def namespaces(self) -> list[str]:
+        start = self._calls.prefix.removesuffix(b":").rpartition(b":")[0] + b":"
+        end = b":tag:state:running"
+        keys = self._calls.scan(re.sub(rb"([][*?\\])", rb"\\\1", start) + b"*" + end)
+        names = {key[len(start) : -len(end)].decode(errors="replace") for key in keys}
+        return sorted(unquote(name) for name in names if ":" not in name)
 
     def usage(self) -> Usage:
-        rows, saved, info = self._query("usage")
+        sizes, info = self._query("usage")
+        rows, saved, frames, tombstones, running = map(number, sizes)
+        tombstones = redis_tombstones.size(tombstones)
         memory = dict(re.findall(r"^(maxmemory(?:_policy)?):(\S+)", info, re.MULTILINE))
         return Usage(
-            _number(rows) + _number(saved),
-            _number(saved),
-            _number(memory.get("maxmemory")),
+            rows + saved + frames + tombstones,
+            saved,
+            number(memory.get("maxmemory")),
             memory.get("maxmemory_policy", ""),
+            running,
+            tombstones,
         )
 
     def now(self) -> int:
         return int(self._query("now"))
 
     def disconnect(self) -> None:
-        self._link.disconnect()
+        self._calls.link.disconnect()

@@ -3,9 +3,9 @@
 from failwell.journal.store import Claim, Close, Write
 from failwell.model.records import CLOSED, FENCE, MESSAGE, PLAN
 
-#: In bytes. A message counts towards the budget only once a general script has seen its run.
+#: In bytes. A later step's message counts towards the budget only if a general script saves it.
 LARGEST_MESSAGE = 256 * 1024
-#: In steps. The same holds for a plan.
+#: In steps. Lua takes only so many arguments at once.
 LARGEST_PLAN = 20
 SEP = "\x1f"
 
@@ -35,7 +35,7 @@ def for_close(close: Close) -> list[bytes] | None:
     if close.turn or close.care or close.ids or close.tags or close.fields:
         return None
     if not close.children:
-        return _args(close, "" if close.unsure else "tags", "size", "", "", close.count)
+        return _args(close, "" if close.unsure else "tags", "blob_size", "", "", close.count)
     if len(close.children) > 1:
         return None
     [(child, row)] = close.children.items()

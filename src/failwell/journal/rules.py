@@ -34,6 +34,11 @@ def claimed(token: Token | None, claim: Claim, fenced: bool) -> tuple[bool, Toke
     return True, Token(claim.turn, status, claim.holder, claim.nonce, deaths)
 
 
+def starts_run(claim: Claim) -> bool:
+    """Whether no other step came before this one."""
+    return claim.sender.partition(":")[0] in ("", claim.token)
+
+
 def seized(token: Token | None, turn: int, holder: str, take_from: str | None) -> Token | None:
     """The token as its new holder's, or ``None`` if the attempt is somebody else's to end."""
     if token is None or token.turn < turn:

@@ -1,17 +1,17 @@
 """The journal on PostgreSQL or SQLite: the operations on one run."""
 
-import json
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
 from failwell.journal import rules
-from failwell.journal.sql_edit import Contended, Edit, View, read, read_head, split
-from failwell.journal.sql_queries import SqlQueries, head_of
+from failwell.journal.sql_edit import Contended, Edit, View, read
+from failwell.journal.sql_pruning import SqlPruning
+from failwell.journal.sql_queries import record_of
 from failwell.journal.sql_session import Session
-from failwell.journal.sql_statements import BLOB, HEAD, TOKEN
-from failwell.journal.store import Change, Claim, Close, Updated, Verdict
+from failwell.journal.sql_statements import BLOB, BURIED, TOKEN
+from failwell.journal.store import DISMISSED, Change, Claim, Close, Updated, Verdict
 from failwell.model import records
 from failwell.model.records import FENCE, Record, Token, dump, row_name
 
@@ -23,7 +23,7 @@ UNLOCKED_TRIES = 2
 FRESH = 50
 
 
-class SqlStore(SqlQueries):
+class SqlStore(SqlPruning):
     #: The latest claim of a run's only step: its holder, its time, and how it left the run.
     _claimed: tuple[tuple[str, str, str], float, View] | None = None
 
@@ -70,20 +70,27 @@ class SqlStore(SqlQueries):
 
     def claim(self, claim: Claim) -> Verdict:
         def work(edit: Edit) -> Verdict:
-            old = edit.token(claim.token)
-            granted, token = rules.claimed(old, claim, edit.has(FENCE + claim.sender))
+            old = edit.token_or_tombstone(claim.token)
+            pruned = edit.has(BURIED + fence) and not edit.has(TOKEN + claim.token)
+            granted, token = rules.claimed(old, claim, edit.has(fence) or pruned)
+            unplanned = bool(token and not edit.exists and claim.sender and not claim.tags)
             if token:
                 edit.set_token(claim.token, token, claim.lease)
                 edit.put(row_name(claim.token, claim.turn), claim.row)
                 edit.head["task"] = edit.head["task"] or claim.task
-                edit.apply(claim)
+                edit.apply(claim, rules.starts_run(claim))
                 edit.save()
                 if not edit.locked and edit.head["open"] == 1:
                     step = (claim.run, f"{claim.token}:{claim.turn}", claim.holder)
                     self._claimed = step, time.monotonic(), edit.saved_view(TOKEN + claim.token)
-            return edit.verdict(granted, (token or old) if granted else None)
+            elif granted and old and old.holder == claim.holder and claim.tags and not edit.tags:
+                edit.apply(claim)
+                edit.save(active=False)
+            verdict = edit.verdict(granted, (token or old) if granted else None)
+            return verdict._replace(unplanned=unplanned)
 
-        names = [TOKEN + claim.token, FENCE + claim.sender, *claim.fields]
+        fence = FENCE + claim.sender
+        names = [TOKEN + claim.token, BURIED + claim.token, fence, BURIED + fence, *claim.fields]
         return self._edit(claim.run, names, claim.ids, work)
 
     def seize(
@@ -97,7 +104,7 @@ class SqlStore(SqlQueries):
         fence: bool = True,
     ) -> Verdict:
         def work(edit: Edit) -> Verdict:
-            if new := rules.seized(edit.token(token), turn, holder, take_from):
+            if new := rules.seized(edit.token_or_tombstone(token), turn, holder, take_from):
                 edit.set_token(token, new, lease)
                 if take_from is not None and fence:
                     edit.put(f"{FENCE}{token}:{turn}", holder)
@@ -105,12 +112,15 @@ class SqlStore(SqlQueries):
                 edit.save()
             return edit.verdict(new is not None, new)
 
-        return self._edit(run, [TOKEN + token], [], work)
+        return self._edit(run, [TOKEN + token, BURIED + token], [], work)
 
     def close(self, close: Close) -> bool:
         attempt = f"{close.token}:{close.turn}"
 
         def work(edit: Edit) -> bool:
+            if not edit.has(TOKEN + close.token):
+                if (pruned := edit.token_or_tombstone(close.token)) and pruned.turn >= close.turn:
+                    return False
             fenced = edit.stored.get(FENCE + attempt) not in (None, close.holder)
             closing, token = rules.closed(edit.token(close.token), close, fenced)
             if closing == "late":
@@ -124,7 +134,7 @@ class SqlStore(SqlQueries):
             return not head["open"] and head["state"] == "running" and head["care"] < records.SWEEP
 
         tokens = [TOKEN + name for name in (close.token, *close.children)]
-        names = [*tokens, FENCE + attempt, *close.fields]
+        names = [*tokens, BURIED + close.token, FENCE + attempt, *close.fields]
         return self._edit(close.run, names, close.ids, work, self._as_claimed(close))
 
     def update(self, run: str, change: Change, version: int | None = None) -> Updated | None:
@@ -135,12 +145,18 @@ class SqlStore(SqlQueries):
                 edit.set_token(name, token, change.lease)
             for name, value in change.fields.items():
                 edit.put(name, value)
+            for name in change.forget_tokens:
+                edit.put(TOKEN + name, None)
             edit.put_blobs(change.blobs)
             given = {"summary": change.summary, "cancelled": change.cancelled, "care": change.care}
             edit.head |= {name: value for name, value in given.items() if value is not None}
             opened = [] if change.causes is None else edit.set_causes(change.causes)
             if change.state is not None:
                 edit.set_state(change.state)
+            if change.fields.get(DISMISSED):
+                edit.dismiss()
+            if change.forget_ids:
+                edit.forget_ids(change.forget_ids)
             if change.due is not None:
                 edit.head["due"] = None if change.due < 0 else edit.now + change.due
             edit.save(active=version is not None)
@@ -150,32 +166,7 @@ class SqlStore(SqlQueries):
 
     def load(self, run: str) -> Record | None:
         rows = self._ask(self.sql.load, run=run)
-        if not rows:
-            return None
-        now, entries, *values = rows[0]
-        head = read_head(values)
-        record = Record(
-            head_of([run, *(head[name] for name in HEAD)]),
-            head["version"],
-            head["care"],
-            head["cancelled"],
-            tokens={},
-            fields={},
-            tags=split(head["tags"]),
-            blobs=set(),
-            now=now,
-        )
-        for name, value in json.loads(entries or "{}").items():
-            if name.startswith(BLOB):
-                record.blobs.add(name[len(BLOB) :])
-            elif name.startswith(TOKEN):
-                try:
-                    record.tokens[name[len(TOKEN) :]] = Token.unpack(str(value))
-                except ValueError:
-                    record.damaged = True
-            else:
-                record.fields[name] = str(value)
-        return record
+        return record_of(rows[0]) if rows else None
 
     def blobs(self, run: str, names: Sequence[str]) -> dict[str, bytes]:
         if not names:

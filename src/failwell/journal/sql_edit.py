@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from failwell.journal import store
 from failwell.journal.sql_session import Session, check_format
-from failwell.journal.sql_statements import BLOB, COLUMNS, TOKEN
-from failwell.model.records import BUSY, Token, boot_of, dump
+from failwell.journal.sql_statements import BLOB, BURIED, COLUMNS, TOKEN
+from failwell.journal.store import DISMISSED
+from failwell.model.records import BUSY, CLOSED, SWEEP, Token, boot_of, dump
 
 SEP = "\x1f"
 #: Each counter is spread over this many rows, so that workers seldom wait for each other's commit.
@@ -86,6 +87,12 @@ class Edit:
         except ValueError:
             return None
 
+    def token_or_tombstone(self, name: str) -> Token | None:
+        turn = self.stored.get(BURIED + name) or ""
+        if self.has(TOKEN + name) or not turn.isdecimal():
+            return self.token(name)
+        return Token(int(turn), CLOSED)
+
     def put(self, name: str, value: str | None, **columns: Any) -> None:
         if value is None:
             self._deletes.add(name)
@@ -109,7 +116,7 @@ class Edit:
     def set_state(self, state: str) -> None:
         if old := self.head["state"]:
             self._tagged.discard(f"{store.STATE}{old}")
-            self._untagged |= {f"{store.STATE}{old}", store.UNSUCCESSFUL, store.SAVED}
+            self._untagged |= {f"{store.STATE}{old}", store.UNSUCCESSFUL, store.SAVED, DISMISSED}
         self.head["state"] = state
         self._tagged |= {store.STATE + state, store.ALL}
         if state == "running":
@@ -131,9 +138,20 @@ class Edit:
                 self.tags.append(tag)
                 self._tagged.add(tag)
 
-    def keep_running(self, lease: int) -> None:
-        """Creates the run, or reopens one that has an open token again; and adds its ids."""
+    def dismiss(self) -> None:
+        self._tagged.add(DISMISSED)
+
+    def forget_ids(self, ids: list[str]) -> None:
+        self._parts["forget_ids"] = dump(ids)
+
+    def keep_running(self, lease: int, first: bool = False) -> None:
+        """Creates the run, or reopens one that has an open token again; and adds its ids.
+
+        ``first`` says that no step of the run came before this one.
+        """
         state = self.head["state"]
+        if not state and not first:
+            self.head["care"] = SWEEP
         if not state or (state != "running" and self.head["open"]):
             self.set_state("running")
             self.head["due"] = self.now + lease
@@ -143,7 +161,7 @@ class Edit:
                 self._parts["allowed"] = self._parts["ids"]
                 self.head["cancelled"] = True
 
-    def apply(self, write: store.Write) -> None:
+    def apply(self, write: store.Write, first: bool = False) -> None:
         """The parts that a claim and a close share."""
         self.put_blobs(write.blobs)
         for name, value in write.fields.items():
@@ -151,7 +169,7 @@ class Edit:
                 self.put(name, value)
         self.add_tags(write.tags)
         self.head["care"] = max(self.head["care"], write.care)
-        self.keep_running(write.lease)
+        self.keep_running(write.lease, first)
 
     def count(self, name: str) -> None:
         self._parts["counter"] = f"{name}{SEP}{os.getpid() % COUNTER_ROWS}"

@@ -1,5 +1,6 @@
 """The journal on PostgreSQL or SQLite: the operations that span runs."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,13 +10,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from failwell.journal.sql_edit import SEP, split
+from failwell.journal.sql_edit import SEP, read_head, split
 from failwell.journal.sql_link import Link
 from failwell.journal.sql_schema import entries, ids, metadata, notes, runs, tags
 from failwell.journal.sql_session import Session
-from failwell.journal.sql_statements import HEAD, TOKEN
-from failwell.journal.store import CAUSE, SAVED, CauseEntry, Stranded, Usage
-from failwell.model.records import Head, Token, dump
+from failwell.journal.sql_statements import BLOB, HEAD, TOKEN
+from failwell.journal.store import CAUSE, CauseEntry, Stranded, Usage
+from failwell.model.records import Head, Record, Token, dump
 
 _HEAD = [runs.c[name] for name in ("run", *HEAD)]
 _LAST_CHARACTER = "\U0010ffff"
@@ -30,12 +31,39 @@ def head_of(row: Sequence[Any]) -> Head:
     return Head(run, str(state or ""), created, updated, str(task or ""), str(summary or ""))
 
 
+def record_of(row: Sequence[Any]) -> Record:
+    run, now, found, *values = row
+    head = read_head(values)
+    record = Record(
+        head_of([run, *(head[name] for name in HEAD)]),
+        head["version"],
+        head["care"],
+        head["cancelled"],
+        tokens={},
+        fields={},
+        tags=split(head["tags"]),
+        blobs=set(),
+        now=now,
+    )
+    for name, value in json.loads(found or "{}").items():
+        if name.startswith(BLOB):
+            record.blobs.add(name[len(BLOB) :])
+        elif name.startswith(TOKEN):
+            try:
+                record.tokens[name[len(TOKEN) :]] = Token.unpack(str(value))
+            except ValueError:
+                record.damaged = True
+        else:
+            record.fields[name] = str(value)
+    return record
+
+
 def _starts(column: Any, prefix: str) -> Any:
     return sa.and_(column >= prefix, column <= prefix + _LAST_CHARACTER)
 
 
 @contextmanager
-def _writing(db: Session) -> Iterator[None]:
+def writing(db: Session) -> Iterator[None]:
     with db.transaction():
         db.check_format()
         yield
@@ -61,7 +89,7 @@ class SqlQueries:
 
     def _write(self, *statements: Any, **parts: Any) -> None:
         def work(db: Session) -> None:
-            with _writing(db):
+            with writing(db):
                 for name, value in parts.items():
                     db.ask(db.sql.alone(name), {"space": self.space, name: dump(value)})
                 for statement in statements:
@@ -138,7 +166,7 @@ class SqlQueries:
         def work(db: Session) -> list[Head]:
             if not db.execute(self._kept(self._due, 1, False)):
                 return []
-            with _writing(db):
+            with writing(db):
                 heads = [head_of(row) for row in db.execute(self._kept(self._due, limit, True))]
                 db.execute(self._touch([head.id for head in heads]).values(due=self.clock + hold))
             return heads
@@ -218,72 +246,10 @@ class SqlQueries:
             totals[name.partition(SEP)[0]] += number if isinstance(number, int) else 0
         return dict(totals)
 
-    def _oldest(self, tag: str, limit: int) -> Any:
-        query = sa.select(tags.c.run).where(self._of(tags, tags.c.at >= 0, tag=tag))
-        return query.order_by(tags.c.at, tags.c.run).limit(limit)
-
-    def _too_old(self, tag: str, limit: int, age: int) -> Any:
-        return self._oldest(tag, limit).where(tags.c.at <= self.clock - age)
-
-    def _too_many(self, tag: str, limit: int, keep: int) -> Any:
-        """One statement, because a count would be stale once another worker has pruned."""
-        newest = self._newest(tag, 0).with_only_columns(tags.c.at, tags.c.run).correlate(None)
-        edge = newest.offset(min(keep, 2**31 - 1)).limit(1).scalar_subquery()
-        return self._oldest(tag, limit).where(sa.tuple_(tags.c.at, tags.c.run) <= edge)
-
-    def trim(
-        self, tag: str, keep: int | None, age: int | None, limit: int, blobs_only: bool = False
-    ) -> int:
-        bounds = ((self._too_old, age), (self._too_many, keep))
-        searches = [self._kept(build, tag, limit, n) for build, n in bounds if n is not None]
-
-        def work(db: Session) -> int:
-            found = max((db.execute(search) for search in searches), key=len, default=[])
-            if not (doomed := [run for (run,) in found]):
-                return 0
-            lock = sa.select(runs.c.run, runs.c.state).where(self._of(runs, runs.c.run.in_(doomed)))
-            with _writing(db):
-                states = dict(db.execute(lock.order_by(runs.c.run).with_for_update()))
-                # A run that has been resumed stays. The leftovers of one that has no row go.
-                chosen = [run for run in doomed if states.get(run) != "running"]
-                # Another worker may have pruned them while this one waited for the lock.
-                still = sa.select(tags.c.run).where(self._of(tags, tags.c.run.in_(chosen), tag=tag))
-                chosen = [run for (run,) in db.execute(still)]
-                for statement in self._drop_blobs(chosen) if blobs_only else self._drop(chosen):
-                    db.execute(statement)
-            return len(chosen)
-
-        return self.link.run(work)
-
-    def _drop_blobs(self, chosen: list[str]) -> list[Any]:
-        blobs = self._of(entries, entries.c.run.in_(chosen), entries.c.blob.is_not(None))
-        saved = self._of(tags, tags.c.run.in_(chosen), tag=SAVED)
-        return [self._touch(chosen), entries.delete().where(blobs), tags.delete().where(saved)]
-
-    def _drop(self, chosen: list[str]) -> list[Any]:
-        tables = (runs, entries, ids, tags)
-        return [table.delete().where(self._of(table, table.c.run.in_(chosen))) for table in tables]
-
-    def drop(self, run: str) -> None:
-        self._write(*self._drop([run]))
-
-    def _delete_stale(self, age: int) -> Any:
-        in_use = sa.exists().where(self._of(tags, tags.c.at >= 0, tag=CAUSE + notes.c.name))
-        stale = sa.or_(
-            sa.and_(notes.c.kind == "forbidden", notes.c.number <= self.clock - age),
-            sa.and_(notes.c.kind == "worker", notes.c.number <= self.clock),
-            # A cause that has just been met again has a new number, so it stays.
-            sa.and_(
-                notes.c.kind == "cause", notes.c.number <= self.clock - min(age, 60_000), ~in_use
-            ),
-        )
-        return notes.delete().where(self._of(notes, stale))
-
-    def tidy(self, age: int) -> None:
-        self._write(self._kept(self._delete_stale, age))
-
-    def ration(self, budget: int) -> int:
-        return 0
+    def namespaces(self) -> list[str]:
+        # A running run is always due for a sweep at some time.
+        spaces = sa.select(runs.c.space).where(runs.c.due.is_not(None)).distinct()
+        return sorted(space for (space,) in self._query(spaces))
 
     def usage(self) -> Usage:
         if self.postgres:

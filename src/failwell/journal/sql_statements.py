@@ -10,11 +10,14 @@ COLUMNS = (*HEAD, "open", "version", "revision", "care", "cancelled", "due", "ta
 # Prefixes of the entries that are not fields.
 TOKEN = "t:"
 BLOB = "b:"
+#: Before a token's or a fence's name, it asks for that one's tombstone: a note named RUN~NAME.
+BURIED = "~"
 
 _RUN = "space = :space AND run = :run"
 _BLOBS = f"{_RUN} AND name >= 'b:' AND name < 'b;'"
 _FORMAT = "SELECT max(number) FROM failwell_notes WHERE space = '' AND kind = 'format'"
 _FORBIDDEN = "failwell_notes WHERE space = :space AND kind = 'forbidden'"
+_TOMBSTONES = "failwell_notes WHERE space = :space AND kind = 'tombstone'"
 
 
 class Statements:
@@ -66,26 +69,36 @@ class Statements:
         columns = ", ".join(COLUMNS)
         # One look-up for each name: given a list, a planner may read all of a wide run instead.
         entry = f"FROM failwell_entries WHERE {_RUN} AND name = given.value"
+        tombstone = f"FROM {_TOMBSTONES} AND name = :run || given.value"
+        value = f"""CASE WHEN substr(given.value, 1, 1) = '{BURIED}'
+            THEN (SELECT value {tombstone}) ELSE (SELECT value {entry}) END"""
         self.lock = f"SELECT 1 FROM failwell_runs WHERE {_RUN} FOR UPDATE"
         self.read = f"""
             SELECT {self.clock}, ({_FORMAT} AND name = ''),
-                (SELECT {self._object("given.value", f"(SELECT value {entry})")}
+                (SELECT {self._object("given.value", value)}
                     FROM {self._texts("names")}),
                 {columns},
                 (SELECT max((SELECT 1 FROM {_FORBIDDEN} AND name = given.value))
                     FROM {self._texts("ids")})
             FROM (SELECT 1) AS one LEFT JOIN failwell_runs ON {_RUN}"""
-        self.load = f"""
-            SELECT {self.clock},
-                (SELECT {self._object("name", "value")} FROM failwell_entries WHERE {_RUN}),
+        load = f"""
+            SELECT run, {self.clock},
+                (SELECT {self._object("name", "value")} FROM failwell_entries
+                    WHERE space = :space AND run = runs.run),
                 {columns}
-            FROM failwell_runs WHERE {_RUN}"""
+            FROM failwell_runs AS runs WHERE space = :space"""
+        self.load = f"{load} AND run = :run"
+        self.load_many = f"{load} AND run IN (SELECT value FROM {self._texts('names')})"
         self.blobs = f"SELECT given.value, (SELECT blob {entry}) FROM {self._texts('names')}"
         self.blob_names = f"SELECT name FROM failwell_entries WHERE {_BLOBS}"
         self.heads = f"""
             SELECT run, {", ".join(HEAD)} FROM failwell_runs
             WHERE space = :space AND run IN (SELECT value FROM {self._texts("names")})"""
-        self.find = "SELECT run FROM failwell_ids WHERE space = :space AND id = :id LIMIT :limit"
+        self.find = """
+            SELECT run FROM failwell_ids AS ids WHERE space = :space AND id = :id
+            ORDER BY coalesce((SELECT created FROM failwell_runs
+                WHERE space = :space AND run = ids.run), 0) DESC, run DESC
+            LIMIT :limit"""
         tagged = "FROM failwell_tags WHERE space = :space AND tag ="
         self.unused_tags = f"""
             SELECT given.value FROM {self._texts("names")}
@@ -101,6 +114,7 @@ class Statements:
         ``{saved}`` stands for the condition that it was.
         """
         entries = "name text, value text, start integer, size integer, deadline bigint, boot text"
+        most = "greatest" if self.postgres else "max"
         seen = f"""
             UPDATE failwell_runs SET {", ".join(f"{name} = :{name}" for name in COLUMNS)}
             WHERE {_RUN} AND revision = :seen"""
@@ -128,6 +142,10 @@ class Statements:
                 INSERT INTO failwell_ids (space, id, run)
                 SELECT :space, value, :run FROM {self._texts("ids")} WHERE {{saved}}
                 ON CONFLICT DO NOTHING""",
+            "forget_ids": f"""
+                DELETE FROM failwell_ids
+                WHERE {_RUN} AND id IN (SELECT value FROM {self._texts("forget_ids")})
+                AND {{saved}}""",
             "allowed": f"""
                 DELETE FROM {_FORBIDDEN}
                 AND name IN (SELECT value FROM {self._texts("allowed")}) AND {{saved}}""",
@@ -146,6 +164,18 @@ class Statements:
                 WHERE {{saved}}
                 ON CONFLICT (space, kind, name)
                 DO UPDATE SET value = excluded.value, number = excluded.number""",
+            "tombstones": f"""
+                INSERT INTO failwell_notes AS old (space, kind, name, value, number)
+                SELECT :space, 'tombstone', name, turn, until
+                FROM {self._rows("tombstones", "name text, turn text, until bigint")} WHERE true
+                ON CONFLICT (space, kind, name) DO UPDATE SET
+                    value = {most}(CAST(old.value AS bigint), CAST(excluded.value AS bigint)),
+                    number = {most}(old.number, excluded.number)""",
+            "losses": f"""
+                INSERT INTO failwell_notes AS old (space, kind, name, value, number)
+                VALUES (:space, 'losses', '', :losses, {self.clock})
+                ON CONFLICT (space, kind, name) DO UPDATE SET number = excluded.number,
+                    value = CAST(old.value AS bigint) + CAST(excluded.value AS bigint)""",
             "counter": """
                 INSERT INTO failwell_notes (space, kind, name, number)
                 SELECT :space, 'counter', :counter, 1 WHERE {saved}

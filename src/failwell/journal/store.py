@@ -4,7 +4,7 @@ A store raises ``JournalUnavailable`` when its server does not answer. Times are
 the store's own clock.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -13,7 +13,8 @@ from failwell.model.records import CLEAN, Head, Record, Token
 # Tags index runs by the time of their last change of state. A store keeps these up by itself:
 ALL = "all"
 UNSUCCESSFUL = "unsuccessful"  # ended, in any state but succeeded
-SAVED = "saved"  # ended, and has blobs
+SAVED = "saved"  # ended, has blobs, and is not packed
+DISMISSED = "dismissed"  # ended, and has the field of that name
 STATE = "state:"
 # and is given these:
 TASK = "task:"
@@ -56,7 +57,10 @@ class Write:
 
 @dataclass
 class Claim(Write):
-    """A worker is about to run a step, or (``waiting``) holds it until its ETA."""
+    """A worker is about to run a step, or (``waiting``) holds it until its ETA.
+
+    A store with no room answers a waiting claim as usual, but does not write it.
+    """
 
     task: str = ""
     nonce: str = ""
@@ -88,6 +92,21 @@ class Verdict(NamedTuple):
     granted: bool
     cancelled: bool = False
     deaths: str = ""
+    #: The journal had lost this later step's run. The same claim with a plan makes it findable.
+    unplanned: bool = False
+
+
+class Tombstone(NamedTuple):
+    """What is left of a token or a fence that has been pruned. It refuses what they refused."""
+
+    run: str
+    name: str
+    #: The last turn that is over.
+    turn: int
+    until: int
+
+
+Mourner = Callable[[Record], Iterable[Tombstone]]
 
 
 @dataclass
@@ -101,6 +120,10 @@ class Change:
     tokens: dict[str, Token] = field(default_factory=dict)
     fields: dict[str, str | None] = field(default_factory=dict)
     blobs: dict[str, bytes | None] = field(default_factory=dict)
+    #: Closed tokens that leave the record.
+    forget_tokens: list[str] = field(default_factory=list)
+    #: Ids under which ``find`` is no longer to give the run.
+    forget_ids: list[str] = field(default_factory=list)
     #: Replaces the run's causes: id to JSON.
     causes: dict[str, str] | None = None
     #: Milliseconds until the run is next swept; negative for never.
@@ -113,6 +136,8 @@ class Updated(NamedTuple):
     version: int
     #: The causes that had no run before.
     opened: list[str]
+    #: The run has ended, and the journal is over its limit.
+    full: bool = False
 
 
 class Stranded(NamedTuple):
@@ -137,11 +162,24 @@ class Usage(NamedTuple):
     #: Redis's own limit and eviction policy. SQL has no limit, and ``None`` here.
     maxmemory: int | None = None
     policy: str = ""
+    #: The parts of ``bytes`` that are running runs, going by a sample, and tombstones.
+    running: int = 0
+    tombstones: int = 0
+
+
+class Losses(NamedTuple):
+    """The failed runs that were dropped for want of room, since the journal began."""
+
+    runs: int = 0
+    last: int = 0
 
 
 class Store(Protocol):
     def claim(self, claim: Claim) -> Verdict:
-        """Takes a token for a holder. Never reopens a closed one."""
+        """Takes a token for a holder. Never reopens a closed one.
+
+        A run that is made by any write but its first step's claim gets the care ``SWEEP``.
+        """
 
     def seize(
         self,
@@ -173,7 +211,7 @@ class Store(Protocol):
         """
 
     def find(self, id: str, prefix: bool = False, limit: int = 10) -> list[str]:
-        """The runs that have this id, or an id that starts with it."""
+        """The runs that have this id, newest first; or some with an id that starts with it."""
 
     def forbid(self, ids: Sequence[str], forbidden: bool = True) -> None:
         """Cancels any run that turns out to have one of these ids."""
@@ -206,23 +244,42 @@ class Store(Protocol):
     def counters(self) -> dict[str, int]: ...
 
     def trim(
-        self, tag: str, keep: int | None, age: int | None, limit: int, blobs_only: bool = False
+        self, tag: str, keep: int | None, age: int | None, limit: int, mourn: Mourner | None = None
     ) -> int:
-        """Drops a tag's oldest runs, or their blobs, beyond ``keep`` or ``age``. Says how many.
+        """Drops a tag's oldest runs, beyond ``keep`` or ``age``. Says how many.
 
-        A run that is running stays.
+        A run that is running stays. ``mourn`` gives the tombstones that each run leaves.
         """
 
-    def drop(self, run: str) -> None: ...
+    def drop(self, run: str, seen: Record | None = None) -> bool:
+        """With ``seen``, only if the run has neither moved on nor been cancelled since."""
+
+    def bury(self, tombstones: Sequence[Tombstone]) -> None: ...
+
+    def buried(self, run: str, names: Sequence[str]) -> set[str]:
+        """Those of the names that have a tombstone."""
+
+    def expire_tombstones(self, before: int, room: int) -> int:
+        """Drops those that end ``before``. Says how many more had to go to fit Redis's ``room``."""
+
+    def pack(self, age: int, limit: int) -> int:
+        """Shrinks unsuccessful runs that ended ``age`` ago, on Redis. Says how many it saw to.
+
+        They read and change as before.
+        """
 
     def tidy(self, age: int) -> None:
         """Forgets forbidden ids older than ``age``, and dead workers that hold nothing."""
 
-    def ration(self, budget: int) -> int:
-        """From now on, an ending that takes Redis over ``budget`` bytes drops the oldest blobs.
+    def ration(self, room: int, limit: int) -> None:
+        """Sets the bytes of Redis past which waiting claims go unwritten, and endings are full."""
 
-        Says how many runs have lost theirs that way since the last call.
-        """
+    def add_losses(self, runs: int) -> None: ...
+
+    def losses(self) -> Losses: ...
+
+    def namespaces(self) -> list[str]:
+        """Those on this server that have running runs."""
 
     def usage(self) -> Usage: ...
 

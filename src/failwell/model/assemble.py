@@ -163,7 +163,7 @@ class _Assembler:
         orphan = self.live is not None and records.boot_of(token.holder) not in self.live
         if token.holder and token.status == (records.WAITING if orphan else None):
             token = token._replace(status=records.QUEUED)
-        if token.holder and token.status == records.QUEUED:
+        if token.holder and token.status == records.QUEUED and not last.get("gap"):
             notes.append(
                 "Waiting for the broker to redeliver it; on Redis, after a worker's death, that "
                 "takes until the visibility timeout."

@@ -110,6 +110,10 @@ class Record:
     def open(self) -> bool:
         return any(token.open for token in self.tokens.values())
 
+    def may_go_as(self, tag: str) -> bool:
+        """An index may be behind: the run has been resumed, and perhaps has failed again."""
+        return self.head.state != "running" and (tag != "dismissed" or tag in self.fields)
+
     def get(self, name: str) -> dict[str, Any]:
         """A field's JSON object; empty if it is missing or damaged."""
         try:

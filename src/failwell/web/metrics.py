@@ -71,6 +71,12 @@ class _Journal(Collector):
         )
         size, workers = site.store.usage().bytes, len(browse.workers(site))
         yield _family("journal_bytes", "The journal's estimated size.", "", {(): size})
+        yield _family(
+            "evicted_failed_runs_total",
+            "Failed runs that a full journal dropped, so that they cannot be resumed.",
+            "",
+            {(): site.store.losses().runs},
+        )
         yield _family("workers", "Live workers with failwell.", "", {(): workers})
 
 

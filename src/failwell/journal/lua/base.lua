@@ -25,3 +25,30 @@ end
 
 -- What Redis spends on an entry, roughly.
 local function cost(length) return length + (length - length % 8) / 8 + 96 end
+
+local function split(text)
+  local parts = {}
+  for part in string.gmatch(text or '', '[^\31]+') do parts[#parts + 1] = part end
+  return parts
+end
+
+local function any_forbidden(ids)
+  if call('ZCARD', P .. 'forbidden') == 0 then return false end
+  for _, id in ipairs(ids) do
+    if call('ZSCORE', P .. 'forbidden', id) then return true end
+  end
+end
+
+-- The last turn that a tombstone refuses. redis_tombstones.py has the layout.
+local function buried(id, name)
+  local hash = redis.sha1hex(id .. SEP .. name)
+  local shard = call('GET', P .. 'tombstones:' .. tonumber(hash:sub(1, 3), 16) % 1024)
+  if not shard then return nil end
+  local mark, last = struct.pack('>I4I4', tonumber(hash:sub(4, 11), 16), tonumber(hash:sub(12, 19), 16))
+  local at = shard:find(mark, 1, true)
+  while at do
+    last = math.max(last or 0, (struct.unpack('>I4', shard, at + 8)))
+    at = shard:find(mark, at + 16, true)
+  end
+  return last
+end

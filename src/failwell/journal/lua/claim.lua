@@ -4,10 +4,15 @@
 local turn, nonce = A.turn or 0, A.nonce or ''
 local row = ('a:%s:%d'):format(A.token, turn % 20)
 local packed, fenced, old_row, task = open_run('t:' .. A.token, 'x:' .. (A.sender or ''), row, 'task')
-local token = token_of(packed)
+local token = token_of(packed or tombstone(A.token))
+fenced = fenced or (A.sender and not packed and buried(ID, 'x:' .. A.sender))
 local same = token and token.turn == turn and token
 
 if same and same.holder == A.holder and same.status ~= 'waiting' then
+  if same.boot and A.tags and tags_of_run() == '' then
+    apply_write()
+    save_run(false)
+  end
   return verdict(same.boot, same.boot and same.deaths)
 end
 if fenced or (token and token.turn > turn) or (same and same.status == 'closed') then
@@ -19,10 +24,13 @@ if same and same.boot and same.holder ~= A.take_from then
   if not A.redeliverable or same.nonce ~= nonce then return verdict(false) end
   deaths = (deaths == '' and '' or deaths .. ' ') .. same.boot
 end
+-- A cancelled id must not wait for its ETA, so then it is recorded all the same.
+if A.waiting and over('room') and not any_forbidden(A.ids or {}) then return verdict(true, deaths) end
 
+local unplanned = not run.state and A.sender and not A.tags
 set_token(A.token, packed, token, turn, A.waiting and 'waiting' or 'held', A.holder, nonce, deaths)
 put(row, ARGV[3], old_row)
 if A.task and not task then put('task', A.task) end
-apply_write()
+apply_write(not A.sender or A.sender:match('^[^:]*') == A.token)
 save_run(true)
-return verdict(true, deaths)
+return verdict(true, deaths, unplanned)

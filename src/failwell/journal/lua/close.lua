@@ -4,6 +4,7 @@
 local turn, status = A.turn or 0, A.status
 local row, attempt = ('a:%s:%d'):format(A.token, turn % 20), ('%s:%d'):format(A.token, turn)
 local packed, fenced_by, old_row = open_run('t:' .. A.token, 'x:' .. attempt, row)
+if not packed and (buried(ID, A.token) or -1) >= turn then return 0 end
 local token = token_of(packed)
 local same = token and token.turn == turn and token or token_of('0|queued|||')
 local mine, releasing = same.holder == A.holder, status == 'released' or status == 'crashed'

@@ -3,7 +3,7 @@
 -- format       string  the journal's format
 -- run:ID       hash    state, created, updated, task, summary, tags; book (see run.lua); size and
 --                      blob_size (its part of `usage`); t:TOKEN (packed token); i:DIGEST (indexed
---                      ids); and the fields
+--                      ids); and the fields. redis_packing.py has the form of a packed run.
 -- saved:ID     hash    the run's blobs
 -- ids          zset    "id SEP run", in lexical order, for exact and prefix look-ups
 -- tag:TAG      zset    runs by the time of their last change of state
@@ -14,16 +14,14 @@
 -- forbidden    zset    cancelled ids that no run has shown yet
 -- causes       hash    cause to info
 -- counters     hash    endings by state and task
--- usage        hash    rows, saved: estimated bytes; budget; shed: runs that lost their blobs to it
+-- usage        hash    rows, saved, frames: estimated bytes; tombstones: their number; room, limit:
+--                      see `Store.ration`; lost, lost_at: failed runs that were evicted
+-- tombstones:N string  see redis_tombstones.py
+-- frames       hash    digest to the traceback frames that packed runs share
+-- frames:used  zset    the same digests by their last use
 -- scrub        string  a cursor in `ids`, while that may have entries of evicted runs
 
 local A = cjson.decode(ARGV[2])
-
-local function split(text)
-  local parts = {}
-  for part in string.gmatch(text or '', '[^\31]+') do parts[#parts + 1] = part end
-  return parts
-end
 
 -- `boot` is set while the token is held or ending.
 local function token_of(text)

@@ -2,33 +2,46 @@
 
 local op, NOW = {}, ('%d'):format(now)
 
+-- A packed run's summary is in the first parts of its pack.
 local function head_of(id)
-  local v = call('HMGET', P .. 'run:' .. id, 'state', 'created', 'updated', 'task', 'summary')
-  return {id, v[1] or '', v[2] or '', v[3] or '', v[4] or '', v[5] or ''}
+  local v = call('HMGET', P .. 'run:' .. id, 'state', 'created', 'updated', 'task', 'summary',
+    'z:0', 'z:1', 'z:2', 'z:3', 'z:4', 'z:5')
+  for i = 1, #v do v[i] = v[i] or '' end
+  return {id, v[1], v[2], v[3], v[4], v[5], table.concat(v, '', 6)}
 end
 
 function op.now() return NOW end
 
+-- As many of the runs as make a reply of a moderate size.
 function op.load()
-  return {call('HGETALL', P .. 'run:' .. A.run), call('HKEYS', P .. 'saved:' .. A.run), NOW}
+  local found, size = {}, 0
+  for i, id in ipairs(A.runs) do
+    local key = P .. 'run:' .. id
+    found[i] = {id, call('HGETALL', key), call('HKEYS', P .. 'saved:' .. id)}
+    size = size + #found[i][2]
+    if size > 10000 then break end
+  end
+  return {found, NOW}
 end
 
+function op.oldest()
+  local key, excess = P .. 'tag:' .. A.tag, 0
+  if A.keep ~= cjson.null then excess = call('ZCARD', key) - A.keep end
+  if A.age ~= cjson.null then excess = math.max(excess, call('ZCOUNT', key, '-inf', now - A.age)) end
+  excess = math.min(excess, A.limit)
+  return excess > 0 and call('ZRANGE', key, 0, excess - 1) or {}
+end
+
+-- One page of the index: each entry, and when its run began if that is still there.
 function op.find()
   local first = A.prefix and A.id or A.id .. SEP
-  local found, seen, last = {}, {}, '[' .. first
-  -- A prefix may match many ids of one run.
-  for _ = 1, 20 do
-    local entries = call('ZRANGEBYLEX', P .. 'ids', last, '(' .. first .. '\255', 'LIMIT', 0, 500)
-    for _, entry in ipairs(entries) do
-      local id = string.match(entry, '[^\31]*$')
-      if not seen[id] and #found < A.limit and call('HEXISTS', P .. 'run:' .. id, 'state') == 1 then
-        found[#found + 1] = id
-      end
-      seen[id], last = true, '(' .. entry
-    end
-    if #entries < 500 or #found >= A.limit then break end
+  local start = A.after and '(' .. A.after or '[' .. first
+  local entries = call('ZRANGEBYLEX', P .. 'ids', start, '(' .. first .. '\255', 'LIMIT', 0, A.limit)
+  for i, entry in ipairs(entries) do
+    local v = call('HMGET', P .. 'run:' .. entry:match('[^\31]*$'), 'state', 'created')
+    entries[i] = {entry, v[1] and (v[2] or '')}
   end
-  return found
+  return entries
 end
 
 function op.forbid()
@@ -161,22 +174,22 @@ function op.tidy()
   return true
 end
 
-function op.ration()
-  local shed = call('HGET', P .. 'usage', 'shed')
-  call('HDEL', P .. 'usage', 'shed')
-  call('HSET', P .. 'usage', 'budget', A.budget)
-  return shed
-end
-
 function op.usage()
-  local sizes = call('HMGET', P .. 'usage', 'rows', 'saved')
-  for i, part in ipairs({'rows', 'saved'}) do
+  local sizes = call('HMGET', P .. 'usage', 'rows', 'saved', 'frames', 'tombstones')
+  for i, part in ipairs({'rows', 'saved', 'frames', 'tombstones'}) do
     -- The count went missing, and runs that it had covered were dropped since.
     if (tonumber(sizes[i]) or 0) < 0 then call('HDEL', P .. 'usage', part); sizes[i] = false end
   end
+  local running, sampled = P .. 'tag:state:running', 0
+  local sample = call('ZRANDMEMBER', running, 100)
+  for _, id in ipairs(sample) do
+    local v = call('HMGET', P .. 'run:' .. id, 'size', 'blob_size')
+    sampled = sampled + (tonumber(v[1]) or 0) + (tonumber(v[2]) or 0)
+  end
+  sizes[5] = ('%d'):format(sampled * call('ZCARD', running) / math.max(#sample, 1))
   -- Some hosted servers refuse INFO.
   local info = try('INFO', 'memory')
-  return {sizes[1] or '0', sizes[2] or '0', type(info) == 'string' and info or ''}
+  return {sizes, type(info) == 'string' and info or ''}
 end
 
 return cjson.encode(op[A.op]())

@@ -1,7 +1,8 @@
--- A later step's first delivery.
+-- A later step's first delivery. What it adds is counted when the step closes.
 
 local fence, task, nonce, lease, message = first, second, ARGV[8], ARGV[9], ARGV[10]
 if fence or not task or (token and token ~= '0|queued|||') then return nil end
+if not token and (buried(id, name) or buried(id, ARGV[6])) then return nil end
 if call('HSETNX', SAVED, 'm:' .. name, message) == 0 then return nil end
 
 call('ZADD', P .. 'leases', ('%d'):format(now + lease), boot)

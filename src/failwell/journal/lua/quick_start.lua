@@ -1,11 +1,12 @@
 -- The first step of a run. `tags` and `ids` are as run.lua stores them.
 
 local nonce, lease, task, tags, ids, plan, message = unpack(ARGV, 6)
-if try('EXISTS', KEY, SAVED, P .. 'forbidden') ~= 0 then return nil end
+local aliases = split(ids)
+if try('EXISTS', KEY, SAVED) ~= 0 or any_forbidden(aliases) or buried(id, name) then return nil end
 
 local due, held = ('%d'):format(now + lease), '0|held|' .. holder .. '|' .. nonce .. '|'
 local grown, entries = 1100, {}
-for alias in ids:gmatch('[^\31]+') do
+for _, alias in ipairs(aliases) do
   entries[#entries + 1] = '0'
   entries[#entries + 1] = alias .. SEP .. id
   grown = grown + #alias + #id + 111
@@ -28,5 +29,8 @@ local fields = {
   plan ~= '' and 'p:' .. name or nil, plan ~= '' and plan or nil,
 }
 for i = 2, #fields, 2 do grown = grown + cost(#fields[i]) end
-call('HSET', KEY, 'book', BOOK:format(1, 1, 0, grown, cost(#message)), 'updated', NOW, unpack(fields))
+call('HSET', KEY, 'book', BOOK:format(1, 1, 0, 0, 0), 'updated', NOW,
+  'size', ('%d'):format(grown), 'blob_size', ('%d'):format(cost(#message)), unpack(fields))
+count('rows', nil, grown)
+count('saved', nil, cost(#message))
 return 1

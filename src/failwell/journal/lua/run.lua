@@ -2,6 +2,7 @@
 
 local ID, KEY, SAVED, NOW = A.run, P .. 'run:' .. A.run, P .. 'saved:' .. A.run, ('%d'):format(now)
 local run, writes = nil, {}
+if call('HEXISTS', KEY, 'z:0') == 1 then return 'packed' end
 
 -- Returns the stored values of up to four more fields.
 local function open_run(...)
@@ -15,6 +16,18 @@ local function open_run(...)
     grown = tonumber(grown) or 0, saved_grown = tonumber(saved_grown) or 0,
   }
   return v[3], v[4], v[5], v[6]
+end
+
+-- Stands for a token that has been pruned.
+local function tombstone(name)
+  local turn = buried(ID, name)
+  return turn and ('%d|closed|||'):format(turn)
+end
+
+-- Whether the runs take more than `bound`, a field of `usage`.
+local function over(bound)
+  local v = call('HMGET', P .. 'usage', 'rows', 'saved', bound)
+  return (tonumber(v[1]) or 0) + (tonumber(v[2]) or 0) > (tonumber(v[3]) or math.huge)
 end
 
 local function put(name, value, old)
@@ -79,6 +92,7 @@ local function set_state(state)
   if old and old ~= 'running' then
     call('ZREM', tag .. 'unsuccessful', ID)
     call('ZREM', tag .. 'saved', ID)
+    call('ZREM', tag .. 'dismissed', ID)
   end
   call('ZADD', tag .. 'state:' .. state, NOW, ID)
   put('state', state, old)
@@ -114,7 +128,8 @@ local function add_ids(ids)
 end
 
 -- The parts that the writes of a step share. Creates the run, or reopens one with an open token.
-local function apply_write()
+-- `first` says that no step of the run came before this one.
+local function apply_write(first)
   -- Blobs are binary, so they follow the request as name and value.
   for i = A.result and 7 or 4, #ARGV, 2 do put_blob(ARGV[i], ARGV[i + 1]) end
   if A.tags then add_tags(A.tags) end
@@ -123,6 +138,7 @@ local function apply_write()
     if not format then call('SET', P .. 'format', FORMAT) end
     put('created', NOW)
     run.grown = run.grown + 1100
+    if not first then run.care = 2 end
   end
   if not run.state or (run.state ~= 'running' and run.open ~= 0) then
     set_state('running')
@@ -135,19 +151,16 @@ local function apply_write()
 end
 
 local function save_run(active)
-  -- A running step's message is soon gone again, so small changes wait until they add up.
-  if run.state ~= 'running' or math.abs(run.grown) + math.abs(run.saved_grown) > 8192 then
+  if run.grown ~= 0 then
     call('HINCRBY', KEY, 'size', run.grown)
     call('HINCRBY', P .. 'usage', 'rows', run.grown)
-    if run.saved_grown ~= 0 then
-      call('HINCRBY', KEY, 'blob_size', run.saved_grown)
-      call('HINCRBY', P .. 'usage', 'saved', run.saved_grown)
-    end
-    run.grown, run.saved_grown = 0, 0
+  end
+  if run.saved_grown ~= 0 then
+    call('HINCRBY', KEY, 'blob_size', run.saved_grown)
+    call('HINCRBY', P .. 'usage', 'saved', run.saved_grown)
   end
   if active then run.version = run.version + 1 end
-  local book = ('%d %d %d %d %d %d'):format(
-    run.open, run.version, run.care, run.cancelled and 1 or 0, run.grown, run.saved_grown)
+  local book = ('%d %d %d %d 0 0'):format(run.open, run.version, run.care, run.cancelled and 1 or 0)
   if active then
     call('HSET', KEY, 'book', book, 'updated', NOW, unpack(writes))
   else
@@ -156,7 +169,7 @@ local function save_run(active)
 end
 
 -- As a number where that will do, which is the quickest reply to read.
-local function verdict(granted, deaths)
-  local flags = (granted and 1 or 0) + (run.cancelled and 2 or 0)
+local function verdict(granted, deaths, unplanned)
+  local flags = (granted and 1 or 0) + (run.cancelled and 2 or 0) + (unplanned and 4 or 0)
   return deaths and deaths ~= '' and {flags, deaths} or flags
 end

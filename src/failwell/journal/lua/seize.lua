@@ -1,6 +1,6 @@
 local fence = 'x:' .. A.token .. ':' .. A.turn
 local packed, fenced_by = open_run('t:' .. A.token, fence)
-local token, outside = token_of(packed), A.take_from ~= cjson.null
+local token, outside = token_of(packed or tombstone(A.token)), A.take_from ~= cjson.null
 local nonce, deaths = '', ''
 
 if token and token.turn >= A.turn then

@@ -1,4 +1,6 @@
--- Drops A.run; or the oldest runs of A.tag, or only their blobs.
+-- Drops A.runs, each given as its id and, if it must not have changed, its `book`.
+
+local function number(text) return tonumber((text or ''):match('^%d+$')) or 0 end
 
 local rows, saved, removals = 0, 0, {}
 
@@ -37,6 +39,8 @@ local function drop(id, state, tags, size, blob_size)
     local kind = name:sub(1, 2)
     if kind == 'i:' then
       for _, alias in ipairs(split(call('HGET', key, name))) do remove('ids', alias .. SEP .. id) end
+    elseif kind == 'u:' then
+      remove('tag:task:' .. call('HGET', key, name), id)
     elseif kind == 't:' and state == 'running' then
       local token = token_of(call('HGET', key, name))
       if token and token.boot then call('SREM', P .. 'held:' .. token.boot, id .. SEP .. name:sub(3)) end
@@ -45,28 +49,21 @@ local function drop(id, state, tags, size, blob_size)
   call('UNLINK', key, P .. 'saved:' .. id)
   if not state and drop_leftovers(id) then call('SET', P .. 'scrub', '0', 'NX') end
   for _, tag in ipairs(split(tags)) do remove('tag:' .. tag, id) end
-  for _, index in ipairs({'tag:all', 'tag:unsuccessful', 'tag:saved', 'due'}) do remove(index, id) end
+  for _, index in ipairs({'all', 'unsuccessful', 'saved', 'dismissed'}) do remove('tag:' .. index, id) end
+  remove('due', id)
 end
 
-local doomed, dropped = {A.run}, 0
-if A.tag then
-  local key, excess = P .. 'tag:' .. A.tag, 0
-  if A.keep ~= cjson.null then excess = call('ZCARD', key) - A.keep end
-  if A.age ~= cjson.null then excess = math.max(excess, call('ZCOUNT', key, '-inf', now - A.age)) end
-  excess = math.min(excess, A.limit)
-  doomed = excess > 0 and call('ZRANGE', key, 0, excess - 1) or {}
-end
-for _, id in ipairs(doomed) do
-  local head = call('HMGET', P .. 'run:' .. id, 'state', 'tags', 'size', 'blob_size')
-  -- A run that has been resumed stays.
-  if A.run or head[1] ~= 'running' then
+local dropped = 0
+for _, run in ipairs(A.runs) do
+  local id, seen = unpack(run)
+  local book, state, tags, size, blob_size =
+    unpack(call('HMGET', P .. 'run:' .. id, 'book', 'state', 'tags', 'size', 'blob_size'))
+  -- Another worker may have been first.
+  local listed = not A.tag or call('ZSCORE', P .. 'tag:' .. A.tag, id)
+  if listed and (not seen or seen == (book or '')) then
     dropped = dropped + 1
-    if A.blobs_only and head[1] then
-      drop_blobs(id)
-    else
-      drop(id, unpack(head))
-      if A.tag then remove('tag:' .. A.tag, id) end
-    end
+    drop(id, state, tags, size, blob_size)
+    if A.tag then remove('tag:' .. A.tag, id) end
   end
 end
 

@@ -45,9 +45,13 @@ if A.causes then
 end
 
 if A.state then set_state(A.state) end
+if A.dismissed then call('ZADD', P .. 'tag:dismissed', NOW, ID) end
+for _, id in ipairs(A.forget_ids or {}) do
+  run.grown = run.grown - call('ZREM', P .. 'ids', id .. SEP .. ID) * (#id + #ID + 111)
+end
 if A.due then
   if A.due < 0 then call('ZREM', P .. 'due', ID) else call('ZADD', P .. 'due', now + A.due, ID) end
 end
 save_run(A.version)
-if A.state and A.state ~= 'running' then keep_to_budget() end
-return run.version .. SEP .. table.concat(opened, SEP)
+local full = A.state and A.state ~= 'running' and over('limit')
+return run.version .. SEP .. (full and 1 or 0) .. SEP .. table.concat(opened, SEP)
