@@ -163,7 +163,9 @@ def test_an_unknown_id_is_cancelled_only_on_request(desk):
     case = desk.case()
     assert "--unseen" in desk.type("cancel", case.id("typo"), code=3).stderr
     desk.type("cancel", case.id("dry"), "--unseen", "--dry-run")
-    desk.type("cancel", case.id("queued"), "--unseen")
+    assert "Unconfirmed" in desk.type("cancel", case.id("queued"), "--unseen").stdout
+    listed = desk.type("cancel", case.id("other"), "--unseen", "--json").stdout
+    assert '"unconfirmed"' in listed
     states = [desk.end(case.step(name)).state for name in ("typo", "dry", "queued")]
     assert states == ["succeeded", "succeeded", "cancelled"]
 

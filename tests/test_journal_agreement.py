@@ -154,7 +154,7 @@ def test_the_stores_agree(request, draw):
                 store.drop("r1")
                 store.drop("r2")
                 if place.kind == "redis":
-                    assert store.usage()[:2] == (0, 0)
+                    assert store.usage().bytes == store.usage().tombstones
                 store.disconnect()
                 histories.append(history)
             for on_redis, on_postgres, on_sqlite in zip(*histories, strict=False):

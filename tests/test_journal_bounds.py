@@ -98,8 +98,8 @@ def test_a_dismissed_run_that_has_failed_again_counts_as_failed(store):
 
 def test_a_journal_that_stays_full_does_not_fill_the_log(on_redis, caplog):
     prune = pruner(on_redis.store, keep_unsuccessful=0)
-    for _ in range(3):
-        fill(on_redis.store, "failed")
+    for run in "abc":
+        end(on_redis.store, run)
         prune()
     assert (kept(on_redis.store), len(caplog.records)) == ([], 1)
 

@@ -40,6 +40,7 @@ def test_one_claim_one_seizure_and_one_update_win(store, together):
 
 def test_the_last_member_to_close_finishes_the_run(store, together):
     members = [f"m{number}" for number in range(60)]
+    store.claim(claim())
     store.close(close(children=members, care=records.FINISH))
 
     def work(number):
@@ -51,7 +52,7 @@ def test_the_last_member_to_close_finishes_the_run(store, together):
 
     assert sum(together(work, 6)) == 1
     record = store.load("run")
-    assert (record.open, record.version, record.blobs, len(record.tags)) == (False, 121, set(), 6)
+    assert (record.open, record.version, record.blobs, len(record.tags)) == (False, 122, set(), 6)
     assert store.counters() == {"succeeded t": 60}
 
 

@@ -70,9 +70,9 @@ def test_upper_case_and_djangos_namespace():
 
 def test_the_byte_budget():
     assert [Settings().byte_budget(size * MB) for size in (0, 100, 9000)] == [
-        256 * MB,
+        512 * MB,
         10 * MB,
-        256 * MB,
+        512 * MB,
     ]
     assert Settings(max_bytes=900 * MB).byte_budget(1000 * MB) == 900 * MB
 

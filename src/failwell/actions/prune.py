@@ -84,8 +84,8 @@ def _tell(store: Store, memory: _Memory, bounds: str) -> None:
     if now >= memory.next_error and (lost := store.losses().runs) != memory.losses:
         if (new := lost - (memory.losses or 0)) > 0:
             logger.error(
-                "The journal is full, and dropped its %s. They can no longer be resumed. Resume or "
-                "dismiss runs, or raise %s.",
+                "The journal is full, and dropped its %s, which can no longer be resumed. Resume "
+                "or dismiss runs, or raise %s.",
                 phrases.count(new, "oldest failed run"),
                 bounds,
             )

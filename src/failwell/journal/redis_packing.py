@@ -65,6 +65,11 @@ def _size(calls: Calls, run: StoredRun, entries: Entries) -> int:
     return size + key + sum(_INDEX_ENTRY + _allocated(length + 4) for length in members)
 
 
+def _overhead_of_blobs(blob_size: int) -> int:
+    """Their key, and the rounding of one large blob where that is more than ``_cost`` allows."""
+    return blob_size and 400 + max(0, _allocated(blob_size * 8 // 9) - blob_size)
+
+
 def _encoded(entries: Mapping[str, str]) -> Entries:
     return {exact(name): exact(value) for name, value in entries.items()}
 
@@ -111,7 +116,7 @@ def pack(calls: Calls, runs: Sequence[StoredRun]) -> None:
         if _is_worth_packing(run):
             packed, entries = _packed(run, blobs.get(run.id, {}))
             blob_size = 0 if run.id in blobs else number(run.hash.get("blob_size"))
-            size = _size(calls, run, entries) + (400 if blob_size else 0)
+            size = _size(calls, run, entries) + _overhead_of_blobs(blob_size)
             commands += _rewrite(run, entries, size, blob_size)
             if run.id in blobs:
                 commands.append(("DEL", f"saved:{run.id}"))
