@@ -13,6 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 from pprint import pformat
 
+from chaos import smoke
 from chaos.cluster import ROOT, Cluster, Options
 from chaos.diary import Diary
 from chaos.driver import Driver
@@ -45,8 +46,8 @@ def parse(argv):
 
 
 def flows_of(options):
-    # A short run has few faults, so each must find a slow step to hit.
-    return generate(options.seed, options.workflows, slow=0.4 if options.smoke else 0.08)
+    flows = generate(options.seed, options.workflows)
+    return flows + smoke.targets(len(flows)) if options.smoke else flows
 
 
 def run(options, output):
@@ -63,7 +64,7 @@ def run(options, output):
 
     with Cluster(options, folder.resolve()) as cluster:
         cluster.start()
-        driver = Driver(cluster, flows_of(options), say)
+        driver = (smoke.Smoke if options.smoke else Driver)(cluster, flows_of(options), say)
         driver.run()
         summary = judge(folder)
         flows = {one.where.flow.number: one.where.flow for one, _ in summary.found}

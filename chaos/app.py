@@ -23,6 +23,7 @@ if about["without"]:
 @signals.worker_ready.connect
 def announce(sender, **_):
     """Celery says this at INFO, which would add two lines to the log for every task."""
+    diary.write("ready")
     print(f"{sender.hostname} ready.", file=sys.__stdout__, flush=True)
 
 

@@ -35,7 +35,8 @@ class Options:
 
     @property
     def visibility_timeout(self):
-        return 3 if self.smoke else 10
+        # The smoke run needs no redelivery, and a busy machine must not cause one.
+        return 3600 if self.smoke else 10
 
 
 class Cluster(ExitStack):

@@ -4,13 +4,13 @@ import json
 import os
 import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 
 class Diary:
     def __init__(self, folder, worker=None):
         self.path = Path(folder, "diary.jsonl")
-        self._mended = Path(folder, "mended")
         self._worker = worker
         self._file = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         self._entries, self._offset, self._lock = [], 0, threading.Lock()
@@ -30,9 +30,26 @@ class Diary:
             self._entries.extend(map(json.loads, whole.splitlines()))
         return self._entries
 
+    @contextmanager
+    def fault(self, kind, **about):
+        about |= {"kind": kind, "since": time.time()}
+        yield about
+        self.write("fault", until=time.time(), **about)
+
+    def open(self, gate):
+        """A gate is a file, so that passing it needs no server."""
+        self.path.with_name(f"gate-{gate}").touch()
+
+    def is_open(self, gate):
+        return self.path.with_name(f"gate-{gate}").exists()
+
+    def wait_at(self, gate):
+        while not self.is_open(gate):
+            time.sleep(0.02)
+
     def mend(self):
-        self._mended.touch()
+        self.open("mended")
 
     @property
     def mended(self):
-        return self._mended.exists()
+        return self.is_open("mended")

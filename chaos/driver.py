@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from celery import states
 
 import failwell
-from chaos.faults import ServerFaults, WorkerFaults
+from chaos.faults import LongPauses, ServerFaults, WorkerFaults
 from chaos.history import OUTAGES
 from chaos.tasks import canvas_of
 from failwell.actions.publisher import LEASE as PUBLISHER_LEASE
@@ -19,7 +19,7 @@ RATE = 40
 #: Publishing waits while this many workflows have not started, so that faults hit all of them.
 BACKLOG = 100
 #: In seconds: the shortest time over which workflows are spread, in which every fault fits.
-SHORTEST, SHORTEST_SMOKE = 100, 22
+SHORTEST = 100
 #: In seconds. Plain Celery redelivers steps that exit for ever, which can choke its workers.
 LONGEST_PUBLISHING = 1200
 #: In seconds: the most that one wait may take, however busy the workers still are.
@@ -42,11 +42,7 @@ class Driver:
 
     def run(self):
         self.say(f"Publishing {len(self.flows):,} workflows under faults")
-        self._under_faults(self._publish_all)
-        self.say(f"Waiting for the {len(self.accepted):,} accepted ones to end")
-        # A message that a dead worker held comes back only after the visibility timeout.
-        self._wait(self.accepted, at_least=self.options.visibility_timeout + 2)
-        self._outwait_publisher()
+        self.inflict()
         looks = {flow.number: self._look(flow) for flow in self.accepted}
         self.diary.mend()
         unfinished = [flow for flow in self.accepted if _needs_resume(looks[flow.number])]
@@ -57,15 +53,24 @@ class Driver:
         for flow in resumed:
             self._look(flow, edition=int(self.options.plain))
 
+    def inflict(self):
+        """Publishes the workflows, strikes, and waits for what comes of it."""
+        self._under_faults(self._publish_all)
+        self.say(f"Waiting for the {len(self.accepted):,} accepted ones to end")
+        # A message that a dead worker held comes back only after the visibility timeout.
+        self._wait(self.accepted, at_least=self.options.visibility_timeout + 2)
+        self._outwait_publisher()
+
+    @property
+    def patience(self):
+        """In seconds: the silence after which nothing more can be expected to happen."""
+        return self.options.visibility_timeout + 3 * self.options.lease
+
     def _under_faults(self, work):
         stopping = threading.Event()
-        lanes = [WorkerFaults(self.cluster), ServerFaults(self.cluster)]
+        lanes = [lane(self.cluster) for lane in (WorkerFaults, LongPauses, ServerFaults)]
         with ThreadPoolExecutor(len(lanes) + 1) as pool:
-            if self.options.smoke:
-                # One fault at a time, so that its outcome depends little on timing.
-                jobs = [pool.submit(lambda: [lane.run_smoke(stopping) for lane in lanes])]
-            else:
-                jobs = [pool.submit(lane.run, stopping) for lane in lanes]
+            jobs = [pool.submit(lane.run, stopping) for lane in lanes]
             jobs.append(pool.submit(self._supervise, stopping))
             try:
                 work()
@@ -83,8 +88,7 @@ class Driver:
             self.cluster.revive_workers()
 
     def _publish_all(self):
-        shortest = SHORTEST_SMOKE if self.options.smoke else SHORTEST
-        interval, due = max(1 / RATE, shortest / len(self.flows)), time.monotonic()
+        interval, due = max(1 / RATE, SHORTEST / len(self.flows)), time.monotonic()
         deadline = due + LONGEST_PUBLISHING
         for flow in self.flows:
             if time.monotonic() > deadline:
@@ -126,8 +130,7 @@ class Driver:
 
     def _wait(self, flows, at_least=0):
         """Until every handler has run, or until nothing more can be expected to happen."""
-        options, numbers = self.options, {flow.number for flow in flows}
-        patience = options.visibility_timeout + 3 * options.lease
+        numbers, patience = {flow.number for flow in flows}, self.patience
         self._progress = started = time.monotonic()
         while time.monotonic() - started < LONGEST_WAIT:
             self.cluster.revive_workers()

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 #: for "allowed", which always fails inside ``allow_failure``.
 TRAITS = {"plain": 87, "fails": 4, "exits": 1, "stops": 2, "retries": 4, "allowed": 2}
 DEFAULT = "default"
+#: The share of steps that sleep.
+SLOW = 0.08
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,17 @@ class Flow:
     def firsts(self):
         return [name for name, step in self.steps.items() if not step.after]
 
+    def successors(self, name):
+        return [step.name for step in self.steps.values() if name in step.after]
+
+    def branch(self, *names):
+        """These steps and all that wait for them."""
+        found = set(names)
+        for step in self.steps.values():
+            if not found.isdisjoint(step.after):
+                found.add(step.name)
+        return found
+
     def task_id(self, name, edition=0):
         return task_id(self.number, self.steps[name].heir_of or name, edition)
 
@@ -78,19 +91,18 @@ def task_id(number, name, edition=0):
     return f"w{number}-{name}" + ("-again" if edition else "")
 
 
-def generate(seed, count, slow=0.08):
-    """``slow`` is the share of steps that sleep."""
-    return [Flow(number, _Maker(f"{seed}/{number}", slow).tree()) for number in range(count)]
+def generate(seed, count):
+    return [Flow(number, _Maker(f"{seed}/{number}").tree()) for number in range(count)]
 
 
 class _Maker:
-    def __init__(self, seed, slow):
-        self.random, self.slow, self.names = random.Random(seed), slow, iter("abcdefghijklmnop")
+    def __init__(self, seed):
+        self.random, self.names = random.Random(seed), iter("abcdefghijklmnop")
 
     def step(self):
         dice = self.random
         [trait] = dice.choices(list(TRAITS), list(TRAITS.values()))
-        nap = round(dice.uniform(0.1, 0.6), 2) if dice.random() < self.slow else 0
+        nap = round(dice.uniform(0.1, 0.6), 2) if dice.random() < SLOW else 0
         return Step(next(self.names), trait, dice.random() < 0.2, nap)
 
     def steps(self, least, most):

@@ -7,10 +7,27 @@ from dataclasses import dataclass, field
 
 from chaos.flows import Flow
 
+#: The pauses after which a worker may be given up. The second is a ``mid-pause`` in which the
+#: journal dropped its connections.
+FATAL_PAUSES = ("long-pause", "disconnected-pause")
+PAUSES = ("short-pause", "mid-pause", *FATAL_PAUSES)
+#: The faults that end a worker, whose host then gets another.
+ENDS = ("kill-worker", "cold-stop", "hung-stop", "own-exit", "warm-stop")
 #: The faults after which a worker's steps may rightly be declared lost.
-FATAL = ("kill-worker", "kill-child", "cold-stop", "hung-stop", "own-exit", "long-pause")
-#: The faults that take away the journal.
-OUTAGES = ("restart-journal", "cut", "freeze", "drop-replies")
+FATAL = ("kill-worker", "kill-child", "cold-stop", "hung-stop", "own-exit", *FATAL_PAUSES)
+#: The faults that take away the journal, and those of them that drop its connections.
+DISCONNECTS = ("restart-journal", "cut", "drop-replies")
+OUTAGES = (*DISCONNECTS, "freeze")
+#: The faults after which the broker may deliver a message again.
+REDELIVERING = ("restart-broker", "kill-child", *ENDS, *PAUSES)
+
+# The rest are in seconds.
+#: From a body's end until its process has passed the work on and told the journal.
+PASSING_ON = 1
+#: From an outage's end until a worker uses the journal again. It tries every second.
+RECOVERY = 1.5
+#: From an outage's end until a worker has replayed what it put by.
+REPLAY = RECOVERY + 1
 
 
 @dataclass
@@ -61,16 +78,17 @@ class Pass:
 
 
 class History:
-    #: In seconds: a pooled connection that an outage broke is found out only at its next use.
-    RECONNECT = 5
-
     def __init__(self, flows, entries, options):
         self.plain, self.on_redis = options.plain, options.setup == "redis"
-        #: The faults that take away the broker or the result backend.
-        self.away = ("restart-broker", *(OUTAGES if options.shared else ["restart-journal"]))
+        self.lease, self.visibility_timeout = options.lease, options.visibility_timeout
+        #: The faults that take away the result backend; and either that or the broker.
+        self.results_away = OUTAGES if options.shared else ("restart-journal",)
+        self.away = ("restart-broker", *self.results_away)
         self.passes = {flow.number: [Pass(flow)] for flow in flows}
         self.entries = sorted(entries, key=lambda entry: entry["at"])
         self.faults = [entry for entry in self.entries if entry["event"] == "fault"]
+        self.faults = sorted(map(self._as_felt, self.faults), key=lambda fault: fault["since"])
+        self._boots = [entry for entry in self.entries if entry["event"] == "ready"]
         self._tasks_begun = defaultdict(list)
         for entry in self.entries:
             if entry["event"] in ("start", "on_end"):
@@ -80,6 +98,12 @@ class History:
                     own.append(Pass(own[-1].flow, own[-1]))
                 own[-1].entries.append(entry)
 
+    def _as_felt(self, fault):
+        dropped = self.faults_between(fault["since"] - RECOVERY, fault["until"], DISCONNECTS)
+        if fault["kind"] == "mid-pause" and dropped:
+            return fault | {"kind": "disconnected-pause"}
+        return fault
+
     def faults_between(self, since, until, kinds=None):
         return [
             fault
@@ -88,10 +112,56 @@ class History:
             if kinds is None or fault["kind"] in kinds
         ]
 
-    def pauses_before(self, entry):
-        """The long pauses from which the worker that wrote an entry had only just woken."""
-        pauses = self.faults_between(entry["at"] - 1, entry["at"], ["long-pause"])
+    def pauses_before(self, entry, kinds=FATAL_PAUSES):
+        """The pauses from which the worker that wrote an entry had only just woken."""
+        pauses = self.faults_between(entry["at"] - 1, entry["at"], kinds)
         return [pause for pause in pauses if pause["worker"] == entry.get("worker")]
+
+    def outages_at(self, entry):
+        """The outages for which the worker that wrote an entry was without the journal then."""
+        # A worker that was paused in an outage learns of its end only after it wakes.
+        moments = [entry["at"], *(pause["since"] for pause in self.pauses_before(entry, PAUSES))]
+        return [one for at in moments for one in self.faults_between(at - RECOVERY, at, OUTAGES)]
+
+    def unrecorded_until(self, entry):
+        """When the journal must have heard of an entry, if an outage held that up. Otherwise 0."""
+        soon = self.faults_between(entry["at"], entry["at"] + PASSING_ON, OUTAGES)
+        if not (outages := self.outages_at(entry) + (soon if entry["event"] != "start" else [])):
+            return 0
+        until = max(entry["at"], *(outage["until"] for outage in outages)) + REPLAY
+        for fault in self.faults_between(entry["at"], math.inf, (*OUTAGES, *PAUSES, *ENDS)):
+            own = "worker" not in fault or _host(fault) == _host(entry)
+            if own and fault["since"] <= until:
+                until = max(until, self._back_from(fault) + REPLAY)
+        return until
+
+    def _back_from(self, fault):
+        """What a worker had put by is replayed by the next one on its host."""
+        boots = (one["at"] for one in self._boots if _host(one) == _host(fault))
+        later = (at for at in boots if at > fault["until"]) if fault["kind"] in ENDS else iter(())
+        return next(later, fault["until"])
+
+    def passed_on_by(self, end):
+        """When the process that wrote an entry was done with it, given what held it up."""
+        until = end["at"] + PASSING_ON
+        for fault in self.faults_between(end["at"], math.inf, (*self.away, *PAUSES)):
+            if fault["since"] <= until and fault.get("worker", end["worker"]) == end["worker"]:
+                until = max(until, fault["until"] + RECOVERY + PASSING_ON)
+        return until
+
+    def cut_short(self, one, start):
+        """Whether a fatal fault hit a step's process before it was done with the step."""
+        end = one.end_of(start)
+        return self.struck(start, self.passed_on_by(end) - start["at"] if end else math.inf)
+
+    def shares_of_time(self):
+        """Of the time under faults: when the journal was away, and when that excuses a step."""
+        outages = self.faults_between(0, math.inf, OUTAGES)
+        if not outages:
+            return 0, 0
+        whole = max(fault["until"] for fault in self.faults) + RECOVERY - self.entries[0]["at"]
+        away = sum(outage["until"] - outage["since"] for outage in outages)
+        return away / whole, (away + RECOVERY * len(outages)) / whole
 
     def next_delivery(self, after):
         """When a message that was sent after this moment first reached a worker."""
@@ -112,5 +182,9 @@ class History:
             fault["worker"] == entry["worker"] and fault.get("pid", entry["pid"]) == entry["pid"]
             for fault in self.faults_between(entry["at"], moved_on, FATAL)
             # An entry that was written on waking was not followed by that pause.
-            if fault["kind"] != "long-pause" or entry["at"] < fault["since"] + within
+            if fault["kind"] not in FATAL_PAUSES or entry["at"] < fault["since"] + within
         )
+
+
+def _host(entry):
+    return entry["worker"].partition(".")[0]

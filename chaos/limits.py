@@ -2,17 +2,31 @@
 
 import math
 
-from chaos.history import FATAL, OUTAGES
+from celery import states
 
-#: In seconds: how long a process leaves the journal alone after it failed to answer, and the
-#: timeout of the call that failed.
-BREAKER = 6
+from chaos.checker import state_by_diary
+from chaos.history import FATAL, FATAL_PAUSES, OUTAGES, PAUSES, REDELIVERING
+
+#: In seconds: how long a process with no heartbeat leaves the journal alone once a call has failed.
+BREAKER = 5
 
 
 def _without_journal(history, entry):
-    # A worker that was paused in an outage learns of its end only after it wakes.
-    moments = [entry["at"], *(pause["since"] for pause in history.pauses_before(entry))]
-    return any(history.faults_between(at - BREAKER, at, OUTAGES) for at in moments)
+    return bool(history.outages_at(entry))
+
+
+def _unknown_at(history, entry, moment):
+    """Whether an outage still kept an entry from the journal."""
+    return moment <= history.unrecorded_until(entry)
+
+
+def _unstoppable(history, runs):
+    """Whether each further run began without a journal, or before that had heard of any other."""
+    return all(
+        _without_journal(history, run)
+        or all(_unknown_at(history, other, run["at"]) for other in runs[:count])
+        for count, run in enumerate(runs[1:], 1)
+    )
 
 
 def _dropped_by_redis(history, one, steps):
@@ -22,14 +36,15 @@ def _dropped_by_redis(history, one, steps):
     first in, first out, so the pop came before any later message arrived. The message may then
     wait a moment in the socket of a busy worker.
     """
+    kinds = (*FATAL, "mid-pause", "restart-broker")
     for name in steps if history.on_redis else ():
         sent = one.sendings(name)
         if not sent or any(entry["at"] >= sent[-1]["since"] for entry in one.of("received", name)):
             continue
         popped_by = history.next_delivery(sent[-1]["at"]) + 1
-        faults = history.faults_between(sent[-1]["since"], popped_by, (*FATAL, "restart-broker"))
+        faults = history.faults_between(sent[-1]["since"], popped_by, kinds)
         for fault in faults:
-            if fault["kind"] == "long-pause":
+            if fault["kind"] in PAUSES:
                 # A paused worker leaves what it popped in its socket, and may still get it there.
                 if history.faults_between(sent[-1]["at"], fault["until"], ["restart-broker"]):
                     return True
@@ -43,22 +58,46 @@ def broker_lost_message(history, violation):
     one = violation.where
     if violation.rule == "on-end-missing":
         return _dropped_by_redis(history, one, ["on_end"])
-    hangs = violation.rule in ("unended", "value", "errback-missing")
-    stuck = one.look.get("state") in ("running", None)
-    return hangs and stuck and _dropped_by_redis(history, one, one.flow.steps)
+    if violation.rule not in ("unended", "value", "errback-missing"):
+        return False
+    flow = one.flow
+    dropped = [name for name in flow.steps if _dropped_by_redis(history, one, [name])]
+    waiting = flow.branch(*dropped)
+    if not dropped or one.look.get("state") not in ("running", None):
+        return False
+    if violation.rule == "errback-missing":
+        # Only a chord's errback waits for other steps: for the rest of its header.
+        return bool(violation.steps) and all(
+            any(
+                lost not in flow.branch(name) and flow.branch(lost) & flow.branch(name)
+                for lost in dropped
+            )
+            for name in violation.steps
+        )
+    answers = zip(flow.finals, one.look["answers"], strict=False)
+    return all(name in waiting for name, answer in answers if answer not in states.READY_STATES)
 
 
 def redelivered_without_journal(history, violation):
     """The broker delivered a message again while only the journal knew that it had run."""
     if violation.rule not in ("repeat", "on-end-extra", "on-end-wrong"):
         return False
-    first, *again = violation.evidence
-    unseen = violation.rule != "on-end-wrong" and _without_journal(history, first)
-    return bool(again) and all(
-        (entry.get("redelivered") or first.get("redelivered"))
-        and (unseen or _without_journal(history, entry))
-        for entry in again
-    )
+    runs = violation.evidence
+    if violation.rule == "on-end-wrong":
+        # Each step that started after the handler must be such a copy.
+        copies = [violation.where.copies(late) for late in runs[1:]]
+        return bool(copies) and all(_redelivered(history, some) for some in copies)
+    return _redelivered(history, runs)
+
+
+def _redelivered(history, runs):
+    unmarked = sum(not run.get("redelivered") for run in runs)
+    return _alike(runs) and unmarked <= 1 and _unstoppable(history, runs)
+
+
+def _alike(runs):
+    attempts = {(run["event"], run.get("retries"), run.get("state")) for run in runs}
+    return len(runs) > 1 and len(attempts) == 1
 
 
 def resent_without_journal(history, violation):
@@ -73,7 +112,9 @@ def resent_without_journal(history, violation):
 def _resent(history, one, runs):
     sent = one.sendings(runs[0].get("step", "on_end"))
     # A sender that is struck just after a publish writes no entry for it, and is repeated.
-    unwritten = any(history.struck(end, within=1) for end in one.of("end")) or (
+    step = one.flow.steps.get(runs[0].get("step"))
+    ends = [end for end in one.of("end") if not step or end["step"] in (step.name, *step.after)]
+    unwritten = any(history.struck(end, within=1) for end in ends) or (
         all(entry["since"] > runs[0]["at"] for entry in sent)
         and history.faults_between(one.entries[0]["at"], runs[0]["at"], (*FATAL, "restart-broker"))
     )
@@ -81,9 +122,7 @@ def _resent(history, one, runs):
     ids = {entry["id"] for entry in one.of("received", "on_end") if "step" not in runs[0]}
     # Each retry is a message too.
     enough = max(len(sent) + bool(unwritten), len(ids)) >= len(runs) + runs[0].get("retries", 0)
-    alike = len(runs) > 1 and len({(run.get("retries"), run.get("state")) for run in runs}) == 1
-    seen = [run for run in runs if not _without_journal(history, run)]
-    return enough and alike and len(seen) <= 1
+    return enough and _alike(runs) and _unstoppable(history, runs)
 
 
 def published_without_journal(history, violation):
@@ -91,15 +130,36 @@ def published_without_journal(history, violation):
     one = violation.where
     if violation.rule not in ("on-end-wrong", "on-end-extra") or len(one.flow.firsts) < 2:
         return False
-    if not any(_without_journal(history, entry) for entry in one.of("accepted")):
+    if not any(_publisher_cut_off(history, entry) for entry in one.of("accepted")):
         return False
-    # The journal hears of a member only when the member starts, or soon after the outage.
-    ended = one.of("on_end")[0]["at"]
-    catching_up = history.faults_between(ended - 2 * BREAKER, ended, OUTAGES)
+    # The journal hears of a member only when the member starts, or its start is replayed.
+    ended = _first_ending(one)
     starts = [start for name in one.flow.firsts for start in one.of("start", name)[:1]]
-    return any(
-        start["at"] > ended - 1 or (catching_up and _without_journal(history, start))
+    unknown = [
+        start["step"]
         for start in starts
+        if start["at"] > ended - 1 or _unknown_at(history, start, ended)
+    ]
+    # Each of those can reopen the run once, and the last ending must be right.
+    calls = one.of("on_end")
+    put_right = calls[-1]["state"] == state_by_diary(one) and len(calls) <= len(unknown) + 1
+    return bool(unknown) and put_right and violation.steps <= one.flow.branch(*unknown)
+
+
+def _publisher_cut_off(history, accepted):
+    """Whether this group met an outage, or one that was published just before it did."""
+    return any(
+        history.faults_between(other["since"], other["at"], OUTAGES)
+        for passes in history.passes.values()
+        if len(passes[0].flow.firsts) > 1
+        for other in passes[0].of("accepted")
+        if accepted["since"] - BREAKER <= other["at"] <= accepted["at"]
+    )
+
+
+def _first_ending(one):
+    return min(
+        entry.get("since", entry["at"]) for entry in one.sendings("on_end") + one.of("on_end")
     )
 
 
@@ -110,7 +170,7 @@ def allowed_without_journal(history, violation):
         return False
     told = [call["state"] for call in one.of("on_end")]
     allowed = [end for end in one.of("end") if end["outcome"] == "allowed"]
-    unseen = bool(allowed) and all(_without_journal(history, end) for end in allowed)
+    unseen = bool(allowed) and all(_unknown_at(history, end, _first_ending(one)) for end in allowed)
     return unseen and told in (["succeeded"], ["succeeded", "partial"])
 
 
@@ -165,7 +225,7 @@ def paused_while_storing(history, violation):
         for name in _lost_members(one)
         for end in one.of("end", name)
         if end["outcome"] == "ok"
-        for pause in history.faults_between(end["at"], end["at"] + 1, ["long-pause"])
+        for pause in history.faults_between(end["at"], end["at"] + 1, FATAL_PAUSES)
     )
 
 
@@ -199,7 +259,7 @@ def handler_redelivered(history, violation):
         one_message
         and len(unasked) <= 1
         and calls[-1]["at"] - calls[0]["at"] < 1
-        and bool(history.faults_between(since, calls[-1]["at"]))
+        and bool(history.faults_between(since, calls[-1]["at"], REDELIVERING))
     )
 
 
@@ -222,10 +282,10 @@ def killed_before_replay(history, violation):
 
 
 def _never_replayed(history, entry):
+    until = history.unrecorded_until(entry)
     return any(
         fault["worker"] == entry["worker"] and fault["kind"] != "kill-child"
-        for outage in history.faults_between(entry["at"] - BREAKER, entry["at"] + 1, OUTAGES)
-        for fault in history.faults_between(entry["at"], outage["until"] + BREAKER, FATAL)
+        for fault in (history.faults_between(entry["at"], until, FATAL) if until else ())
     )
 
 

@@ -25,7 +25,9 @@ class Summary:
         for (limit, rule), count in limited.items():
             limits[limit][rule] = count
         rules = [r for r in RULES if not (self.history.plain and r.startswith(("on-end", "lost")))]
+        away, excusable = self.history.shares_of_time()
         return {
+            "journal": {"away": round(away, 3), "excusable": round(excusable, 3)},
             "counts": {
                 "workflows accepted": events["accepted"],
                 "workflows refused at publishing": events["refused"],
@@ -44,6 +46,8 @@ class Summary:
         about = self.as_dict()
         lines = [f"{count:>8,}  {name}" for name, count in about["counts"].items()]
         lines += ["Faults", *(f"{n:>8,}  {kind}" for kind, n in about["faults"].items())]
+        shares = "The journal was away {away:.0%} of the time; {excusable:.0%} is excusable"
+        lines += [shares.format(**about["journal"])]
         lines += ["Violations", *(f"{n:>8,}  {RULES[r]}" for r, n in about["violations"].items())]
         for limit, rules in about["limits"].items():
             lines += [f"Within the limit {limit}"]

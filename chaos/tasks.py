@@ -23,6 +23,8 @@ def build(diary, settings, plain):
         bait = nap >= 0.2 and trait == "plain" and bool(self.request.chain) and not self.acks_late
         diary.write("start", **about, input=value, bait=bait, redelivered=_redelivered(self))
         time.sleep(nap)
+        if trait == "waits":
+            diary.wait_at(flow)
         outcome = _outcome(trait, self.request.retries, diary.mended)
         result = None if outcome != "ok" else value if heirs else compute(name, value)
         diary.write("end", **about, outcome=outcome, value=result)

@@ -16,6 +16,8 @@ from chaos.summary import Summary
 
 A = compute("a", None)
 B = compute("b", A)
+CHORD = ["chord", Step("a"), Step("b"), Step("c")]
+GROUP = ["group", Step("a"), Step("b")]
 
 
 class Story:
@@ -34,6 +36,11 @@ class Story:
     def later(self, seconds=60):
         self.now += seconds
         return self
+
+    def published(self):
+        """Moves the workflow's publishing to now."""
+        del self.entries[0]
+        return self.add("accepted", since=self.now)
 
     def by(self, event, worker="one", pid=1, **fields):
         return self.add(event, worker=worker, pid=pid, **fields)
@@ -149,7 +156,8 @@ def test_a_lost_step_may_be_resumed_although_its_body_had_finished():
 @pytest.mark.parametrize("late", [False, True])
 @pytest.mark.parametrize("redelivered", [False, True])
 def test_only_a_redelivered_acks_late_step_may_run_twice(late, redelivered):
-    story = Story(Step("a", acks_late=late)).ran("a").ran("a", redelivered=redelivered).succeeds()
+    story = Story(Step("a", acks_late=late)).ran("a").fault("kill-worker", worker="one")
+    story.ran("a", redelivered=redelivered).succeeds()
     assert story.found() == (set() if late and redelivered else broken("repeat"))
 
 
@@ -168,7 +176,7 @@ def test_a_stop_has_no_errback():
 
 def test_a_group_has_one_errback_for_each_failed_member():
     def found(*errbacks):
-        story = Story(["group", Step("a"), Step("b")]).ran("a", "fails").ran("b", "fails")
+        story = Story(GROUP).ran("a", "fails").ran("b", "fails")
         for name in errbacks:
             story.errback(name)
         return story.fails().resumed("a", "b").found()
@@ -197,6 +205,7 @@ def test_the_handler_runs_once_at_the_end_with_the_right_state():
         ("kill-worker", {"worker": "two"}, False),
         ("kill-child", {"worker": "one", "pid": 2}, False),
         ("short-pause", {"worker": "one"}, False),
+        ("mid-pause", {"worker": "one"}, False),
         ("warm-stop", {"worker": "one"}, False),
         ("cut", {}, False),
     ],
@@ -240,7 +249,7 @@ def test_a_handler_may_be_sent_and_run_twice_only_in_an_outage(sent, since_outag
 
 @pytest.mark.parametrize(("fault", "explained"), [("restart-broker", True), ("cut", False)])
 def test_a_step_whose_body_succeeded_fails_only_for_want_of_broker_or_results(fault, explained):
-    story = Story().start("a").fault(fault).end("a").errback().fails().resumed("b")
+    story = Story(CHORD).ran("a").ran("b").fault(fault).errback().fails().resumed("c")
     assert story.found() == (set() if explained else broken("on-end-wrong"))
 
 
@@ -290,9 +299,11 @@ def test_the_broker_is_blamed_only_for_a_message_that_it_held_during_a_fault():
 
 @pytest.mark.parametrize(("since_outage", "limit"), [(0, "published-without-journal"), (60, None)])
 def test_a_group_may_end_early_only_if_it_was_published_in_an_outage(since_outage, limit):
-    story = Story(["group", Step("a"), Step("b")]).fault("cut").later(since_outage)
-    story.entries.pop(0)
-    story.add("accepted", since=story.now).ran("a").on_end("succeeded").ran("b")
+    story = Story(GROUP).fault("cut").later(since_outage)
+    outage = story.entries[-1]
+    story.published()
+    outage["until"] += 0.2
+    story.ran("a").on_end("succeeded").ran("b")
     story.look("succeeded", "SUCCESS", value=story.flow.value)
     assert story.found() == {("on-end-wrong", limit)}
 
@@ -339,7 +350,7 @@ def test_a_finished_step_is_lost_only_if_its_worker_had_no_time_to_say_so(gap, l
 
 @pytest.mark.parametrize(("fault", "limit"), [("cut", "killed-before-replay"), ("warm-stop", None)])
 def test_a_chord_stays_as_a_lost_member_left_it_only_in_an_outage(fault, limit):
-    story = Story(["chord", Step("a"), Step("b"), Step("c")]).ran("b").fault(fault, worker="two")
+    story = Story(CHORD).ran("b").fault(fault, worker="two")
     story.ran("a", "stops").fault("long-pause", worker="one").fails(lost="a")
     story.add("not-resumed", error="CannotResume()")
     assert story.found() == {("errback-missing", limit), ("value", limit)}
@@ -364,7 +375,7 @@ def test_a_lost_steps_successor_runs_only_if_no_journal_could_fence_it(fault, li
     ("setup", "limit"), [("rabbitmq", "paused-while-storing"), ("redis", None)]
 )
 def test_only_a_poll_can_take_a_paused_members_result(setup, limit):
-    story = Story(["chord", Step("a"), Step("b"), Step("c")], setup=setup).ran("b").ran("a")
+    story = Story(CHORD, setup=setup).ran("b").ran("a")
     story.fault("long-pause", worker="one").ran("c").on_end("failed")
     story.look("failed", "SUCCESS", "a", value=story.flow.value).resumed("a")
     assert story.found() == {("order", limit), ("errback-missing", limit)}
@@ -373,7 +384,7 @@ def test_only_a_poll_can_take_a_paused_members_result(setup, limit):
 @pytest.mark.parametrize("sent", [False, True])
 def test_a_step_whose_replacement_could_not_be_sent_is_resumed(sent):
     story = Story(["replace", Step("a", "replaces"), Step("b", heir_of="a")])
-    story.fault("restart-broker").ran("a")
+    story.ran("a").fault("restart-broker")
     if sent:
         story.sent("b")
     assert story.errback().fails().resumed("a", "b").found() == broken(*["repeat"] * sent)
@@ -389,7 +400,7 @@ def test_each_step_after_the_handler_must_be_a_copy(sent):
     assert ("on-end-wrong", "resent-without-journal" if sent == "bcbc" else None) in found
 
 
-@pytest.mark.parametrize(("gap", "limit"), [(3, "killed-before-replay"), (60, None)])
+@pytest.mark.parametrize(("gap", "limit"), [(2, "killed-before-replay"), (4, None)])
 def test_an_errback_runs_again_only_if_its_worker_had_no_time_to_record_it(gap, limit):
     story = Story().ran("a", "fails").errback().fault("cut").later(gap)
     story.fault("long-pause", worker="one").later().errback().fails().resumed("a", "b")
@@ -411,7 +422,7 @@ def test_a_handlers_ids_show_how_often_it_was_sent(ids, limit):
 
 
 def test_a_member_that_was_paused_in_its_body_must_be_fenced():
-    story = Story(["chord", Step("a"), Step("b"), Step("c")], setup="rabbitmq").ran("b").start("a")
+    story = Story(CHORD, setup="rabbitmq").ran("b").start("a")
     pause = story.fault("long-pause", worker="one").entries[-1]
     pause["until"] = story.later(10).end("a").now + 0.01
     story.ran("c").on_end("failed").look("failed", "SUCCESS", "a", value=story.flow.value)
@@ -425,7 +436,7 @@ def test_a_successor_must_be_fenced_once_the_journal_is_back():
 
 
 def test_a_lost_member_that_did_not_end_its_chord_excuses_nothing():
-    story = Story(["chord", Step("a"), Step("b"), Step("c")]).fault("cut").ran("a")
+    story = Story(CHORD).fault("cut").ran("a")
     story.fault("kill-worker", worker="one").later().ran("b", "fails").fails(lost="a")
     story.add("not-resumed", error="CannotResume()")
     assert story.found() == broken("errback-missing", "value")
@@ -434,6 +445,129 @@ def test_a_lost_member_that_did_not_end_its_chord_excuses_nothing():
 def test_an_outage_does_not_excuse_two_runs_that_the_journal_saw():
     story = Story().ran("a").sent("b").ran("b").sent("b").ran("b").later().sent("b")
     assert story.fault("cut").ran("b").succeeds().found() == broken("repeat")
+
+
+def test_a_group_that_was_published_after_an_outage_must_end_rightly():
+    story = Story(GROUP).fault("cut").later(4).published()
+    story.ran("a").ran("b", "fails").errback("b").on_end("succeeded").look("failed", "FAILURE")
+    assert story.resumed("b").found() == broken("on-end-wrong")
+
+
+@pytest.mark.parametrize(
+    ("put_right", "limit"), [(True, "published-without-journal"), (False, None)]
+)
+def test_a_group_that_ended_early_must_end_again_with_its_true_state(put_right, limit):
+    story = Story(GROUP).fault("cut")
+    story.entries[-1]["since"] = 100
+    story.later().ran("a").on_end("succeeded").ran("b", "fails").errback("b")
+    if put_right:
+        story.on_end("failed")
+    assert ("on-end-wrong", limit) in story.look("failed", "FAILURE").resumed("b").found()
+
+
+def test_an_unheard_of_member_does_not_excuse_missing_anothers_failure():
+    story = Story(GROUP).fault("cut")
+    story.entries[-1]["since"] = 100
+    story.later().ran("a", "fails").errback("a").later().on_end("succeeded").ran("b")
+    assert ("on-end-wrong", None) in story.fails().resumed("a").found()
+
+
+@pytest.mark.parametrize("resent", [False, True])
+@pytest.mark.parametrize(("since_outage", "gap"), [(4, 3600), (0, 3600), (4, 0), (0, 4)])
+def test_a_copy_must_be_dropped_once_the_journal_has_caught_up(since_outage, gap, resent):
+    story = Story().ran("a").sent("b").fault("cut").later(since_outage).ran("b").later(gap)
+    if resent:
+        story.sent("b")
+    assert story.ran("b", redelivered=not resent).succeeds().found() == broken("repeat")
+
+
+@pytest.mark.parametrize(("gap", "limit"), [(1, "redelivered-without-journal"), (4, None)])
+def test_a_killed_workers_writes_wait_for_the_next_on_its_host(gap, limit):
+    story = Story(Step("a")).fault("cut").ran("a").fault("kill-worker", worker="one").later(8)
+    story.by("ready", worker="one.2", flow=None).later(gap).ran("a", redelivered=True)
+    assert story.succeeds().found() == {("repeat", limit)}
+
+
+@pytest.mark.parametrize("fault", [None, "restart-broker"])
+def test_an_acks_late_step_that_has_succeeded_does_not_run_on(fault):
+    story = Story(Step("a", acks_late=True)).ran("a")
+    if fault:
+        story.fault(fault)
+    for _ in range(5):
+        story.ran("a", redelivered=True)
+    assert story.succeeds().found() == broken("repeat")
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_a_broker_restart_repeats_only_an_acks_late_step_that_is_running(finished):
+    story = Story(Step("a", acks_late=True)).start("a")
+    if finished:
+        story.end("a").later()
+    story.fault("restart-broker").start("a", redelivered=True, pid=2)
+    story.by("end", pid=2, step="a", outcome="ok")
+    if not finished:
+        story.end("a")
+    assert story.succeeds().found() == broken(*["repeat"] * finished)
+
+
+def test_a_healthy_run_does_not_fail_once_the_broker_is_back():
+    story = Story(CHORD).fault("restart-broker").later(3).ran("a").ran("b").errback()
+    assert story.fails().resumed("c").found() == broken("on-end-wrong")
+
+
+def test_a_step_of_a_chain_waits_for_the_broker():
+    story = Story().ran("a").fault("restart-broker").errback().fails().resumed("b")
+    assert story.found() == broken("on-end-wrong")
+
+
+@pytest.mark.parametrize(("gap", "explained"), [(0, True), (3, False)])
+def test_a_poll_fails_only_while_the_broker_is_away(gap, explained):
+    story = Story(CHORD, setup="rabbitmq").ran("a").ran("b").later().fault("restart-broker")
+    story.later(gap).by("errback", id="w0-c", error="chord_unlock could not be retried")
+    assert story.fails().resumed("c").found() == (set() if explained else broken("on-end-wrong"))
+
+
+@pytest.mark.parametrize("copy", [False, True])
+def test_a_step_that_finished_long_before_its_worker_died_is_not_lost(copy):
+    story = Story().ran("a").later(300)
+    if copy:
+        story.by("received", step="a")
+    story.fault("kill-worker", worker="one").errback().fails(lost="a")
+    assert story.resumed("a", "b").found() == broken("lost-alive")
+
+
+@pytest.mark.parametrize(("tree", "limit"), [(GROUP, None), (CHORD, "broker-lost-message")])
+def test_only_a_chords_errback_waits_for_another_branchs_lost_message(tree, limit):
+    story = Story(tree).fault("kill-worker", worker="two").ran("a", "fails")
+    found = story.add("look", state="running", answers=["FAILURE", "PENDING"]).found()
+    assert ("errback-missing", limit) in found
+    assert ("unended", "broker-lost-message") in found
+
+
+def test_a_lost_message_does_not_explain_another_branchs_missing_answer():
+    story = Story(GROUP).fault("kill-worker", worker="two").ran("a")
+    found = story.add("look", state="running", answers=["PENDING", "PENDING"]).found()
+    assert found == broken("unended", "value")
+
+
+@pytest.mark.parametrize(
+    ("outage", "explained"),
+    [("cut", True), ("restart-journal", True), ("freeze", False), ("restart-broker", False)],
+)
+def test_a_paused_worker_is_given_up_early_only_if_it_was_disconnected(outage, explained):
+    story = Story().start("a").fault("mid-pause", worker="one")
+    story.entries[-1]["until"] += 12
+    story.later(2).fault(outage).later(9).errback().fails(lost="a").resumed("a", "b")
+    assert story.found() == (set() if explained else broken("lost-alive"))
+
+
+def test_little_more_time_is_excusable_than_the_journal_was_away():
+    story = Story().later(80).fault("cut")
+    story.entries[-1]["until"] = story.entries[-1]["since"] + 18.35
+    assert story.summary().as_dict()["journal"] == {
+        "away": pytest.approx(0.18, abs=0.01),
+        "excusable": pytest.approx(0.2, abs=0.01),
+    }
 
 
 def test_a_violations_story_has_the_ids_the_report_and_the_faults():

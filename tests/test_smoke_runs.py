@@ -66,10 +66,13 @@ def test_chaos_passes_and_fails_without_the_reaper(tmp_path):
         broken = pool.submit(chaos, "redis-smoke-without-reaper-seed1", "--without", "reaper")
         done, found = chaos("redis-smoke-seed1")
     assert done.returncode == 0, done.stdout
-    assert {"kill-worker", "kill-child", "long-pause", "cut"} <= set(found["faults"])
-    assert found["counts"]["workflows resumed"] > 0
-    assert found["counts"]["steps declared lost"] > 0
+    kinds = ("cut", "kill-child", "kill-worker", "long-pause", "mid-pause")
+    assert found["faults"] == dict.fromkeys(kinds, 1)
+    assert found["counts"]["workflows resumed"] > 3
+    # One for each kill and for the long pause.
+    assert found["counts"]["steps declared lost"] == 3
+    assert found["limits"] == {}
 
     done, found = broken.result()
     assert done.returncode == 1, done.stdout
-    assert found["violations"]["unended"] > 0
+    assert found["violations"]["unended"] == 1
