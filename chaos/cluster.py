@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from chaos.clients import as_client
 from chaos.diary import Diary
 from chaos.tasks import build
 from support import Postgres, Proxy, RabbitMQ, Redis, Worker
@@ -89,14 +90,7 @@ class Cluster(ExitStack):
 
     def client(self):
         """A new app for the calling thread."""
-        app = build(self.diary, self.settings, self.options.plain)
-        if consumer := getattr(app.backend, "result_consumer", None):
-            # Nothing here waits for a result, and one that is collected during an outage would
-            # stall whichever thread it is collected in, such as the proxy's.
-            consumer.consume_from = consumer.cancel_for = lambda task_id: None
-        if sessions := getattr(app.backend, "session_manager", None):
-            # Outside a pool process Celery makes a new engine for every query, which is slow.
-            sessions.forked = True
+        app = as_client(build(self.diary, self.settings, self.options.plain))
         self.callback(app.close)
         return app
 

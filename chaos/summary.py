@@ -71,13 +71,13 @@ class Summary:
         busy = [entry["at"] for entry in first if "worker" in entry or "since" in entry]
         faults = history.faults_between(min(busy) - 6, max(busy) + 6)
         timeline = sorted(entries + faults, key=lambda entry: entry.get("since", entry["at"]))
-        lines = [f"Workflow {number}: {_shape(passes[0].flow.tree)}", *(f"! {n}" for n in notes)]
-        return "\n".join([*lines, *map(_line, timeline)])
+        lines = [f"Workflow {number}: {shape(passes[0].flow.tree)}", *(f"! {n}" for n in notes)]
+        return "\n".join([*lines, *map(line, timeline)])
 
 
-def _shape(node):
+def shape(node):
     if isinstance(node, list):
-        return f"{node[0]}({', '.join(map(_shape, node[1:]))})"
+        return f"{node[0]}({', '.join(map(shape, node[1:]))})"
     return ":".join(
         [node.name, *[node.trait] * (node.trait != "plain"), *["late"] * node.acks_late]
     )
@@ -88,7 +88,7 @@ def _clock(seconds):
     return datetime.fromtimestamp(seconds).astimezone().strftime("%H:%M:%S.%f")[:-3]
 
 
-def _line(entry):
+def line(entry):
     hidden = ("at", "event", "flow", "since", "report", "input", "bait")
     shown = {name: value for name, value in entry.items() if value and name not in hidden}
     if "until" in shown:

@@ -14,6 +14,7 @@ need rabbitmq-server /usr/lib/rabbitmq/bin/rabbitmq-server
 need chromium chromium
 need chromium-driver chromedriver
 ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || missing="$missing postgresql"
+ls /usr/lib/*/faketime/libfaketimeMT.so.1 >/dev/null 2>&1 || missing="$missing libfaketime"
 [ -n "$missing" ] || exit 0
 
 # The tests start their own servers, so apt must not start any on the default ports. Debian's

@@ -1,0 +1,1 @@
+"""The twin run: healthy workflows, under faults that plain Celery survives."""
