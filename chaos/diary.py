@@ -40,6 +40,9 @@ class Diary:
         """A gate is a file, so that passing it needs no server."""
         self.path.with_name(f"gate-{gate}").touch()
 
+    def shut(self, gate):
+        self.path.with_name(f"gate-{gate}").unlink(missing_ok=True)
+
     def is_open(self, gate):
         return self.path.with_name(f"gate-{gate}").exists()
 

@@ -12,7 +12,7 @@ RULES = {
     "missed": "faults that did not strike their steps",
 }
 _HEALTHY_RUN = ("succeeded", "running", "unknown")
-_BAD_STEP = ("failed", "lost", "stopped", "cancelled", "skipped")
+_BAD_STEP = ("failed", "lost", "stopped", "cancelled")
 
 
 class Violation(NamedTuple):

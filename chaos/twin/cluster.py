@@ -73,7 +73,14 @@ class Cluster(ExitStack):
         return app
 
     def send(self, order):
-        return self.senders[order.plain_sender or self.options.plain].send(order)
+        sender = self.senders[order.plain_sender or self.options.plain]
+        if not order.gate:
+            return sender.send(order)
+        self.diary.shut(order.gate)
+        try:
+            return sender.send(order)
+        finally:
+            self.diary.open(order.gate)
 
     def start_worker(self, slot):
         plain = self.options.plain or slot == self.rolled_back

@@ -45,11 +45,12 @@ def drive(cluster, say):
 
 
 def _look(traffic, reports, settled):
-    for flight in traffic.flights:
-        if flight.ids:
-            traffic.tell(flight)
-            if reports:
-                reports.ask(flight)
+    sent = [flight for flight in traffic.flights if flight.ids]
+    for flight in sent:
+        traffic.tell(flight)
     if reports:
+        # In threads, since a report waits a moment for a run that seems about to end.
+        with ThreadPoolExecutor(12) as pool:
+            list(pool.map(reports.ask, sent))
         time.sleep(max(0, settled - time.monotonic()))
         reports.list_unsuccessful()

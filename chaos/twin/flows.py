@@ -27,6 +27,8 @@ class Order:
     plain_sender: bool = False
     #: More than once means that it is frozen, and sent again each time that it has ended.
     times: int = 1
+    #: A gate that is shut while it is being sent.
+    gate: str = ""
 
     @property
     def attempts(self):
@@ -41,6 +43,7 @@ def generate(seed, count):
 class _Maker:
     def __init__(self, seed):
         self.random, self.names = random.Random(seed), iter("abcdefghijklmnop")
+        self.gate = ""
 
     def chance(self, share):
         return self.random.random() < share
@@ -52,6 +55,7 @@ class _Maker:
             acks_late=self.chance(0.2),
             nap=round(self.random.uniform(0.06, 0.5), 2) if self.chance(0.06) else 0,
             countdown=round(self.random.uniform(0.1, 1.5), 2) if self.chance(0.04) else 0,
+            gate=self.gate,
         )
 
     def steps(self, least, most):
@@ -88,6 +92,8 @@ class _Maker:
             (1, lambda: ["chord", self.replaced_by(chord), step(), step()]),
         ]
         again = self.chance(0.04)
+        # On Redis, Celery does not count a member that ends while its chord is being sent again.
+        self.gate = f"{number}-sent" if again else ""
         weights, makers = zip(*(simple if again else simple + nested), strict=True)
         flow = Flow(number, self.random.choices(makers, weights)[0]())
-        return Order(flow, self.chance(0.5 if again else 0.2), 3 if again else 1)
+        return Order(flow, self.chance(0.5 if again else 0.2), 3 if again else 1, self.gate)
