@@ -91,9 +91,15 @@ class _Maker:
             (1, lambda: ["chord", self.replaced_by(chain), step(), step()]),
             (1, lambda: ["chord", self.replaced_by(chord), step(), step()]),
         ]
-        again = self.chance(0.04)
+        # The first workflows are one of each kind, so that the shortest run has them all.
+        kinds = [(make, False) for _, make in simple + nested] + [(m, True) for _, m in simple]
+        if number < 2 * len(kinds):
+            (make, again), plain_sender = kinds[number // 2], bool(number % 2)
+        else:
+            again = self.chance(0.04)
+            weights, makers = zip(*(simple if again else simple + nested), strict=True)
+            [make] = self.random.choices(makers, weights)
+            plain_sender = self.chance(0.5 if again else 0.2)
         # On Redis, Celery does not count a member that ends while its chord is being sent again.
         self.gate = f"{number}-sent" if again else ""
-        weights, makers = zip(*(simple if again else simple + nested), strict=True)
-        flow = Flow(number, self.random.choices(makers, weights)[0]())
-        return Order(flow, self.chance(0.5 if again else 0.2), 3 if again else 1, self.gate)
+        return Order(Flow(number, make()), plain_sender, 3 if again else 1, self.gate)

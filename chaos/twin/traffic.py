@@ -41,12 +41,12 @@ class Traffic:
             return not self._waiting and not again
 
     def run(self, stopping):
-        while not stopping.wait(0.01):
+        while not stopping.wait(0.03):
             with self._lock:
                 self._follow()
                 # After a stall it catches up, by two seconds at most.
                 self._due = max(self._due, time.monotonic() - 2)
-                for _ in range(5):
+                for _ in range(10):
                     ready = self._sending and self._waiting and self._due <= time.monotonic()
                     if ready and len(self.flying) < BACKLOG:
                         self._due += 0 if self._waiting[0].sendings else self._interval
