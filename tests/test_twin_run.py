@@ -35,6 +35,7 @@ def runs(tmp_path_factory):
         yield output, started
 
 
+@pytest.mark.expects_log(r"The journal at \S+ is (unreachable|slow)")
 @pytest.mark.parametrize("journal", SERVERS)
 def test_healthy_workflows_come_through_every_fault(runs, journal):
     output, started = runs
