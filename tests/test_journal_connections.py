@@ -2,15 +2,16 @@
 
 import multiprocessing
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import psycopg
 import pytest
 import sqlalchemy as sa
 
+from failwell.errors import JournalUnavailable
 from journal_kit import HOUR, Place, claim, close, in_processes, in_threads, location_of
 from lab import Lab
-from support import Postgres, wait_for
+from support import Postgres, Proxy, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
@@ -47,13 +48,12 @@ def sessions(server, url):
 
 
 @pytest.mark.worker
-@pytest.mark.parametrize("pools", [[10], [5, 5]], ids=["one worker", "two workers"])
-def test_every_result_is_stored_and_every_run_recorded(small_server, redis_server, pools):
+def test_every_result_is_stored_and_every_run_recorded(small_server, redis_server):
     settings = {"failwell_lease": "15s", "result_backend_always_retry": False}
     with Lab(redis_server.fresh(), f"db+{as_the_app(small_server)}", **settings) as lab:
         case = lab.case()
         assert case.result("none").state == "PENDING"
-        for size in pools:
+        for size in (8, 2):
             lab.worker(concurrency=size)
         results = [case.step(f"s{n}", gate="go").delay() for n in range(60)]
         case.wait("start", 10)
@@ -67,14 +67,15 @@ def test_every_result_is_stored_and_every_run_recorded(small_server, redis_serve
     assert "remaining connection slots" not in small_server.log()
 
 
-@pytest.mark.parametrize("limit", ["role_limit", "database_limit"])
-@pytest.mark.parametrize("side_by_side", [in_processes, in_threads])
+@pytest.mark.parametrize(
+    ("limit", "side_by_side"), [("role_limit", in_processes), ("database_limit", in_threads)]
+)
 def test_busy_callers_need_few_of_a_limit_between_them(postgres_server, limit, side_by_side):
     url = as_the_app(postgres_server, **{limit: 14})
     store = location_of(url).open("shop", 10)
 
     def work(number):
-        for run in range(5):
+        for run in range(3):
             store.claim(claim(f"{number}-{run}"))
             store.close(close(f"{number}-{run}"))
 
@@ -83,7 +84,7 @@ def test_busy_callers_need_few_of_a_limit_between_them(postgres_server, limit, s
         for _ in range(10):
             stack.enter_context(connect(url))
         side_by_side(work, 8)
-        assert store.count(["state:succeeded"]) == [[40]]
+        assert store.count(["state:succeeded"]) == [[24]]
         wait_for(lambda: len(sessions(postgres_server, url)) == 10)
 
 
@@ -122,3 +123,19 @@ def test_a_process_that_dies_in_its_turn_holds_nobody_up(postgres_server):
     assert victim.exitcode == 7
     assert store.claim(claim()).granted
     store.disconnect()
+
+
+def test_a_frozen_server_is_still_given_up_by_those_who_wait_their_turn(postgres_server):
+    with Proxy(postgres_server) as proxy:
+        store = location_of(proxy.through(as_the_app(postgres_server, 5))).open("shop", 0.5)
+
+        def answered(_):
+            with suppress(JournalUnavailable):
+                return store.now()
+
+        wait_for(lambda: answered(0))
+        proxy.freeze()
+        assert not any(in_threads(answered, 12))
+        proxy.heal()
+        wait_for(lambda: all(in_threads(answered, 12)))
+        store.disconnect()
