@@ -25,6 +25,7 @@ from failwell.hooks.forking import ForkGuard
 from failwell.hooks.handshake import Handshake
 from failwell.hooks.pulse import Pulse
 from failwell.hooks.queues import watch_queues
+from failwell.journal import spool
 from failwell.journal.guarded import Journal
 from failwell.journal.locate import HOW_TO_TURN_ON, presence
 from failwell.model.ticket import fresh
@@ -46,6 +47,7 @@ class WorkerStep(bootsteps.StartStopStep):
         if self.keeper:
             self.keeper.start()
         else:
+            spool.expire()  # It may have had one.
             logger.warning(
                 "failwell has no journal, so report, resume, cancel, on_end, checkpoints and the "
                 "ending of a dead worker's steps are off. %s",

@@ -82,8 +82,10 @@ class _Runner:
     def __init__(self, database: Database, idle: "queue.LifoQueue[_Runner]") -> None:
         self.session, self._idle, self._room = Session(database), idle, Room(database)
         #: Held while its connection is one that it may not keep.
-        self.turn: Turn | None = None
+        self._turn: Turn | None = None
         self._kept = False
+        #: Answers to others while it waited for its turn, and its own that it has shown them.
+        self._overheard = self._shown = 0
         self._jobs: queue.SimpleQueue[Any] | None = None
         #: Where the job in hand is answered; ``None`` once nobody waits for it.
         self._reply: queue.SimpleQueue[Any] | None = None
@@ -114,14 +116,15 @@ class _Runner:
         while self.session.ready:
             with suppress(queue.Empty):
                 return jobs.get(timeout=_LOOK if self._kept else _LINGER)
-            if not (self._kept and self._room.plenty):
+            if not (self._kept and self._room.allows(new=False)):
                 self._let_go()
         return jobs.get()
 
     def _run(self, work: Callable[[Session], Any]) -> Any:
         session = self.session
         if new := not session.ready:
-            self.turn = self._room.take_turn(self._wanted, self._heard)
+            self._shown = session.answers
+            self._turn = self._room.take_turn(self._wanted, self._heard)
         try:
             return session.run(work, again=lambda _: self._wanted())
         finally:
@@ -140,7 +143,7 @@ class _Runner:
             self._let_go()
         elif self._kept:
             self._end_turn(answered=True)
-        elif not self.turn or time.monotonic() - self.turn.taken > _TURN:
+        elif not self._turn or time.monotonic() - self._turn.taken > _TURN:
             self._let_go()
 
     def _let_go(self) -> None:
@@ -149,7 +152,7 @@ class _Runner:
         self._end_turn(answered)
 
     def _end_turn(self, answered: bool) -> None:
-        turn, self.turn = self.turn, None
+        turn, self._turn = self._turn, None
         if turn:
             turn.end(answered)
 
@@ -157,7 +160,15 @@ class _Runner:
         return self._reply is not None
 
     def _heard(self) -> None:
-        self.session.answers += 1
+        self._overheard += 1
+
+    def progress(self) -> int:
+        """Goes up for as long as the server answers. Those who wait for the turn hear of it too."""
+        answers, turn = self.session.answers, self._turn
+        if turn and answers != self._shown:
+            turn.show_progress()
+        self._shown = answers
+        return answers + self._overheard
 
     def abandon(self, reply: "queue.SimpleQueue[Any]") -> None:
         """Frees the thread from a silent server. One that is still setting up is left to finish."""
@@ -215,10 +226,8 @@ class _PostgresPool:
             try:
                 return source.get(timeout=self._timeout / parts)
             except queue.Empty:
-                before, heard = heard, sum(runner.session.answers for runner in runners)
+                before, heard = heard, sum(runner.progress() for runner in runners)
                 silent = silent + 1 if heard == before else 1
-                if before not in (None, heard) and (turn := runners[0].turn):
-                    turn.show_progress()
         raise JournalUnavailable(f"no answer in {self._timeout:g} s")
 
     def disconnect(self) -> None:

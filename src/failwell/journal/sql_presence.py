@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from failwell.errors import JournalUnavailable
 from failwell.journal.presence import KEPT_FOR, Presence
 from failwell.journal.sql import SqlStore
+from failwell.journal.sql_room import Room
 from failwell.journal.sql_schema import notes
 from failwell.journal.sql_session import Session
 from failwell.model.records import dump
@@ -46,7 +47,11 @@ class _SqlPresence(Presence):
 class PostgresPresence(_SqlPresence):
     def __init__(self, boot: str, store: SqlStore) -> None:
         super().__init__(boot, store)
-        self._line = Session(store.link.database)
+        self._line, self._room = Session(store.link.database), Room(store.link.database)
+
+    def _has_room(self) -> bool:
+        self._store.now()  # Makes a count if the last is old, which would read as no room.
+        return self._room.allows(new=not self._line.ready)
 
     def close(self) -> None:
         self._line.close()

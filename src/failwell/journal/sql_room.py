@@ -84,11 +84,10 @@ class Room:
                 count = _counts[self._name] = min(count, shared, key=lambda one: one.age)
         return count
 
-    @property
-    def plenty(self) -> bool:
-        """Whether a connection that is open may stay so."""
+    def allows(self, new: bool) -> bool:
+        """Whether one may be kept. The gap keeps those passing through from putting others out."""
         count = self._latest
-        return count.spare >= 0 and count.age < FORGET
+        return count.spare >= (2 if new else 0) and count.age < FORGET
 
     @property
     def ample(self) -> bool:
@@ -100,11 +99,10 @@ class Room:
         """Whether a connection that has done its work may stay open."""
         count = self._latest
         if count.age > RECOUNT or (new and count.spare >= 0):
-            count = self._count(session)
-        # The gap keeps those that are passing through from putting the others out.
-        return count.spare >= (2 if new else 0)
+            self._count(session)
+        return self.allows(new)
 
-    def _count(self, session: Session) -> Count:
+    def _count(self, session: Session) -> None:
         free, slots, driver = _UNLIMITED, 0, session.database.driver
         # A pooler's clients are not the server's, and some servers keep their numbers private.
         if session.direct:
@@ -116,7 +114,6 @@ class Room:
             file.touch()
             with file.open("r+b") as shared:  # Never emptied, since others are reading it.
                 shared.write(_PACKED.pack(*count))
-        return count
 
     def take_turn(self, wanted: Callable[[], bool], heard: Callable[[], None]) -> "Turn | None":
         """Waits for as long as it is ``wanted``. Calls ``heard`` as the server answers others."""
