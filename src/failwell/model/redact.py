@@ -165,22 +165,12 @@ class Redactor:
             found += _copies(self._secrets | self._withheld, text)
         return _masked(text, found) if found else text
 
-    def plain(self, value: Any, depth: int = 0) -> Any:
-        """A redacted copy made of JSON's types. Raises ``TypeError`` for anything else."""
-        if value is None or isinstance(value, bool | int | float):
-            return value
-        if isinstance(value, str):
-            return self.scrub(value)
-        if depth < _MAX_DEPTH and isinstance(value, list | tuple):
-            if len(value) == 2 and self.is_secret(value[0]):
-                return [value[0], MASK]
-            return [self.plain(item, depth + 1) for item in value]
-        if depth < _MAX_DEPTH and isinstance(value, dict):
-            return {
-                str(key): MASK if self.is_secret(key) else self.plain(item, depth + 1)
-                for key, item in value.items()
-            }
-        raise TypeError(type(value).__name__)
+    def finds_secret(self, name: str, value: Any) -> bool:
+        """Whether there is a secret anywhere in a plain value."""
+        own = Redactor(self._extra)
+        own.learn({name: value})
+        text = repr(value)
+        return bool(own._secrets) or self.is_secret(name, value) or self.scrub(text) != text
 
     def summary(self, named: Sequence[tuple[str, Any]]) -> str:
         """A call's arguments as short text."""
