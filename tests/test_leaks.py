@@ -46,7 +46,7 @@ class PrivateLab(Lab):
 @pytest.fixture(scope="module")
 def lab(servers):
     """SQL results, so that a polling task carries each chord's body too."""
-    with PrivateLab(*servers("sqlite")) as lab:
+    with PrivateLab(*servers("sqlite"), accept_content=["json", "pickle"]) as lab:
         lab.main = lab.worker()
         yield lab
 
@@ -69,6 +69,9 @@ ROADS = {
     "body's errback": lambda case, charge: chord(
         [failing(case)], case.step("b").on_error(charge.si(CARD))
     ),
+    "pickled": lambda case, charge: (
+        failing(case).set(serializer="pickle") | group(charge.si(CARD), charge.si(CARD))
+    ),
     "argument": lambda case, charge: failing(case, then={"next": [charge.s(CARD)]}),
     "group's own": lambda case, charge: failing(case).set(
         link=group([charge.s(), charge.s()]).clone(args=(CARD,))
@@ -81,6 +84,7 @@ ROADS = {
 }
 
 
+@pytest.mark.expects_log("no errback ran", r"charge_each.* item")
 @pytest.mark.parametrize("road", ROADS)
 def test_no_argument_of_an_unresumable_task_is_kept(lab, road):
     result = ROADS[road](lab.case(), lab.app.tasks["lab.charge"]).delay()
@@ -90,7 +94,11 @@ def test_no_argument_of_an_unresumable_task_is_kept(lab, road):
 
 def test_nor_by_a_worker_that_has_not_imported_the_task(lab):
     sender = lab.new_app()
-    ship = sender.task(lambda address: None, name="elsewhere.ship", resumable=False, shared=False)
+
+    @sender.task(name="elsewhere.ship", resumable=False, shared=False)
+    def ship(address):
+        return address
+
     result = (sender.tasks["lab.div"].s(1, 0) | ship.si(CARD)).delay()
     assert lab.ended(result.id).state == "failed"
     assert CARD not in lab.kept(result.id)
@@ -105,6 +113,12 @@ def test_the_tasks_get_their_arguments_all_the_same(lab):
     assert [case.wait(event)[0]["card"] for event in ("charge", "refund")] == [CARD, CARD]
     with pytest.raises(private.Boom, match=CARD):
         result.get(timeout=30)
+
+
+def test_a_handler_with_such_arguments_is_refused(lab):
+    tasks = lab.app.tasks
+    with pytest.raises(ValueError, match="resumable=False"):
+        failwell.on_end(tasks["lab.add"].s(1, 2), tasks["lab.charge"].s(CARD))
 
 
 @pytest.mark.expects_log("Could not send an on_end handler")

@@ -9,7 +9,7 @@ from celery.exceptions import Ignore, Reject, WorkerLostError, WorkerShutdown, W
 from kombu.exceptions import EncodeError
 
 from failwell import compat, points
-from failwell.actions import addons, alerts, endings, postponing, results, settle
+from failwell.actions import addons, alerts, endings, postponing, results, saving, settle
 from failwell.actions.attempt import Attempt
 from failwell.actions.containing import STEERING, contained
 from failwell.actions.endings import Ending
@@ -75,6 +75,10 @@ def start(attempt: Attempt, granted: bool) -> Halt | None:
         settle.stand_in(attempt, scope)
         attempt.close("skipped")
         return Halt("succeeded")
+    if refusal := saving.missing_arguments(attempt.request):
+        attempt.row.pop("start", None)
+        settle.settle(attempt, endings.failed(refusal))
+        return Halt("failed")
     if attempt.name == canvas.UNLOCK and _header_never_sent(attempt):
         error = RuntimeError("The chord's header was not sent in full; the run's report says why.")
         settle.settle(attempt, endings.failed(error))

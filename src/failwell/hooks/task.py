@@ -17,7 +17,7 @@ from failwell.errors import Stopped
 from failwell.hooks import backend, eager, request
 from failwell.hooks.mixing import mixed
 from failwell.hooks.tracer import Tracer, around
-from failwell.model import canvas, marks
+from failwell.model import canvas, marks, outline
 from failwell.settings import exception_classes
 
 
@@ -75,6 +75,12 @@ class TaskHooks:
     def bind(cls, app: Any) -> Any:
         """Binds the user's own class, whose other instances must find their app too."""
         return cls.failwell_base.bind(app)
+
+    def signature(self, *args: Any, **options: Any) -> Any:
+        made = super().signature(*args, **options)  # type: ignore[misc]
+        if self.name in self.failwell_site.unsaved_tasks:
+            made["options"] = {**made["options"], outline.UNSAVED: True}
+        return made
 
     def start_strategy(self, *args: Any, **kwargs: Any) -> Any:
         self.Request = mixed(request.RequestHooks, compat.symbol_by_name(self.Request))

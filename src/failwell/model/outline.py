@@ -1,5 +1,6 @@
 """A message less the arguments that the journal must not hold. It is enough to end a workflow."""
 
+import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -78,13 +79,15 @@ def holds_arguments_for(tasks: Collection[str], call: Sig) -> bool:
 def without(value: Any, withhold: Callable[[Sig], bool], errbacks: Callable[[Sig], bool]) -> Any:
     """A copy, with the steps that ``withhold`` picks marked and the errbacks picked left out.
 
-    Most errbacks are called in place, where no worker would see a mark.
+    Most errbacks are called in place, where no worker would see a mark. A part with nothing to
+    leave out stays the same object, so that it keeps its type.
     """
     if isinstance(value, list | tuple):
-        return [without(item, withhold, errbacks) for item in value]
+        items = [without(item, withhold, errbacks) for item in value]
+        return value if all(map(operator.is_, items, value)) else items
     if not isinstance(value, dict):
         return value
-    fields = dict(value)
+    fields = dict(value.items())
     if _is_call(value) and withhold(value):
         options = {k: v for k, v in (value.get("options") or {}).items() if k not in _DERIVED}
         fields |= {"args": (), "kwargs": {WITHHELD: True}, "options": options}
@@ -98,7 +101,8 @@ def without(value: Any, withhold: Callable[[Sig], bool], errbacks: Callable[[Sig
             copy[name] = without(kept, errbacks, errbacks)
         else:
             copy[name] = without(item, withhold, errbacks)
-    return copy
+    same = len(copy) == len(value) and all(copy[name] is one for name, one in value.items())
+    return value if same else copy
 
 
 def outline(message: Message, args: Any, kwargs: Any, request: Mapping[str, Any]) -> Message:
@@ -106,4 +110,7 @@ def outline(message: Message, args: Any, kwargs: Any, request: Mapping[str, Any]
     embed = {name: request.get(name) for name in EMBEDDED}
     headers = message.headers | dict.fromkeys(_DERIVED, "")
     *_, body = serialization.dumps((args, kwargs, embed), message.serializer)
-    return replace(message, headers=headers, body=body.encode() if isinstance(body, str) else body)
+    # Celery also passes these options on as properties.
+    properties = {name: one for name, one in message.properties.items() if name not in _DERIVED}
+    data = body.encode() if isinstance(body, str) else body
+    return replace(message, headers=headers, properties=properties, body=data)
