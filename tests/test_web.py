@@ -242,7 +242,9 @@ def test_metrics_follow_the_journal(desk, client):
     assert growth("lost_steps_total") == 1
     assert growth("open_causes", "failed") == 2
     assert growth("runs", "failed") == 5
-    assert growth("journal_bytes") > 0
+    # It may have shrunk, since workers pack ended runs in the background.
+    usage = desk.app.failwell_site.store.usage
+    wait_for(lambda: samples(client)["journal_bytes",] == usage().bytes > 0, what="the size")
     assert after["workers",] == 1
     assert [n for key, n in after.items() if outage.cause in key or hostile.cause in key] in (
         [3, 1],
