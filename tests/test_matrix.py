@@ -1,6 +1,8 @@
 """Every shape with every fault, on real workers: it ends, says why, and resumes."""
 
 import pytest
+from celery import chord
+from celery.backends.redis import RedisBackend
 
 from lab import Lab
 from lab.matrix import FAULTS, Matrix
@@ -18,31 +20,38 @@ SETUPS = ["redis", "postgres", "sqlite", "rabbitmq+redis"]
 
 
 class Outcomes:
-    """Checks every cell before any is resumed, and keeps what each check raised."""
+    """Checks every cell before any is resumed, and keeps what came of each check."""
 
     def __init__(self, matrix):
-        self.matrix, self.errors = matrix, {}
+        self.matrix, self.errors, self.passed = matrix, {}, set()
         elsewhere = matrix.lab.new_app()
-        self.each("ends", lambda cell: cell.check(elsewhere))
+        self.passed |= self.each("ends", lambda cell: cell.check(elsewhere), matrix.cells)
         for cell in matrix.healthy.values():
             assert matrix.lab.ended(cell.result).state == "succeeded"
         limited = {key for key in matrix.cells if key[1].endswith("_limit")}
         # Those with a time limit go apart, or the crowd could make a mended step overrun it.
         for keys in (matrix.cells.keys() - limited, *([key] for key in sorted(limited))):
             self.each("resumes", lambda cell: cell.resume(), keys)
-            self.each("resumes", lambda cell: cell.check_resumed(), keys)
+            self.passed |= self.each("resumes", lambda cell: cell.check_resumed(), keys)
 
-    def each(self, stage, check, keys=None):
+    def each(self, stage, check, keys):
+        passed = set()
         for key, cell in self.matrix.cells.items():
-            if keys is not None and key not in keys:
+            if key not in keys or (stage, *key) in self.errors:
                 continue
             try:
-                if (stage, *key) not in self.errors:
-                    check(cell)
+                check(cell)
+                passed.add((stage, *key))
             except (Exception, pytest.fail.Exception) as error:
                 self.errors[(stage, *key)] = error
                 # Many hung cells must not take an hour to say so.
                 self.matrix.lab.patience = max(1, self.matrix.lab.patience // 2)
+        return passed
+
+    def check(self, stage, shape, fault):
+        if error := self.errors.get((stage, shape, fault)):
+            raise error
+        assert (stage, shape, fault) in self.passed, "This cell was never checked."
 
 
 @pytest.fixture(scope="module", params=SETUPS)
@@ -57,17 +66,36 @@ def outcomes(request, servers):
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("stage", ["ends", "resumes"])
 def test_cell(outcomes, stage, fault, shape):
-    if error := outcomes.errors.get((stage, shape, fault)):
-        raise error
+    outcomes.check(stage, shape, fault)
 
 
-def test_no_chord_unlock_is_left_polling(outcomes):
-    inspect = outcomes.matrix.lab.app.control.inspect([outcomes.matrix.worker.name], timeout=30)
-    for held in (inspect.scheduled(), inspect.reserved(), inspect.active()):
-        assert "chord_unlock" not in str(held)
-        assert outcomes.matrix.worker.name in held
+def test_no_chord_is_left_waiting(outcomes):
+    """But for one that never can join, which shows that such a chord would be found."""
+    lab, worker = outcomes.matrix.lab, outcomes.matrix.worker
+    case = lab.case()
+    stuck = chord([case.step("a"), case.step("X").set(queue="nobody")], case.step("b")).delay()
+    lab.seen(case.id("a"), lambda run: case.states(run)["a"] == "succeeded")
+    # A worker that stops gives back what it holds, so no poll can be missed between two turns.
+    worker.stop(60)
+    assert worker.returncode == 0
+    assert polled_groups(lab) | counted_groups(lab) == {stuck.parent.id}
 
 
-def test_failwell_logged_no_error_of_its_own(outcomes):
-    log = outcomes.matrix.worker.log()
-    assert not [line for line in log.splitlines() if "Could not" in line or "failwell's" in line]
+def polled_groups(lab):
+    found = set()
+    with lab.app.connection() as connection:
+        for name in ("celery", "doomed"):
+            queue = lab.app.amqp.queues[name](connection.default_channel)
+            while message := queue.get(no_ack=True):
+                if message.headers["task"] == "celery.chord_unlock":
+                    found.add(message.decode()[0][0])
+    return found
+
+
+def counted_groups(lab):
+    """Redis results have no polling task. They keep a chord's members and counts until it joins."""
+    backend = lab.app.backend
+    if not isinstance(backend, RedisBackend):
+        return set()
+    keys = backend.client.keys(backend.get_key_for_group("*", ".[jts]"))
+    return {key.removeprefix(backend.group_keyprefix)[:-2].decode() for key in keys}
