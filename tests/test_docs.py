@@ -9,12 +9,12 @@ import importlib
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from celery import Celery
 
-from support import Worker
+from support import Worker, wait_for
 from support.processes import clean_environment
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -30,7 +30,17 @@ SHOWN_URL = '"redis://localhost"'
 RESTART = "<!-- restart the worker -->"
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-PROBE = "celery.accumulate"
+#: The worker's app. It lags, so that an example that does not wait for it fails every time.
+LAGGING = """
+import time
+
+from celery.signals import task_prerun
+from failwell import points
+from tasks import app
+
+task_prerun.connect(lambda **_: time.sleep(0.15), weak=False)
+points.arm("before closing", lambda: time.sleep(0.05))
+"""
 
 
 def blocks(text, kind):
@@ -46,12 +56,13 @@ def with_our_server(code, url):
 def play(page, folder, url):
     """Runs a page's examples, and fails if one does not give what the page shows."""
     code = []
+    (folder / "lagging.py").write_text(LAGGING)
     for part in page.split(RESTART):
         code += blocks(part, "python")
         (folder / "tasks.py").write_text(with_our_server("\n\n".join(code), url))
-        with Worker("tasks", concurrency=1, cwd=folder) as worker:
+        with Worker("lagging", concurrency=1, cwd=folder) as worker:
             session = subprocess.run(
-                [sys.executable, __file__, url],
+                [sys.executable, __file__],
                 input="\n".join(blocks(part, "pycon")),
                 cwd=folder,
                 env=clean_environment("CELERY_"),
@@ -60,11 +71,22 @@ def play(page, folder, url):
                 timeout=100,
                 check=False,
             )
-        assert session.returncode == 0, session.stdout + session.stderr
+            assert session.returncode == 0, session.stdout + session.stderr
+            check_log(worker, "".join(blocks(part, "log")).splitlines())
+
+
+def check_log(worker, lines):
+    def missing():
         log = iter(worker.log().splitlines())
-        for line in "".join(blocks(part, "log")).splitlines():
+        for line in lines:
             shown = re.compile(r"\] " + ".*".join(map(re.escape, line.split("..."))) + "$")
-            assert any(map(shown.search, log)), f"Not logged: {line}\n{worker.log()}"
+            if not any(map(shown.search, log)):
+                return line
+        return None
+
+    with suppress(AssertionError):
+        wait_for(lambda: not missing(), 30)
+    assert not missing(), worker.log()
 
 
 @pytest.mark.expects_log(
@@ -108,37 +130,14 @@ class AnyId(doctest.OutputChecker):
         return super().check_output(ID.sub("ID", want), ID.sub("ID", got), optionflags)
 
 
-class Session(doctest.DocTestRunner):
-    """Types no faster than a person: the worker is idle before each statement."""
-
-    def __init__(self, url):
-        super().__init__(AnyId(), verbose=False, optionflags=doctest.ELLIPSIS)
-        self.app = Celery("probe", broker=url, backend=url, set_as_current=False)
-
-    def report_start(self, *_):
-        self.wait_until_idle()
-
-    def started(self):
-        [stats] = self.app.control.inspect(limit=1, timeout=60).stats().values()
-        return {name: count for name, count in stats["total"].items() if name != PROBE}
-
-    def wait_until_idle(self):
-        """The worker has one process, so what a task sends runs before the second probe."""
-        before, after = None, self.started()
-        while before != after:
-            for _ in range(2):
-                self.app.send_task(PROBE).get(timeout=60)
-            before, after = after, self.started()
-
-
-def run_session(text, url):
+def run_session(text):
+    """With no pause between statements, as when they are pasted."""
     sys.path.insert(0, str(Path.cwd()))
     names = dict(vars(importlib.import_module("tasks")))
-    session = Session(url)
+    session = doctest.DocTestRunner(AnyId(), verbose=False, optionflags=doctest.ELLIPSIS)
     outcome = session.run(doctest.DocTestParser().get_doctest(text, names, "the page", None, 0))
-    session.wait_until_idle()
     return outcome.attempted and not outcome.failed
 
 
 if __name__ == "__main__":
-    sys.exit(not run_session(sys.stdin.buffer.read().decode(), sys.argv[1]))
+    sys.exit(not run_session(sys.stdin.buffer.read().decode()))
