@@ -28,8 +28,11 @@ $(DEMO_VENV)/.extras: $(DEMO_VENV)/.installed
 test: $(VENV)/.installed servers ## Run the tests on throwaway servers
 	$(VENV)/bin/python $(PYTEST) $(ARGS)
 
+# Slow, and they turn on nothing that differs between versions of Celery.
+ONCE := test_log_guard.py test_seizing.py upgrade/test_side_by_side.py
+
 test-celery-5.6: $(OLD_VENV)/.installed servers ## Run the worker tests on Celery 5.6.3
-	$(OLD_VENV)/bin/python $(PYTEST) -m worker $(ARGS)
+	$(OLD_VENV)/bin/python $(PYTEST) -m worker $(ONCE:%=--ignore=tests/%) $(ARGS)
 
 lint: $(VENV)/.installed ## Check style, formatting and types
 	$(VENV)/bin/ruff check .
