@@ -1,17 +1,21 @@
 """A message that failwell sends again is the message that was first sent."""
 
 import json
-from datetime import datetime
+from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 
 import pytest
 from celery import group
 from kombu import Exchange
+from kombu.transport.native_delayed_delivery import calculate_routing_key
 from kombu.utils import json as kombu_json
 
 import failwell
+from failwell.actions import resume
 from failwell.model.message import Message
+from failwell.model.ticket import Ticket
 from lab import Lab
+from support import wait_for
 
 #: What only an AMQP table can hold, or what kombu's JSON would take for one of its own types.
 ODD = {
@@ -87,19 +91,29 @@ def test_quorum_queues_take_a_step_with_countdown_and_expires(labs, shape):
 
 
 @pytest.mark.worker
-def test_a_resume_on_quorum_queues_waits_only_for_what_is_left_of_a_delay(labs):
+def test_a_message_that_was_delayed_waits_only_for_what_is_left(labs):
     lab = labs("quorum")
-    case = lab.case()
-    # RabbitMQ's delay lasts as long as the key says, and Celery makes the key from the countdown.
-    late = case.step("b").set(countdown=3600, eta=None, expires=2)
-    result = (case.step("a") | late).delay()
-    assert lab.ended(result).state == "failed"
-    lab.resume(result, rerun_expired=True)
-    with lab.app.connection() as connection:
-        level = "celery_delayed_11"  # 2,048 seconds
-        count = lambda: connection.default_channel.queue_declare(level, passive=True)[1]  # noqa: E731
-        lab.seen(result, lambda run: count() == 1)
-    assert case.names("start") == ["a"]
+    case, site = lab.case(), lab.app.failwell_site
+
+    def send_again(name, exchange, seconds_left):
+        eta = (datetime.now(timezone.utc) + timedelta(seconds=seconds_left)).isoformat()
+        headers = {"id": case.id(name), "task": "lab.step", "eta": eta}
+        route = {"exchange": exchange, "routing_key": calculate_routing_key(86400, "celery")}
+        body = json.dumps([[], {"case": case.name, "name": name}, {}])
+        message = Message.of(headers, {}, route, (*CONTENT[:2], body))
+        with lab.app.producer_or_acquire() as producer:
+            resume.republish(site, producer, message, Ticket(case.id(name), name))
+
+    def waiting():
+        with lab.app.connection() as connection:
+            level = "celery_delayed_11"  # From 2,048 seconds on.
+            return connection.default_channel.queue_declare(level, passive=True).message_count
+
+    send_again("early", "celery_delayed_delivery", 3600)
+    send_again("due", "celery_delayed_27", -1)
+    case.wait("done")
+    wait_for(lambda: waiting() == 1)
+    assert case.names("start") == ["due"]
 
 
 @pytest.mark.worker

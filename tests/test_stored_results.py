@@ -144,6 +144,16 @@ class TestRefusedResults:
         assert lab.ended(result).state == "failed"
         assert (case.result("b").state, len(case.events("errback"))) == ("FAILURE", 1)
 
+    @pytest.mark.expects_log("Could not (read|store) the result of")
+    def test_a_loss_does_not_depend_on_reading_a_result(self, lab):
+        case = lab.case()
+        lab.jobs.set(case.id("X"), "unreadable")
+        workflow = (case.step("X", "kill_child") | case.step("b")).on_error(case.errback())
+        result = failwell.on_end(workflow, case.task("ended")).delay()
+        case.wait("ended")
+        assert lab.ended(result).cause.state == "lost"
+        assert (case.result("b").state, len(case.events("errback"))) == ("FAILURE", 1)
+
     def test_a_failure_stored_by_hand_stays_as_written(self, lab):
         case = lab.case()
         lab.ended(case.step("X", "stored_failure").delay())

@@ -94,7 +94,7 @@ def test_what_follows_a_lost_step_is_in_the_tenants_schema(case, what_dies):
     assert (state_in("acme", case), state_in("public", case)) == ("FAILURE", "PENDING")
 
 
-@pytest.mark.parametrize("schema", ["public"])
+@pytest.mark.parametrize("schema", ["public", "acme"])
 def test_a_death_just_after_a_success_is_a_success(case, schema):
     dies = step.s(case=case, name="X").set(task_id=f"{case}-dies")
     with schema_context(schema):

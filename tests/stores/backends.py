@@ -39,5 +39,10 @@ class JobBackend(DatabaseBackend):
         super()._store_result(task_id, result, state, traceback, request, **options)
         self.diary.write(task_id, "row", **row)
 
+    def _get_task_meta_for(self, task_id):
+        if self.diary.is_set(task_id, "unreadable"):
+            raise OperationalError("this job may not be read")
+        return super()._get_task_meta_for(task_id)
+
     def _forget(self, task_id):
         raise LookupError("Cannot resolve keyword 'task_id' into field.")

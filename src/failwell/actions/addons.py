@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from failwell.actions.containing import contained
+from failwell.actions.containment import Contained
 from failwell.actions.site import Site
 from failwell.model.marks import SCHEMA
 
@@ -32,7 +32,7 @@ def schema_of(site: Site, request: Mapping[str, Any]) -> Iterator[None]:
             # By name first, so that nothing goes to another schema if the tenant cannot be read.
             connection.set_schema(schema)
             if schema != sys.modules["django_tenants.utils"].get_public_schema_name():
-                with contained("find the tenant", request.get("task"), request.get("id")):
+                with Contained("find the tenant of", request.get("task"), request.get("id")):
                     connection.set_tenant(task.get_tenant_for_schema(schema))
         yield
 
@@ -43,7 +43,7 @@ def _is(task: Any, module: str, name: str) -> bool:
 
 def unlock(task: Any, request: Any, started: bool) -> None:
     """Frees the lock that a task took as it was sent, where its own hook for that will not run."""
-    with contained("free the lock", request.task, request.id):
+    with Contained("free the lock of", request.task, request.id):
         if _is(task, "celery_singleton.singleton", "Singleton"):
             lock = task.generate_lock(task.name, request.args, request.kwargs)
             if task.get_existing_task_id(lock) == request.id:

@@ -18,7 +18,7 @@ from kombu.exceptions import EncodeError
 from failwell import compat, points
 from failwell.actions import errbacks, results
 from failwell.actions.attempt import Attempt
-from failwell.actions.containing import contained
+from failwell.actions.containment import Contained
 from failwell.actions.site import Site
 from failwell.actions.step_sender import Phase
 from failwell.errors import Cancelled, Stopped
@@ -49,7 +49,7 @@ joining: ContextVar[Join | None] = ContextVar("failwell_joining", default=None)
 @contextmanager
 def join_of(site: Site, group: str, body: Sig, header: Any = None) -> Iterator[None]:
     """Around the Celery code that may start a chord's body, or find that it cannot."""
-    with contained("sort out the errbacks", "chord", group):
+    with Contained("sort out the errbacks of", "chord", group):
         errbacks.leave_to_outer_chord(site, body)
     attempt = Attempt.current()
     reset = joining.set(Join(group, header))
@@ -98,10 +98,10 @@ def pass_on(
     if own and own[0].chord and own[0].group:
         members.insert(0, own)
     for group, request in {request.group: request for request, _ in reversed(members)}.items():
-        with contained("end the chord's body", request.task, request.id, but_outages=True):
+        with Contained("end the chord's body for", request.task, request.id, but_outages=True):
             _foretell(site, Seat(group, None, request.chord), request.id, error, trace)
     for request, stored in members:
-        with contained("tell the chord", request.task, request.id, but_outages=True):
+        with Contained("tell the chord for", request.task, request.id, but_outages=True):
             _report(site, request, stored, state, error)
 
 
@@ -174,7 +174,7 @@ def fail(site: Site, backend: Any, body: Sig, error: BaseException) -> None:
     join, attempt = joining.get(), Attempt.current()
     collected = None
     if join:
-        with contained("read the members' results", "chord", join.group, but_outages=True):
+        with Contained("read the members' results of", "chord", join.group, but_outages=True):
             collected = _collected(site, backend, join)
     header, parts = collected or (None, [])
     bad = [part for part in parts if part.state in states.PROPAGATE_STATES]
@@ -185,13 +185,13 @@ def fail(site: Site, backend: Any, body: Sig, error: BaseException) -> None:
         state, error = _for_body(worst.id, worst.result, body)
     if join and attempt:
         _note_failure(attempt, None if bad else error)
-        with contained("save the join", "chord", join.group):
+        with Contained("save the join of", "chord", join.group):
             if collected:
                 _save(attempt, backend, join.group, header, parts, complete=not bad)
     leaves = canvas.body_of(join.group if join else "", body).leaves
     trace = None
     if bad and state == states.FAILURE:
-        with contained("read the traceback", "chord member", worst.id, but_outages=True):
+        with Contained("read the traceback of", "chord member", worst.id, but_outages=True):
             trace = results.meta_of(backend, worst.id).get("traceback")
     points.reach("before failing a chord")
     with _aside(attempt):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from celery import states
 
-from failwell.actions import endings, reap, results, settle
+from failwell.actions import addons, endings, reap, results, settle
 from failwell.actions.site import Site
 from failwell.journal.store import Store
 from failwell.model import records
@@ -39,9 +39,8 @@ def at_workers(site: Site, ids: Iterable[str]) -> set[str]:
 
 
 def end_overdue(site: Site, store: Store, record: Record, name: str) -> None:
-    row = record.row(name)
-    meta = results.meta_of(results.backend_for(site, row["task"]), row["id"])
-    if meta["status"] in (states.PENDING, states.RETRY):
-        attempt = reap.revive(site, record, name, reap.saved_message(store, record.head.id, name))
-        if reap.take(attempt, ""):
-            settle.settle(attempt, endings.expired())
+    attempt = reap.revive(site, record, name, reap.saved_message(store, record.head.id, name))
+    with addons.schema_of(site, attempt.request):
+        meta = results.meta_of(attempt.backend, attempt.id)
+    if meta["status"] in (states.PENDING, states.RETRY) and reap.take(attempt, ""):
+        settle.settle(attempt, endings.expired())

@@ -2,7 +2,6 @@
 
 import base64
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from celery import states
@@ -11,6 +10,7 @@ from kombu.exceptions import EncodeError
 
 from failwell import compat, points, signals
 from failwell.actions import endings, errbacks, proof, results
+from failwell.actions.containment import Contained
 from failwell.actions.sending import Sender, sending_as
 from failwell.actions.site import Site, logger
 from failwell.actions.vigil import PATIENCE
@@ -122,8 +122,9 @@ def _fail_unjoined(
     row_text = dump(row | {"error": vars(Error("ChordError", str(error)))})
     change = Change(fields={records.GUESSED + digest(step.id): row_text})
     if store.update(record.head.id, change, record.version):
-        for doomed in (step, *later):
-            results.store_by_id(site, doomed.id, doomed.task, states.FAILURE, error)
+        with Contained("store the result of", step.task, step.id):
+            for doomed in (step, *later):
+                results.store_by_id(site, doomed.id, doomed.task, states.FAILURE, error)
         if body:
             with sending_as(Sender(site, parent=record.head.id)):
                 errbacks.call_for_body(site, site.app.backend, body, error)
@@ -160,13 +161,13 @@ def _keep_final_results(site: Site, assembly: Assembly, change: Change) -> None:
         step.id for step in flat(assembly.finals()) if not step.halts and step.state != "skipped"
     ]
     backend = site.app.backend
-    try:
-        if values := results.successes(backend, done):
-            with suppress(EncodeError):
+    with Contained("keep the results of", "run", assembly.run.id):
+        try:
+            if values := results.successes(backend, done):
                 change.blobs[records.RESULTS] = pack_value(values, backend.serializer)
-    except Exception as error:
-        if not endings.is_outage(error):
-            raise
+        except Exception as error:
+            if not (isinstance(error, EncodeError) or endings.is_outage(error)):
+                raise
 
 
 def _handlers(record: Record, state: str) -> dict[str, dict[str, Any]]:

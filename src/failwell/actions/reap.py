@@ -10,8 +10,9 @@ from celery import signals, states
 from celery.exceptions import WorkerLostError
 
 from failwell import compat, points
-from failwell.actions import alerts, endings, postponing, results, running, settle
+from failwell.actions import addons, alerts, endings, postponing, results, running, settle
 from failwell.actions.attempt import Attempt
+from failwell.actions.containment import Contained
 from failwell.actions.endings import Ending
 from failwell.actions.sending import flags_of, sending_as
 from failwell.actions.site import Site, delivery_of, logger
@@ -39,7 +40,7 @@ def revive(site: Site, record: Record, token: str, saved: bytes | None) -> Attem
     content = None
     try:
         message = Message.unpack(saved or b"")
-        request = message.bare_request() | {"properties": message.properties}
+        request = message.bare_request()
         request |= message.request(site.accept)
         content = (message.content_type, message.content_encoding, message.body)
     except Exception:
@@ -59,12 +60,19 @@ def had_succeeded(attempt: Attempt, record: Record | None) -> bool:
     """Closes the step if its process died only after the work was passed on."""
     if "redo" in attempt.row:
         return False
+    with addons.schema_of(attempt.site, attempt.request):
+        return _close_if_passed_on(attempt, record)
+
+
+def _close_if_passed_on(attempt: Attempt, record: Record | None) -> bool:
     if record and _replacement_started(attempt, record):
         attempt.care = records.SWEEP
         attempt.close("replaced")
         return True
     backend, own = attempt.backend, attempt.ticket
-    meta = results.meta_of(backend, attempt.id)
+    meta = {"status": states.PENDING, "result": None}
+    with Contained("read the result of", attempt.name, attempt.id, but_outages=True):
+        meta = results.meta_of(backend, attempt.id)
     row = record.row(own.token) if record and own.token in record.tokens else attempt.row
     stored = meta["status"] == states.SUCCESS and results.stored_since(meta, row.get("start", 0))
     if not stored and not (record and _successor_started(attempt, record)):
@@ -292,7 +300,8 @@ def _declare_lost(attempt: Attempt, crashes: int) -> None:
     running.run_hooks(attempt, ending, einfo)
     if task is not None:
         call = {"task_id": attempt.id, "args": context.args, "kwargs": context.kwargs}
-        signals.task_failure.send(task, exception=error, traceback=None, einfo=einfo, **call)
+        with addons.schema_of(attempt.site, attempt.request):
+            signals.task_failure.send(task, exception=error, traceback=None, einfo=einfo, **call)
     announce(attempt, "task-failed", exception=repr(ending.error), traceback="")
 
 

@@ -11,7 +11,7 @@ from celery.app.task import Context
 from celery.exceptions import ChordError, TaskRevokedError, WorkerLostError
 
 from failwell import compat
-from failwell.actions.containing import STEERING, contained
+from failwell.actions.containment import STEERING, Contained
 from failwell.actions.outages import is_outage
 from failwell.actions.site import Site
 from failwell.errors import Cancelled, Stopped
@@ -88,7 +88,7 @@ def store(backend: Any, request: Any, state: str, error: BaseException, trace: s
     """
     if compat.is_sqlalchemy(backend) or compat.is_django(backend):
         trace = trace and _printable(trace, "utf-8")
-    with contained("store the result", request.task, request.id, but_outages=True):
+    with Contained("store the result of", request.task, request.id, but_outages=True):
         if isinstance(root_cause(error, ChordError), WorkerLostError):
             # A loss is inferred, and a success is known. Some backends would not keep it.
             if meta_of(backend, request.id)["status"] == states.SUCCESS:
@@ -141,8 +141,9 @@ def store_by_id(
     """For a step that may be known only from the plan. It never replaces a final state."""
     backend = backend_for(site, task)
     if compat.is_readable(backend) and stores_errors(site, task, {}):
-        if meta_of(backend, step_id)["status"] not in states.READY_STATES:
-            store(backend, request or bare_context(step_id, task), state, error, None)
+        with Contained("read the result of", task, step_id, but_outages=True):
+            if meta_of(backend, step_id)["status"] not in states.READY_STATES:
+                store(backend, request or bare_context(step_id, task), state, error, None)
 
 
 def meta_of(backend: Any, step_id: str) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from failwell.actions import (
 from failwell.actions.attempt import Attempt
 from failwell.actions.republishing import republish
 from failwell.actions.resume_plan import Options, Plan
-from failwell.actions.sending import now, sending_as
+from failwell.actions.sending import flags_of, now, sending_as
 from failwell.actions.site import Site
 from failwell.errors import CannotResume, FailwellError
 from failwell.journal.store import Change, Close, Store
@@ -262,8 +262,7 @@ class _Job:
         before = self.record.get(records.row_name(token, turn - 1))
         flags = tickets.REDO if self.job["redo"] else ""
         flags += tickets.PARDONED if resumed.get("pardoned") else ""
-        flags += tickets.OWN_REPR if before.get("own_repr") else ""
-        flags += tickets.LINKED if before.get("linked") else ""
+        flags += flags_of(before)
         ticket = Ticket(self.run, token, turn, fresh(4), flags=flags, resumed=resumed["at"])
         ticket = ticket._replace(position=before.get("n", 0))
         try:

@@ -11,7 +11,7 @@ from kombu.exceptions import EncodeError
 from failwell import compat, points
 from failwell.actions import addons, alerts, endings, postponing, results, saving, settle
 from failwell.actions.attempt import Attempt
-from failwell.actions.containing import STEERING, contained
+from failwell.actions.containment import STEERING, Contained
 from failwell.actions.endings import Ending
 from failwell.actions.sending import now
 from failwell.actions.site import Site, logger
@@ -41,14 +41,10 @@ class _Declared(Stop):
 
 def claim(attempt: Attempt, **options: bool) -> bool:
     """Whether the step may run. A fault of our own must not keep it from that."""
-    try:
+    with Contained("record the start of", attempt.name, attempt.id):
         return attempt.verdict.granted if attempt.verdict else attempt.claim(**options)
-    except Exception as error:
-        if is_celerys(error):
-            raise
-        logger.exception("Task %s[%s] runs without the journal", attempt.name, attempt.id)
-        attempt.journal = None
-        return True
+    attempt.journal = None
+    return True
 
 
 def start(attempt: Attempt, granted: bool) -> Halt | None:
@@ -213,7 +209,7 @@ def log_stop(
 
 
 def stopped(attempt: Attempt, stop: Stop) -> Halt:
-    with contained("log the stop", attempt.name, attempt.id):
+    with Contained("log the stop of", attempt.name, attempt.id):
         log_stop(stop, attempt.task, attempt.id, attempt.redactor)
     ending = endings.stopped(stop.reason, origin(stop))
     settle.settle(attempt, ending)
@@ -260,7 +256,7 @@ def returned(attempt: Attempt, value: Any) -> None:
         _follow_clock(attempt)
     if context.chain != request.get("chain") or context.callbacks != request.get("callbacks"):
         attempt.replan = True
-        with contained("end the steps that were cut off", attempt.name, attempt.id):
+        with Contained("end the steps that were cut off for", attempt.name, attempt.id):
             planned, left = canvas.following(attempt.id, request).leaves, attempt.following().ids
             if planned and planned[-1].id not in left and not attempt.handed_on:
                 settle.cut(attempt, [leaf for leaf in planned if leaf.id not in left])
@@ -297,7 +293,7 @@ def failed(attempt: Attempt, error: BaseException, trace: str | None) -> None:
     """Celery is marking the step as failed, in the process that ran it."""
     if attempt.phase is Phase.ONWARD and not isinstance(error, EncodeError):
         # The body succeeded; what failed is the passing on.
-        with contained("put off the result", attempt.name, attempt.id):
+        with Contained("put off the result of", attempt.name, attempt.id):
             if endings.is_outage(error) and postponing.put_off_success(attempt):
                 return
         # A result that the backend refuses is the step's own failure, unless it has gone on.

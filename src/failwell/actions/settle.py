@@ -12,7 +12,7 @@ from celery.canvas import maybe_signature
 from failwell import compat
 from failwell.actions import addons, chords, endings, errbacks, postponing, results, retrying
 from failwell.actions.attempt import Attempt
-from failwell.actions.containing import contained
+from failwell.actions.containment import Contained
 from failwell.actions.endings import Ending
 from failwell.actions.sending import sending_as
 from failwell.actions.site import logger
@@ -58,7 +58,7 @@ def settle(attempt: Attempt, ending: Ending) -> bool:
 
 def may_end(attempt: Attempt) -> bool:
     """Whether the step is still this attempt's to end. A fault of ours proves nothing."""
-    with contained("ask the journal", attempt.name, attempt.id):
+    with Contained("ask the journal for", attempt.name, attempt.id):
         return attempt.commit()
     return True
 
@@ -72,7 +72,7 @@ def _pass_on(attempt: Attempt, ending: Ending) -> bool:
             way(attempt, ending)
             break
         except Exception as error:
-            with contained("put off the ending", attempt.name, attempt.id):
+            with Contained("put off the ending of", attempt.name, attempt.id):
                 if endings.is_outage(error) and postponing.put_off_ending(attempt, ending):
                     return False
             logger.exception("Could not pass on the end of %s[%s]", attempt.name, attempt.id)
@@ -81,7 +81,7 @@ def _pass_on(attempt: Attempt, ending: Ending) -> bool:
             break
     excused = attempt.cancelled or attempt.join_error or "allowed" in attempt.row
     if ending.calls_errbacks and not excused:
-        with contained("call the errbacks", attempt.name, attempt.id):
+        with Contained("call the errbacks of", attempt.name, attempt.id):
             _call_errbacks(attempt, ending)
     return True
 
@@ -106,7 +106,7 @@ def describe(attempt: Attempt, ending: Ending) -> causes.Error:
         overrides["message"] = str(ending.error).removeprefix(f"{type(error).__name__}: ")
     elif ending.state == states.REVOKED and ending.step == "failed":
         overrides["message"] = "expired before a worker could start it"
-    with contained("describe the error", attempt.name, attempt.id):
+    with Contained("describe the error of", attempt.name, attempt.id):
         return causes.describe(
             error, attempt.home, attempt.redactor, trace=ending.traceback, **overrides
         )
@@ -219,5 +219,5 @@ def retried(attempt: Attempt) -> None:
         postponing.put_off_retry(attempt)
         return
     attempt.close("retried")
-    with contained("look for an earlier ending", attempt.name, attempt.id):
+    with Contained("look for an earlier ending for", attempt.name, attempt.id):
         retrying.restore_ending(attempt)

@@ -15,7 +15,7 @@ from celery.utils.serialization import ensure_serializable
 from failwell import compat
 from failwell.actions import chords, errbacks, results, retrying, running, settle
 from failwell.actions.attempt import Attempt
-from failwell.actions.containing import contained
+from failwell.actions.containment import Contained
 from failwell.actions.site import Site
 from failwell.actions.step_sender import Phase
 from failwell.errors import TaskFailed
@@ -119,7 +119,7 @@ class BackendHooks:
             attempt.storing = True
         super().mark_as_done(task_id, result, request, *args, **kwargs)  # type: ignore[misc]
         if attempt and attempt.phase is Phase.ONWARD:
-            with contained("record the success", attempt.name, attempt.id):
+            with Contained("record the success of", attempt.name, attempt.id):
                 settle.succeed(attempt)
 
     def _call_task_errbacks(self, request: Any, exc: BaseException, traceback: Any) -> None:
@@ -150,7 +150,7 @@ class BackendHooks:
 
     def prepare_exception(self, exc: BaseException, serializer: str | None = None) -> Any:
         prepare = super().prepare_exception  # type: ignore[misc]
-        with contained("keep the attributes", "exception", type(exc).__name__):
+        with Contained("keep the attributes of", "exception", type(exc).__name__):
             return self._failwell_prepare(exc, serializer, prepare)
         return prepare(exc, serializer)
 

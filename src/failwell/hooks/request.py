@@ -297,7 +297,7 @@ def undeliverable(site: Site, message: Any, error: Exception) -> None:
     headers = message.headers or {}
     content = (message.content_type, message.content_encoding, message.body)
     saved = Message.of(headers, message.properties or {}, message.delivery_info or {}, content)
-    fields = saved.bare_request() | {"properties": saved.properties}
+    fields = saved.bare_request()
     try:
         fields |= saved.request(site.accept)
         blind = False

@@ -9,7 +9,7 @@ from celery.exceptions import Ignore, ImproperlyConfigured, Retry
 from failwell import compat
 from failwell.actions import chords, postponing, retrying, running, saving
 from failwell.actions.attempt import Attempt
-from failwell.actions.containing import contained
+from failwell.actions.containment import Contained
 from failwell.actions.running import Halt
 from failwell.actions.site import Site, logger
 from failwell.actions.step_sender import Phase
@@ -156,7 +156,7 @@ class TaskHooks:
                 return super().replace(sig)  # type: ignore[misc]
         except Ignore as ignore:
             walk = canvas.Walk()
-            with contained("read the replacement", attempt.name, attempt.id):
+            with Contained("read the replacement of", attempt.name, attempt.id):
                 walk.visit(sig, [], None)
             attempt.heir, attempt.keeps_id = ignore, attempt.id in walk.ids
             raise
@@ -175,7 +175,7 @@ class TaskHooks:
         except Exception as error:
             attempt = Attempt.current()
             if attempt and attempt.is_retry(options.get("task_id")):
-                with contained("put off the retry", attempt.name, attempt.id):
+                with Contained("put off the retry of", attempt.name, attempt.id):
                     if postponing.keep_retry(attempt, error, [args, kwargs, options]):
                         return self.app.AsyncResult(attempt.id)
             raise
@@ -206,7 +206,7 @@ def _check_still_ours(attempt: Attempt) -> None:
     _check_swallowed(attempt)
     running.insist(attempt)
     if attempt.tally.checkpoints:
-        with contained("save the checkpoints", attempt.name, attempt.id):
+        with Contained("save the checkpoints of", attempt.name, attempt.id):
             attempt.tally.checkpoints.flush()  # The retry may start before this attempt has ended.
 
 
