@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from failwell.actions import tombstones
 from failwell.actions.site import Site
 from failwell.journal.store import Store, key
 from failwell.model import canvas, records
@@ -76,15 +77,19 @@ def ticket_of_copy(site: Site, ticket: Ticket, queue: str, redelivered: bool) ->
     Each queue's copy must run, once, so all but the first start a run of their own.
     """
     assert site.journal is not None
-    answer = site.journal.ask(lambda store: [store.load(ticket.run)])
-    if answer is not None:
-        [record] = answer
-        if record is None or record.cancelled:
-            return None
-        first = record.get(records.row_name(ticket.token, ticket.turn))
-        # An older worker does not say which queue its copy came from.
-        if not first.get("start") or first.get("queue", queue if redelivered else "") == queue:
-            return None
+    if site.journal.ask(lambda store: _is_a_copy(store, ticket, queue, redelivered)) is False:
+        return None
     seed = (ticket.run, ticket.key, queue)
     flags = tickets.PLAN + (tickets.OWN_REPR if tickets.OWN_REPR in ticket.flags else "")
     return Ticket(tickets.run_id(*seed), digest(*seed), 0, ticket.nonce, "", flags, ticket.run)
+
+
+def _is_a_copy(store: Store, ticket: Ticket, queue: str, redelivered: bool) -> bool:
+    record = store.load(ticket.run)
+    if record and (record.cancelled or records.FENCE + ticket.sender in record.fields):
+        return False
+    if record is None or ticket.token not in record.tokens:
+        return tombstones.is_another_queues_copy(store, ticket, queue, redelivered)
+    first = record.get(records.row_name(ticket.token, ticket.turn))
+    # An older worker does not say which queue its copy came from.
+    return bool(first.get("start")) and first.get("queue", queue if redelivered else "") != queue

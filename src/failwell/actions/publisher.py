@@ -71,7 +71,8 @@ class Publisher(Parent):
         close.ids, close.blobs = [*self.child_ids, *self.groups], self.blobs
         close.care = self.care
         if error is not None:
-            described = causes.describe(error, "", Redactor(), trace=causes.format_traceback(error))
+            redactor = Redactor(self.site.settings.redact)
+            described = causes.describe(error, "", redactor, trace=causes.format_traceback(error))
             note = "Sending the workflow failed part-way; the members already sent still run."
             row |= {"state": "failed", "error": vars(described), "notes": [note]}
             close.care, close.fields["broken"] = max(self.care, records.FINISH), "{}"

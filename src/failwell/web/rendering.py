@@ -11,7 +11,7 @@ from werkzeug.exceptions import HTTPException
 from failwell.actions import bulk, phrases
 from failwell.actions.site import Site
 from failwell.errors import FailwellError, JournalTooNew, JournalUnavailable
-from failwell.model.redact import one_line, shorten
+from failwell.model.redact import Redactor, one_line, shorten
 from failwell.web.jobs import Jobs
 
 #: In the WSGI environment: this visitor may not act, so the pages offer no buttons.
@@ -76,6 +76,8 @@ def set_up(web: Flask) -> None:
 
 
 def _error_page(status: int, title: str, message: object) -> Response:
+    if status == 503:  # A driver's own words may quote a URL.
+        message = Redactor().scrub(str(message))
     if request.endpoint == "metrics.metrics":
         return Response(f"{one_line(message)}\n", status, mimetype="text/plain")
     # Whoever is turned away learns nothing about the app, and cannot load the style sheet.
