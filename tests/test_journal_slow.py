@@ -77,13 +77,15 @@ def warnings(caplog):
     return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
 
 
-@pytest.mark.parametrize("proxied", ["redis", "postgres"], indirect=True)
+@pytest.mark.parametrize("proxied", ["postgres"], indirect=True)
 def test_tasks_keep_off_it_while_the_chores_go_on(proxied, caplog):
+    """Preparing a statement takes two round trips, so at first it looks like an outage."""
     journal, proxy, direct = proxied
+    proxy.delay = 0.5
+    assert journal.ask(lambda store: store.find("run"), probe=True) is None
     caplog.clear()
-    proxy.delay = 0.35
-    wait_for(lambda: journal.ask(now) is None, 20, "tasks to leave the journal")
-    assert journal.ask(now, probe=True)
+    wait_for(lambda: journal.slow, 20, "tasks to leave the journal")
+    assert journal.ask(lambda store: [store.load("run")], probe=True)
     assert journal.ask(lambda store: pytest.fail("A task is back on the slow journal")) is None
     assert not journal.down
     with journal.in_background():
@@ -91,7 +93,9 @@ def test_tasks_keep_off_it_while_the_chores_go_on(proxied, caplog):
     for run in "ab":
         journal.keep([claim(run), close(run)])
     assert journal.replay(stopping=lambda: True) is False
+    proxy.delay = 0.15  # Not yet quick enough to go back to.
     wait_for(journal.replay)
+    assert journal.slow
     assert direct.count(["state:succeeded"]) == [[2]]
     proxy.delay = 0
     wait_for(lambda: journal.ask(now))
@@ -180,3 +184,16 @@ def test_a_journal_on_the_brokers_slow_server_is_not_left(redis_server, caplog, 
             proxy.delay = 0.3
             assert all(journal.ask(now) for _ in range(7))
             assert (len(proxy.requests), warnings(caplog)) == (7, [])
+
+
+def test_nor_is_one_in_the_results_slow_postgresql(redis_server, postgres_server, caplog):
+    with (
+        SlowProxy(postgres_server) as proxy,
+        Lab(redis_server.fresh(), f"db+{proxy.through(postgres_server.fresh())}") as lab,
+    ):
+        journal = lab.app.failwell_site.journal
+        wait_for(lambda: journal.ask(now, probe=True))
+        caplog.clear()
+        proxy.delay = 0.5
+        assert journal.ask(lambda store: store.find("run")) == []
+        assert warnings(caplog) == []

@@ -14,7 +14,7 @@ from celery.exceptions import SoftTimeLimitExceeded, TaskPredicate, TimeLimitExc
 
 from failwell.errors import JournalTooNew, JournalUnavailable
 from failwell.journal import spool
-from failwell.journal.locate import DjangoSqliteLocation, Location, identity
+from failwell.journal.locate import DjangoSqliteLocation, Location, SqlLocation, identity
 from failwell.journal.pace import Pace
 from failwell.journal.shared import RareWarning, SharedNumber
 from failwell.journal.store import Claim, Close, Store, Write
@@ -25,6 +25,8 @@ logger = logging.getLogger("failwell")
 T = TypeVar("T")
 
 QUICK = 0.8
+#: For the results' own PostgreSQL, which tasks wait for anyway. One connect is many round trips.
+QUICK_ON_SHARED_SQL = 4.0
 PATIENT = 10.0
 #: How long tasks leave the journal alone after it failed to answer.
 PAUSE = 5.0
@@ -49,9 +51,11 @@ class Journal:
         self._retry_at = SharedNumber()
         self._failed = RareWarning("A call to the journal failed, so a report may have gaps")
         self._lost = RareWarning("A journal write is lost, so a report will have gaps")
-        self._pace = Pace(location.label, lambda: self.quick)
+        self._pace = Pace(location.label, lambda: self.store)
         # Tasks would wait for a shared server anyway, and a busy file is no slow server.
         self._paced = not shared and not location.label.startswith(("sqlite", "memory"))
+        on_sql = isinstance(location, SqlLocation)
+        self._timeout = QUICK_ON_SHARED_SQL if shared and on_sql else QUICK
         self._expire_at = SharedNumber()
         self._expire()
 
@@ -62,7 +66,7 @@ class Journal:
 
     @cached_property
     def quick(self) -> Store:
-        return self.location.open(self.namespace, QUICK)
+        return self.location.open(self.namespace, self._timeout)
 
     @property
     def down(self) -> bool:
@@ -88,17 +92,21 @@ class Journal:
         ``reads`` says that the call writes nothing, so it needs no write lock.
         """
         retry_at, began = self._retry_at.value, time.monotonic()
+        waits = probe or _in_background.get()
         try:
             self._expire()
             if self._would_wait(probe, reads):
                 return None
             if retry_at and not probe:
                 self._pause()
-            answer = call(self.quick)
+            # A connect or a first statement is several round trips with no answer between.
+            answer = call(self.store if self.slow and waits else self.quick)
         except JournalUnavailable as error:
             # A try that began during an outage must not start another once that is over.
             if self.down or not retry_at:
                 self._went_down(error)
+            if self._paced and probe:
+                self._pace.saw(time.monotonic() - began, heartbeat=True)
             return None
         except _CELERYS:
             raise
