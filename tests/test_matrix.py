@@ -11,6 +11,8 @@ from lab.shapes import SHAPES
 pytestmark = [
     pytest.mark.worker,
     pytest.mark.timeout(400),
+    # Celery 5.7 catches this one itself.
+    pytest.mark.expects_log(r"^Errback lab\.errback raised .*the errback broke"),
     pytest.mark.expects_log(
         "stopped: access revoked", "stopped: AccessRevoked: by the user", r"is lost: \S+ died"
     ),
