@@ -10,8 +10,8 @@ from chaos.twin.flows import generate
 from chaos.twin.reports import Reports
 from chaos.twin.traffic import Traffic
 
-#: In seconds: the time over which the workflows are spread, not counting stalls.
-SPREAD, SPREAD_SMOKE = 140, 35
+#: In seconds: the time over which the workflows are spread.
+SPREAD, SPREAD_SMOKE = 160, 38
 #: In seconds from the last fault: long enough for a worker to be given up, if one were to be.
 AFTERMATH = 30
 

@@ -8,7 +8,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from signal import SIGCONT, SIGSTOP, SIGTERM
 
@@ -35,7 +35,7 @@ class Lengths:
 
 
 FULL = Lengths(calm=1.5, freeze=40, clock=4, slow=8, absent=20, shutdown=18)
-SMOKE = Lengths(calm=0, freeze=26, clock=1.5, slow=2, absent=1, shutdown=0)
+SHORT = Lengths(calm=0, freeze=26, clock=1.5, slow=2, absent=1, shutdown=0)
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Faults:
     def __init__(self, cluster, traffic, say):
         self.cluster, self.traffic, self.say = cluster, traffic, say
         self.diary, self.options, self.app = cluster.diary, cluster.options, cluster.client()
-        self.lengths = SMOKE if self.options.smoke else FULL
+        self.lengths = SHORT if self.options.smoke else FULL
         self.random = random.Random(f"twin/{self.options.seed}/faults")
         self._numbers = itertools.count(self.options.workflows)
         self._frozen, self._restarted = None, 0
@@ -66,12 +66,13 @@ class Faults:
         return kinds + ["crash-journal", "silence-journal"] * ("journal" in roles)
 
     def run(self, broken):
-        """Every kind once, and then on until the last workflow is out."""
+        """Every kind once, and then shorter ones until the last workflow is out."""
         for turn in itertools.count():
             for fault in self._round():
                 if broken() or (turn and self.traffic.all_sent):
                     return
                 fault()
+            self.lengths = replace(SHORT, calm=self.lengths.calm)
 
     def _round(self):
         roles = list(self.cluster.hosts)

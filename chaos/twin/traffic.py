@@ -44,8 +44,7 @@ class Traffic:
         while not stopping.wait(0.03):
             with self._lock:
                 self._follow()
-                # After a stall it catches up, by two seconds at most.
-                self._due = max(self._due, time.monotonic() - 2)
+                # After a stall it catches up, as fast as the workers allow.
                 for _ in range(10):
                     ready = self._sending and self._waiting and self._due <= time.monotonic()
                     if ready and len(self.flying) < BACKLOG:
