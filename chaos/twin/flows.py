@@ -75,7 +75,7 @@ class _Maker:
 
     def order(self, number):
         step, chain, group, chord = self.step, self.chain, self.group, self.chord
-        simple = [(34, step), (26, chain), (9, group), (12, chord)]
+        simple = [(44, step), (24, chain), (7, group), (8, chord)]
         nested = [
             (2, lambda: ["chain", step(), chord(), step()]),
             (1, lambda: ["chain", step(), group()]),

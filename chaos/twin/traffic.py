@@ -6,8 +6,6 @@ from collections import deque
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from celery import states
-
 from chaos.summary import shape
 from chaos.twin.flows import Order
 
@@ -92,23 +90,17 @@ class Traffic:
         for entry in new:
             if entry["event"] == "errback":  # It has its violation, and may never end.
                 self.flying.pop(entry["flow"], None)
-            elif entry["event"] == "done" and entry["flow"] in self.flying:
-                self.flying[entry["flow"]].left -= 1
-                self._progress = time.monotonic()
-        for number, flight in list(self.flying.items()):
-            if flight.left <= 0 and self.tell(flight, unless_pending=True):
-                if flight.sendings < flight.order.times:
-                    self._waiting.appendleft(flight)
-                del self.flying[number]
+            elif entry["event"] == "done" and (flight := self.flying.get(entry["flow"])):
+                self._progress, flight.left = time.monotonic(), flight.left - 1
+                if not flight.left:
+                    del self.flying[entry["flow"]]
+                    if flight.sendings < flight.order.times:
+                        self._waiting.appendleft(flight)
 
-    def tell(self, flight, unless_pending=False):
-        """Writes down what the holder of a workflow's final ids gets. True if it did."""
+    def tell(self, flight):
+        """Writes down what the holder of a workflow's final ids gets."""
         ids = flight.ids if isinstance(flight.ids, list) else [flight.ids]
         metas = [self.app.backend.get_task_meta(one, cache=False) for one in ids]
-        told = [meta["status"] for meta in metas]
-        if unless_pending and not states.READY_STATES.issuperset(told):
-            return False
-        values = [meta["result"] for meta in metas]
+        states, values = ([meta[name] for meta in metas] for name in ("status", "result"))
         value = values if isinstance(flight.ids, list) else values[0]
-        self.diary.write("told", flow=flight.order.flow.number, states=told, value=value)
-        return True
+        self.diary.write("told", flow=flight.order.flow.number, states=states, value=value)
