@@ -6,7 +6,7 @@ import time
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks import endurance, figures, loops, publishing, steps, width
+from benchmarks import capacity, endurance, figures, loops, publishing, steps, width
 from benchmarks.workloads import Effort
 from support import forget_celery_environment
 
@@ -23,6 +23,7 @@ BESIDE_CELERY = {
         steps.long_chain,
         publishing.bulk_resume,
         endurance.soak,
+        capacity.capacity,
         loops.each,
     )
 }

@@ -33,16 +33,18 @@ class Cost(NamedTuple):
 
 
 class Side(ExitStack):
-    """Redis is the broker. ``results`` says who keeps the results and the journal.
+    """Redis is the broker. ``results`` says who keeps the results and the journal; with
+    ``apart`` the journal has a second Redis, and no results are kept.
 
     ``keep`` lowers the journal's caps, so that a short run pays for pruning as a long one does.
     With ``counted``, every connection goes through a proxy that counts round trips.
     """
 
-    def __init__(self, install, results="redis", keep=None, counted=False):
+    def __init__(self, install, results="redis", keep=None, counted=False, settings=None):
         super().__init__()
         self.install, self.keep, self.worker = install, keep, None
         self._results, self._counted, self._expected = results, counted, 0
+        self._settings = settings or {}
 
     def __enter__(self):
         try:
@@ -54,12 +56,14 @@ class Side(ExitStack):
 
     def _set_up(self):
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
-        kinds = [Redis, Postgres] if self._results == "postgres" else [Redis]
+        kinds = {"postgres": [Redis, Postgres], "apart": [Redis, Redis]}.get(self._results, [Redis])
         self.servers = [self.enter_context(kind()) for kind in kinds]
         self.counters = [self.enter_context(TripCounter(s)) for s in self.servers if self._counted]
         urls = [one.url for one in self.counters or self.servers]
         backend = f"db+{urls[1]}" if self._results == "postgres" else urls[0]
-        self.settings = {"broker_url": urls[0], "result_backend": backend}
+        self.settings = {"broker_url": urls[0], "result_backend": backend} | self._settings
+        if self._results == "apart":
+            self.settings |= {"failwell_backend": urls[1], "task_ignore_result": True}
         if self.install and self.keep is not None:
             caps = ("failwell_keep_succeeded", "failwell_keep_unsuccessful")
             self.settings |= dict.fromkeys(caps, self.keep)

@@ -9,6 +9,7 @@ from pathlib import Path
 from celery import Celery
 
 import failwell
+from benchmarks import payments
 
 
 def build(folder, settings, install):
@@ -28,6 +29,19 @@ def build(folder, settings, install):
         os.write(marks, b".")
         if not Path(folder, "mended").exists():
             raise ValueError("not mended yet")
+
+    @app.task(name="shop.billing.tasks.charge_card", shared=False)
+    def charge_card(order_id, currency):
+        os.write(marks, b".")
+        if not Path(folder, "mended").exists():
+            payments.charge_order(order_id, currency)
+
+    for name in ("reserve_stock", "send_receipt"):
+
+        @app.task(name=f"shop.orders.tasks.{name}", shared=False)
+        def pass_on(order_id):
+            os.write(marks, b".")
+            return order_id
 
     @app.task(name="leave", shared=False)
     def leave(value=None):

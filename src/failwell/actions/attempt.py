@@ -173,7 +173,13 @@ class Attempt(StepSender):
                 # By the time of its replay, any other holder is a later one, not a dead one.
                 journal.keep([replace(claim, redeliverable=False)])
             return True
-        if self.verdict.granted and self._chords_planned:
+        if self.verdict.unplanned:
+            # A full journal gave up the run while this step waited.
+            self.site.planned.clear()
+            saving.add_plan(self.site, claim, self.request, self.message)
+            self.verdict = journal.ask(lambda store: store.claim(claim)) or self.verdict
+        # A full journal does not write a waiting claim.
+        if self.verdict.granted and self._chords_planned and not waiting:
             if len(self.site.planned) > 1000:
                 self.site.planned.clear()
             self.site.planned.update(self._chords_planned)

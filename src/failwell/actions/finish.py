@@ -9,7 +9,7 @@ from celery.exceptions import ChordError
 from kombu.exceptions import EncodeError
 
 from failwell import compat, points, signals
-from failwell.actions import endings, errbacks, proof, results
+from failwell.actions import endings, errbacks, eviction, proof, results
 from failwell.actions.containment import Contained
 from failwell.actions.sending import Sender, sending_as
 from failwell.actions.site import Site, logger
@@ -59,6 +59,9 @@ def finish(
             signals.cause_opened.send(sender=site.app, cause=causes[name], run_id=run_id)
     record.version, record.head.state = updated.version, state
     send_handlers(site, store, record)
+    if updated.full:
+        # A burst of large messages could fill Redis before the next pruning.
+        eviction.make_room(site, store)
     return True
 
 

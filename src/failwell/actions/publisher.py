@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from failwell.actions import finish
+from failwell.actions import finish, prune
 from failwell.actions.containment import Contained
 from failwell.actions.sending import Outgoing, Parent, Sender, now, sender_for, sending_as
 from failwell.actions.site import Site
@@ -86,6 +86,9 @@ class Publisher(Parent):
             journal.ask(lambda store: store.drop(ticket.run))
         elif must_finish:
             journal.ask(lambda store: finish.finish(self.site, store, ticket.run))
+        else:
+            with journal.in_background():
+                journal.ask(lambda store: prune.prune_unattended(self.site, store))
 
 
 def _replay_when_back(journal: Journal) -> None:

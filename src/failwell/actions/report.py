@@ -70,7 +70,10 @@ def require(site: Site, reference: Any) -> Record:
 
 def _about_to_end(site: Site, record: Record) -> bool:
     """Whether all that is left of a run is bookkeeping."""
-    if record.head.state != "running" or record.now - record.head.updated > CATCH_UP * 1000:
+    if (
+        record.head.state != "running"
+        or not 0 <= record.now - record.head.updated <= CATCH_UP * 1000
+    ):
         return False
     for name, token in record.tokens.items():
         if not token.open:
@@ -80,7 +83,10 @@ def _about_to_end(site: Site, record: Record) -> bool:
             continue
         if token.status not in records.BUSY or "id" not in row or "redo" in row:
             return False
-        meta = results.meta_of(results.backend_for(site, row.get("task", "")), row["id"])
+        try:
+            meta = results.meta_of(results.backend_for(site, row.get("task", "")), row["id"])
+        except Exception:
+            return False  # The report comes from the journal, and needs no result.
         if meta["status"] not in states.READY_STATES:
             return False
     return True

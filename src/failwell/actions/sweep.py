@@ -2,13 +2,12 @@
 
 from celery import states
 
-from failwell.actions import expiry, finish, results, resume
+from failwell.actions import eviction, expiry, finish, prune, results, resume
 from failwell.actions.site import Site, logger
 from failwell.errors import Stopped
 from failwell.journal.store import Change, Close, Store
 from failwell.model import causes, records
 from failwell.model.assemble import assemble
-from failwell.model.message import moment
 from failwell.model.records import Head, Record, Row, dump
 from failwell.model.redact import Redactor
 from failwell.model.ticket import digest
@@ -29,7 +28,7 @@ def sweep(site: Site, store: Store, head: Head, trusted: bool) -> Record | None:
 
     ``trusted`` is false while writes that an outage held up may still be on their way.
     """
-    if head.state == "running" and store.now() - head.updated < SETTLING:
+    if head.state == "running" and 0 <= store.now() - head.updated < SETTLING:
         # Busy, so not worth reading: a wide run is long.
         store.update(head.id, Change(due=2 * SETTLING))
         return None
@@ -52,9 +51,8 @@ def sweep(site: Site, store: Store, head: Head, trusted: bool) -> Record | None:
     # Until a resume has cleared the old results, they say nothing about its steps.
     trusted = trusted and not resume.job_under_way(record)
     if trusted and silence >= site.lease:
-        if _abandoned(site, record):
+        if prune.is_abandoned(site, record) and eviction.give_up(site, store, record):
             logger.warning("Run %s has been silent for too long, and is dropped.", head.id)
-            store.drop(head.id)
             return None
         if _look_for_results(site, store, record):
             pause = 500
@@ -69,13 +67,6 @@ def sweep(site: Site, store: Store, head: Head, trusted: bool) -> Record | None:
 def _open_rows(record: Record) -> list[tuple[str, Row]]:
     rows = ((name, record.row(name)) for name, token in record.tokens.items() if token.open)
     return [(name, row) for name, row in rows if "id" in row and "task" in row]
-
-
-def _abandoned(site: Site, record: Record) -> bool:
-    if any(token.status in records.BUSY for token in record.tokens.values()):
-        return False
-    etas = [1000 * (moment(row.get("eta")) or 0) for _, row in _open_rows(record)]
-    return record.now - max([record.head.updated, *etas]) > site.settings.keep_silent_for * 1000
 
 
 def _look_for_results(site: Site, store: Store, record: Record) -> bool:

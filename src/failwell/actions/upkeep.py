@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from failwell.actions import endings, expiry, prune, reap, resume, sweep
+from failwell.actions import endings, expiry, folding, prune, reap, resume, sweep
 from failwell.actions.site import Site, logger
 from failwell.actions.vigil import Vigil
 from failwell.errors import JournalUnavailable
@@ -48,6 +48,7 @@ class Upkeep:
             if stopping():
                 return
             with self._contained(head.id):
+                folding.fold(site, store, head)
                 if record := sweep.sweep(site, store, head, trusted()):
                     quiet.append(record)
         self._note_unindexed(quiet)
