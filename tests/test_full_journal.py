@@ -31,7 +31,7 @@ def problems(app, level="problem"):
 
 
 @pytest.mark.worker
-@pytest.mark.expects_log("The journal is full")
+@pytest.mark.expects_log("The journal dropped ")
 def test_tasks_with_a_countdown_do_not_fill_redis():
     with Redis(["--maxmemory", "12mb"]) as server, Lab(server.url, None) as lab:
         client = lab.enter_context(redis.Redis.from_url(server.url))
@@ -53,7 +53,7 @@ def test_tasks_with_a_countdown_do_not_fill_redis():
 
 
 @pytest.mark.worker
-@pytest.mark.expects_log("The journal is full")
+@pytest.mark.expects_log("The journal dropped ")
 def test_in_an_outage_the_newest_failures_stay_resumable(redis_server):
     with Lab(redis_server.fresh(), None, failwell_max_bytes="300KB") as lab:
         worker, case, store = lab.worker(), lab.case(), Site.of(lab.app).store
@@ -75,7 +75,7 @@ def test_in_an_outage_the_newest_failures_stay_resumable(redis_server):
 
 
 @pytest.mark.worker
-@pytest.mark.expects_log("The journal is full")
+@pytest.mark.expects_log("The journal dropped ")
 def test_runs_that_were_given_up_go_on_and_are_not_misreported(redis_server):
     with Lab(redis_server.fresh(), None, failwell_max_bytes="100KB") as lab:
         lab.worker(args=["-Q", "celery"])

@@ -119,7 +119,7 @@ def test_whole_runs_go_in_order_and_the_newest_failure_never(on_redis, caplog):
         gone += set(before) - set(kept(store))
         assert all(store.blobs(run, ["m:a"]) for run in kept(store) if run != "succeeded6")
     assert gone == ["succeeded6", "failed4", "stopped3", "cancelled1", "failed0", "failed2"]
-    assert "dropped its 1 oldest failed run" in caplog.text
+    assert "dropped 1 failed run" in caplog.text
 
 
 def test_running_steps_large_messages_cost_no_failed_run(on_redis):
@@ -204,7 +204,6 @@ def test_a_tenth_of_maxmemory_in_real_bytes(request, runs, message_size):
 
 @pytest.mark.expects_log("The journal dropped ")
 @pytest.mark.worker
-@pytest.mark.expects_log("The journal is full")
 def test_a_worker_prunes(redis_server):
     bounds = {"failwell_keep_succeeded": 2, "failwell_max_bytes": "1MB"}
     with Lab(redis_server.fresh(), None, **bounds) as lab:
@@ -215,6 +214,6 @@ def test_a_worker_prunes(redis_server):
         wait_for(lambda: store.count(["state:succeeded", "all"]) == [[2], [2]])
         for number in range(10):
             lab.ended(case.step(f"bad{number}", "exception", padding="x" * 200_000).delay())
-        wait_for(lambda: store.usage().bytes < MB and "oldest failed run" in worker.log())
+        wait_for(lambda: store.usage().bytes < MB and "no longer be resumed" in worker.log())
         [[failed]] = store.count(["state:failed"])
         assert 0 < failed < 5

@@ -84,22 +84,22 @@ def _tell(store: Store, memory: _Memory, bounds: str) -> None:
     if now >= memory.next_error and (lost := store.losses().runs) != memory.losses:
         if (new := lost - (memory.losses or 0)) > 0:
             logger.error(
-                "The journal is full, and dropped its %s, which can no longer be resumed. Resume "
-                "or dismiss runs, or raise %s.",
-                phrases.count(new, "oldest failed run"),
+                "The journal dropped %s, the oldest, because it is full. Those can no longer be "
+                "resumed. Resume or dismiss runs, or raise %s.",
+                phrases.count(new, "failed run"),
                 bounds,
             )
         memory.losses, memory.next_error = lost, now + WARN_EVERY
     ended = sum(dropped[tag] for tag in eviction.ORDER if tag not in (DISMISSED, FAILED))
     parts = [
         ended and f"{ended:,} stopped, cancelled or partial runs, which can no longer be resumed",
-        dropped[RUNNING] and f"the records of {dropped[RUNNING]:,} waiting runs, which still go on",
+        dropped[RUNNING] and f"{dropped[RUNNING]:,} records of waiting runs, which still go on",
         dropped[_TOMBSTONES]
         and f"{dropped[_TOMBSTONES]:,} tombstones early, so a late copy of a message may run",
     ]
     if any(parts) and now >= memory.next_warning:
         what = "; and ".join(str(part) for part in parts if part)
-        logger.warning("The journal is full, and dropped %s. Raise %s to keep more.", what, bounds)
+        logger.warning("The journal dropped %s. It is full: raise %s to keep more.", what, bounds)
         memory.dropped, memory.next_warning = Counter(), now + WARN_EVERY
 
 
