@@ -5,6 +5,7 @@ Each first sends workflows of its own to a worker, and strikes once they wait at
 
 import itertools
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -35,7 +36,7 @@ class Lengths:
 
 
 FULL = Lengths(calm=1.5, freeze=40, clock=4, slow=8, absent=20, shutdown=18)
-SHORT = Lengths(calm=0, freeze=26, clock=1.5, slow=2, absent=1, shutdown=0)
+SHORT = Lengths(calm=0, freeze=28, clock=1.5, slow=2, absent=1, shutdown=0)
 
 
 @dataclass
@@ -55,7 +56,7 @@ class Faults:
         self.lengths = SHORT if self.options.smoke else FULL
         self.random = random.Random(f"twin/{self.options.seed}/faults")
         self._numbers = itertools.count(self.options.workflows)
-        self._frozen, self._restarted = None, 0
+        self._frozen = None
 
     @property
     def kinds(self):
@@ -118,18 +119,23 @@ class Faults:
                 time.sleep(self.lengths.clock)
 
     def restart(self, role):
+        with self._ready_for_restart(role):
+            self._restart(role, self.lengths.absent if role == "journal" else 1)
+
+    def _ready_for_restart(self, role):
         """Plain Celery survives the broker's or the results' only if no call falls into it."""
-        host, shaped = self.cluster.hosts[role], role != "journal"
-        with self.traffic.lull() if shaped else nullcontext():
-            with self._striking(f"restart-{role}") as targets:
-                host.server.stop()
-                if not shaped:
-                    self.diary.open(targets.during)
-                time.sleep(1 if shaped else self.lengths.absent)
-                host.start()
-            if role == "broker":
-                self._ask_workers("ping", lambda answers: True)
-        self._restarted = time.monotonic()
+        return nullcontext() if role == "journal" else self.traffic.lull()
+
+    def _restart(self, role, seconds):
+        host = self.cluster.hosts[role]
+        with self._striking(f"restart-{role}") as targets:
+            host.server.stop()
+            if role == "journal":
+                self.diary.open(targets.during)
+            time.sleep(seconds)
+            host.start()
+        if role == "broker":
+            self._ask_workers("ping", lambda answers: True)
 
     def crash_journal(self):
         """Redis comes back from a snapshot that was taken during steps that have since ended."""
@@ -139,23 +145,26 @@ class Faults:
             self._release(targets)
             host.server.kill()
             host.start()
-        self._restarted = time.monotonic()
 
     def freeze(self):
-        """Meanwhile the other workers meet the faults that drop nobody's connection."""
-        # Until a worker has connected again, nothing can tell it from one that is dead.
-        time.sleep(max(0, self._restarted + 5 - time.monotonic()))
-        targets = self._aim("freeze", self._pick())
-        self._frozen, worker = targets.slot, self.cluster.workers[targets.slot]
+        """Meanwhile the journal's server restarts, which drops that worker's connections."""
+        *_, journal = self.cluster.hosts
+        stopped = threading.Event()
 
-        def hold():
+        def hold(targets):
+            worker = self.cluster.workers[targets.slot]
             with self._recorded("freeze", targets):
                 worker.signal(SIGSTOP, group=True)
+                stopped.set()
                 time.sleep(self.lengths.freeze)
                 worker.signal(SIGCONT, group=True)
 
         with ThreadPoolExecutor(1) as pool:
-            frozen = pool.submit(hold)
+            with self._ready_for_restart(journal):
+                self._frozen = self._pick()
+                frozen = pool.submit(hold, self._aim("freeze", self._frozen))
+                stopped.wait(PATIENCE)
+                self._restart(journal, 0)
             for role in reversed(self.cluster.hosts):
                 self.step_clock(role)
             self.pause("broker")
