@@ -35,7 +35,8 @@ def runs(tmp_path_factory):
         yield output, started
 
 
-@pytest.mark.expects_log(r"The journal at \S+ is (unreachable|slow)")
+# A journal that comes back from a snapshot has missed the end of some steps.
+@pytest.mark.expects_log(r"The journal at \S+ is (unreachable|slow)", "The journal missed the end")
 @pytest.mark.parametrize("journal", SERVERS)
 def test_healthy_workflows_come_through_every_fault(runs, journal):
     output, started = runs
