@@ -1,6 +1,6 @@
 """How many failed runs a Redis holds, by its own count of its memory.
 
-A worker takes a quarter of an hour over 100,000 failures. So it runs the first thousand, and the
+A worker would take long over 100,000 failures. So it runs the first thousand, and the
 rest are copies of those with ids of their own, which are written and pruned like any other.
 """
 
