@@ -7,6 +7,7 @@ import os
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -48,12 +49,15 @@ class Host(ExitStack):
     def start(self):
         with patch.dict(os.environ, self._env):
             self.server.start()
-        # libfaketime leaves these behind when its process is killed.
+        # Redis overwrites its environment, and RabbitMQ has a helper beside it.
+        pids = {self.server.pid}
         for child in psutil.Process().children():
             with suppress(psutil.Error):
                 if child.environ().get("FAKETIME_TIMESTAMP_FILE") == str(self._clock):
-                    for name in ("faketime_shm", "sem.faketime_sem"):
-                        self.callback(Path(f"/dev/shm/{name}_{child.pid}").unlink, missing_ok=True)
+                    pids.add(child.pid)
+        # libfaketime leaves these behind when its process is killed.
+        for name, pid in product(("faketime_shm", "sem.faketime_sem"), pids):
+            self.callback(Path(f"/dev/shm/{name}_{pid}").unlink, missing_ok=True)
 
     @contextmanager
     def paused(self):
