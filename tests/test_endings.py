@@ -227,6 +227,7 @@ def test_exceptions_come_back_whole_also_without_failwell(servers, serializer):
             plain.AsyncResult(case.id("Y")).get(timeout=5)
 
 
+@pytest.mark.expects_log(r"lab\.late\S+ finished late")
 def test_a_step_that_outlasts_the_visibility_timeout_has_one_successor(servers):
     with Lab(*servers("redis")) as lab:
         lab.worker(concurrency=3)
