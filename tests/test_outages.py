@@ -173,6 +173,22 @@ def test_a_successor_that_is_out_survives_a_result_backend_that_is_away(servers,
 
 
 @pytest.mark.expects_log("could not store the state RETRY")
+@pytest.mark.expects_log("is unreachable", "is away")
+def test_a_process_that_dies_while_results_and_journal_are_away_is_lost_afterwards(servers):
+    broker, _ = servers("redis")
+    quick = {"result_backend_transport_options": {"retry_policy": {"max_retries": 1}}}
+    with Redis() as results, Lab(broker, results.url, **quick) as lab:
+        worker = lab.worker(concurrency=1)
+        case = lab.case()
+        case.step("X", "kill_child", gate="go").on_error(case.errback()).delay()
+        case.wait_started("X")
+        results.stop()
+        case.open()
+        wait_for(lambda: "is away" in worker.log())
+        results.start()
+        assert (lab.ended(case.id("X")).cause.state, len(case.wait("errback"))) == ("lost", 1)
+
+
 def test_a_retry_is_sent_though_the_soft_time_limit_strikes_as_its_state_is_stored(servers):
     with Lab(*servers("redis")) as lab:
         worker = lab.worker(settings={"lab_mishap": "run_out_of_time_storing_retry"})

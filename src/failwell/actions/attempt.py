@@ -74,6 +74,8 @@ class Attempt(StepSender):
         self.storing = False
         #: Why a chord whose members all succeeded could not send its body.
         self.join_error: BaseException | None = None
+        #: The holder that it took the step from with no answer, whom the journal may still name.
+        self.unconfirmed_from = ""
         self._claim: Claim | None = None
         self._chords_planned: list[tuple[str, str]] = []
 
@@ -249,6 +251,8 @@ class Attempt(StepSender):
         verdict = journal.ask(
             lambda store: store.seize(run, token, turn, self.holder, self.site.lease, take_from)
         )
+        if verdict is None and take_from:
+            self.unconfirmed_from = take_from
         if verdict and self.verdict is not None:
             self.verdict = verdict
         return verdict is None or verdict.granted

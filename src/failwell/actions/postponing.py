@@ -4,6 +4,7 @@ The step's token goes to a holder that has no heartbeat, with what is left to do
 short lease runs out, any worker tries again (``reap.py``).
 """
 
+from dataclasses import replace
 from typing import Any, Literal
 
 from kombu.exceptions import EncodeError
@@ -13,6 +14,7 @@ from failwell.actions.attempt import Attempt
 from failwell.actions.endings import Ending, is_outage
 from failwell.actions.sending import now
 from failwell.actions.site import logger
+from failwell.journal.guarded import send
 from failwell.model import records
 from failwell.model.exceptions import flatten
 from failwell.model.message import pack_value
@@ -94,8 +96,11 @@ def _hand_over(attempt: Attempt, left: Left) -> None:
     claim.blobs |= attempt.blobs
     # From that holder alone, since a replay may repeat this when a reaper has the step.
     claim.take_from, claim.redeliverable, claim.sender, claim.lease = holder, False, "", lease
-    if journal.ask(lambda store: store.claim(claim)) is None:
-        journal.keep([claim])
+    claims = [claim]
+    if attempt.unconfirmed_from:
+        claims.append(replace(claim, take_from=attempt.unconfirmed_from))
+    if journal.ask(lambda store: send(store, claims)) is None:
+        journal.keep(claims)
     attempt.over = True
     logger.warning(
         "Task %s[%s] has ended, but the result backend or the broker is away. A worker will pass "
