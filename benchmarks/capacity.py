@@ -13,10 +13,11 @@ import redis
 import failwell
 from benchmarks.figures import Figure
 from benchmarks.rig import Side
-from failwell.actions import prune, resume_plan
-from failwell.actions.site import Site
-from failwell.journal.store import SAVED, STATE, TASK, Change, Claim
-from failwell.model.ticket import fresh
+from failwell.context import AppContext
+from failwell.core.ticket import fresh
+from failwell.engine import resume_plan
+from failwell.retention import pruner
+from failwell.store.interface import SAVED, STATE, TASK, Change, Claim
 from support import wait_for
 
 MB = 1024**2
@@ -97,19 +98,19 @@ def _fail(side, workflow, numbers, steps):
 
 
 def _copy(side, count):
-    store, site = side.store, Site.of(side.app)
+    store, context = side.store, AppContext.of(side.app)
     causes = {cause.id: cause.info for cause in store.causes()}
     records = [store.load(head.id) for head in store.tagged([STATE + "failed"], limit=100)]
     originals = [(one, store.blobs(one.head.id, sorted(one.blobs))) for one in records]
     for number in range(count):
         _write_copy(store, *originals[number % len(originals)], causes)
         if number % WAVE == WAVE - 1 or number == count - 1:
-            prune.prune(site, store)
+            pruner.prune(context, store)
 
 
 def _write_copy(store, record, blobs, causes):
     new_id = cache(lambda old: str(uuid.uuid4()))
-    tokens = {name: fresh() for name in record.tokens}
+    tokens = {name: fresh() for name in record.step_states}
 
     def renamed(text):
         for old, new in tokens.items():
@@ -123,8 +124,10 @@ def _write_copy(store, record, blobs, causes):
     claim.ids = sorted({id for text in fields.values() for id in _ID.findall(text)})
     claim.tags = [tag for tag in record.tags if tag.startswith(TASK)]
     store.claim(claim)
-    ending = Change("failed", renamed(record.head.summary), care=record.care, causes=causes, due=-1)
-    ending.tokens = {tokens[name]: token for name, token in record.tokens.items()}
+    ending = Change(
+        "failed", renamed(record.head.summary), care=record.finish_by, causes=causes, due=-1
+    )
+    ending.tokens = {tokens[name]: token for name, token in record.step_states.items()}
     store.update(run, ending)
 
 
@@ -139,11 +142,11 @@ def _memory(client):
 
 def _resumable(side, steps):
     """Plans the resume of every failed run, which reads its message, and carries out some."""
-    site, runs = Site.of(side.app), []
+    context, runs = AppContext.of(side.app), []
     while page := side.store.tagged([STATE + "failed"], limit=2000, offset=len(runs)):
         runs += [head.id for head in page]
     for run in runs:
-        resume_plan.plan(site, side.store.load(run), resume_plan.Options())
+        resume_plan.plan(context, side.store.load(run), resume_plan.Options())
     trace = failwell.report(runs[-1], app=side.app).cause.error.traceback
     if (frames := trace.count('  File "')) < 15:
         raise RuntimeError(f"the traceback has only {frames} frames")

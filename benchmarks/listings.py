@@ -20,10 +20,10 @@ import sqlalchemy as sa
 from celery import chain
 from click.testing import CliRunner
 
-from failwell.actions import browse
-from failwell.actions.site import Site
 from failwell.cli import failwell as command
-from failwell.journal.sql_schema import metadata
+from failwell.context import AppContext
+from failwell.operate import browse
+from failwell.store.sql.schema import metadata
 from failwell.web import wsgi_app
 from lab import Lab
 from support import Postgres, Redis, forget_celery_environment
@@ -102,16 +102,16 @@ def fill(lab, url, size):
     shares = dict.fromkeys(others, copies // 2 // len(others))
     shares[outage] = copies - sum(shares.values())
     (copy_in_redis if url.startswith("redis") else copy_in_postgres)(url, shares)
-    site = Site.of(lab.app)
-    assert sum(browse.totals(site).values()) == size
-    assert sum(cause.runs for cause in browse.causes(site)) == size
+    context = AppContext.of(lab.app)
+    assert sum(browse.totals(context).values()) == size
+    assert sum(cause.runs for cause in browse.causes(context)) == size
 
 
 def subjects(app):
     """Each page and listing by name, as a function that fails unless it works."""
-    site = Site.of(app)
-    cause = browse.causes(site)[0].id
-    run = browse.runs(site, browse.Filter(cause=cause), limit=10)[-1].id
+    context = AppContext.of(app)
+    cause = browse.causes(context)[0].id
+    run = browse.runs(context, browse.Filter(cause=cause), limit=10)[-1].id
     client = wsgi_app(app, authorize=lambda request: True).test_client()
 
     def get(path):

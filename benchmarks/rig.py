@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from benchmarks.meters import TripCounter, cpu_seconds
 from benchmarks.tasks import build
-from failwell.actions.site import Site
-from failwell.journal.store import ALL, STATE
+from failwell.context import AppContext
+from failwell.store.interface import ALL, STATE
 from support import Postgres, Redis, Worker
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -96,7 +96,7 @@ class Side(ExitStack):
 
     @property
     def store(self):
-        return Site.of(self.app).store
+        return AppContext.of(self.app).store
 
     @property
     def trips(self):

@@ -11,8 +11,8 @@ import failwell
 from chaos.faults import LongPauses, ServerFaults, WorkerFaults
 from chaos.history import OUTAGES
 from chaos.tasks import canvas_of
-from failwell.actions.publisher import LEASE as PUBLISHER_LEASE
-from failwell.actions.site import Site
+from failwell.context import AppContext
+from failwell.engine.publisher import LEASE as PUBLISHER_LEASE
 
 #: Workflows a second, at most.
 RATE = 40
@@ -179,7 +179,7 @@ class Driver:
     def journal_of(self, flow):
         """The journal's own record, for whoever debugs a violation."""
         run = self._report(flow)
-        return run and Site.of(self.app).store.load(run.id)
+        return run and AppContext.of(self.app).store.load(run.id)
 
     def _resume(self, flow):
         """Plain Celery has no resume, so there the workflow is started again."""

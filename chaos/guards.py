@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from failwell.actions import reap, running
-from failwell.actions.attempt import Attempt
+from failwell.engine.step import running
+from failwell.engine.step.attempt import Attempt
+from failwell.maintenance import rescuer
 
 
 def _swap(owner, name, make):
@@ -13,7 +14,7 @@ def _swap(owner, name, make):
 
 def reaper():
     """Nobody ends the steps of a dead worker."""
-    _swap(reap, "reap", lambda _: lambda *args, **kwargs: None)
+    _swap(rescuer, "reap", lambda _: lambda *args, **kwargs: None)
 
 
 def fence():

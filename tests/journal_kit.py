@@ -11,10 +11,10 @@ import redis
 import sqlalchemy as sa
 from celery import Celery
 
-from failwell.journal.locate import locate
-from failwell.journal.store import Change, Claim, Close
-from failwell.model import records
+from failwell.core import records
 from failwell.settings import Settings
+from failwell.store.interface import Change, Claim, Close
+from failwell.store.locate import locate
 
 KINDS = ("redis", "postgres", "sqlite")
 HOUR = 3_600_000
@@ -82,19 +82,42 @@ def _text(values):
     return str([bytes(value) if isinstance(value, memoryview) else value for value in values])
 
 
-def row(token, state, **more):
-    return json.dumps({"id": token, "task": "shop.pay", "state": state, **more})
+def row(step_key, state, **more):
+    return json.dumps({"id": step_key, "task": "shop.pay", "state": state, **more})
 
 
-def claim(run="run", token="a", turn=0, holder="boot.1", **more):
+def claim(run="run", step_key="a", attempt_number=0, owner="boot.1", **more):
     more.setdefault("lease", HOUR)
-    return Claim(run, token, turn, holder, row(token, "running", turn=turn), **more)
+    return Claim(
+        run,
+        step_key,
+        attempt_number,
+        owner,
+        row(step_key, "running", attempt_number=attempt_number),
+        **more,
+    )
 
 
-def close(run="run", token="a", turn=0, holder="boot.1", children="", state="succeeded", **more):
+def close(
+    run="run",
+    step_key="a",
+    attempt_number=0,
+    owner="boot.1",
+    children="",
+    state="succeeded",
+    **more,
+):
     more.setdefault("lease", HOUR)
     rows = {child: row(child, "queued") for child in children}
-    return Close(run, token, turn, holder, row(token, state, turn=turn), children=rows, **more)
+    return Close(
+        run,
+        step_key,
+        attempt_number,
+        owner,
+        row(step_key, state, attempt_number=attempt_number),
+        children=rows,
+        **more,
+    )
 
 
 def end(store, run, state="failed", message=b"message", cause="boom", task="shop.pay"):
@@ -104,7 +127,7 @@ def end(store, run, state="failed", message=b"message", cause="boom", task="shop
     if state == "succeeded":
         store.close(close(run, count=f"succeeded {task}"))
         return []
-    options = {"care": records.FINISH, "keep_message": True, "count": f"{state} {task}"}
+    options = {"finish_by": records.FINISH, "keep_message": True, "count": f"{state} {task}"}
     store.close(close(run, state=state, **options))
     change = Change(state=state, summary="{}", due=-1, causes={cause: f"about {cause}"})
     return store.update(run, change).opened

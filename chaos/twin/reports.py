@@ -3,9 +3,9 @@
 from contextlib import suppress
 
 import failwell
-from failwell.actions import browse
-from failwell.actions.site import Site
+from failwell.context import AppContext
 from failwell.errors import JournalUnavailable
+from failwell.operate import browse
 
 
 class Reports:
@@ -21,7 +21,7 @@ class Reports:
 
     def list_unsuccessful(self):
         wanted = browse.Filter(states=[browse.UNSUCCESSFUL])
-        for run in browse.runs(Site.of(self.app), wanted):
+        for run in browse.runs(AppContext.of(self.app), wanted):
             if run.id not in self._listed:
                 self._listed.add(run.id)
                 self.diary.write("listed", id=run.id, state=run.state)

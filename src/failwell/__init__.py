@@ -4,8 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from failwell.actions.loop import each
     from failwell.api import cancel, report, resume
+    from failwell.core.marks import allow_failure, on_end
+    from failwell.core.report.run import Run, Step
     from failwell.errors import (
         Cancelled,
         CannotResume,
@@ -19,8 +20,7 @@ if TYPE_CHECKING:
         UnknownRun,
     )
     from failwell.hooks.install import install
-    from failwell.model.marks import allow_failure, on_end
-    from failwell.model.run import Run, Step
+    from failwell.loops.loop import each
 
 __all__ = [
     "Cancelled",
@@ -47,11 +47,11 @@ __all__ = [
 # Names load on first use, because every `celery` command and every pytest run imports this
 # package through its entry points.
 _HOMES = {
-    "each": "actions.loop",
+    "each": "loops.loop",
     "install": "hooks.install",
     **dict.fromkeys(("cancel", "report", "resume"), "api"),
-    **dict.fromkeys(("allow_failure", "on_end"), "model.marks"),
-    **dict.fromkeys(("Run", "Step"), "model.run"),
+    **dict.fromkeys(("allow_failure", "on_end"), "core.marks"),
+    **dict.fromkeys(("Run", "Step"), "core.report.run"),
 }
 
 

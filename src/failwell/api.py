@@ -5,19 +5,19 @@ from typing import Any
 
 from celery import Celery, current_app
 
-from failwell import compat
-from failwell.actions import cancel as cancelling
-from failwell.actions import report as reporting
-from failwell.actions import resume as resuming
-from failwell.actions.resume_plan import Options
-from failwell.actions.site import Site
+from failwell.adapters import compat
+from failwell.context import AppContext
+from failwell.core.report.run import Run
+from failwell.engine import cancel as cancelling
+from failwell.engine import finding as reporting
+from failwell.engine import resume as resuming
+from failwell.engine.resume_plan import Options
 from failwell.hooks.install import install
-from failwell.model.run import Run
 
 
-def _site(app: Celery | None, reference: object) -> Site:
+def _context(app: Celery | None, reference: object) -> AppContext:
     own = getattr(reference, "app", None)
-    return Site.of(compat.unproxied(app or (own if isinstance(own, Celery) else current_app)))
+    return AppContext.of(compat.unproxied(app or (own if isinstance(own, Celery) else current_app)))
 
 
 def report(id: object, *, app: Celery | None = None) -> Run:
@@ -25,7 +25,7 @@ def report(id: object, *, app: Celery | None = None) -> Run:
 
     Raises ``UnknownRun`` until a worker has seen the run.
     """
-    return reporting.report(_site(app, id), id)
+    return reporting.report(_context(app, id), id)
 
 
 def resume(
@@ -41,9 +41,9 @@ def resume(
     ``done`` maps step ids to values to use in place of running those steps. Raises
     ``CannotResume`` with the reason if the run cannot go on.
     """
-    site = _site(app, id)
-    install(site.app)
-    return resuming.resume(site, id, Options(rerun_lost, rerun_expired, done or {}))
+    context = _context(app, id)
+    install(context.app)
+    return resuming.resume(context, id, Options(rerun_lost, rerun_expired, done or {}))
 
 
 def cancel(id: object, terminate: bool = False, *, app: Celery | None = None) -> bool | None:
@@ -52,6 +52,6 @@ def cancel(id: object, terminate: bool = False, *, app: Celery | None = None) ->
     ``None`` is unconfirmed: the id is mistyped, or its run is still in the broker's queue and will
     be cancelled when a worker meets it. Running steps finish, unless ``terminate`` is set.
     """
-    site = _site(app, id)
-    install(site.app)
-    return cancelling.cancel(site, id, terminate)
+    context = _context(app, id)
+    install(context.app)
+    return cancelling.cancel(context, id, terminate)

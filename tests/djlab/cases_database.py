@@ -5,9 +5,9 @@ from celery.exceptions import WorkerLostError
 from django.db import connection
 
 from djlab.rig import django_lab
+from engine.test_matrix import Outcomes
 from lab.matrix import Matrix
 from support import wait_for
-from test_matrix import Outcomes
 
 pytestmark = pytest.mark.worker
 

@@ -3,8 +3,8 @@
 import pytest
 
 from djlab.rig import django_lab
+from engine.test_matrix import Outcomes, test_cell  # noqa: F401
 from lab.matrix import Matrix
-from test_matrix import Outcomes, test_cell  # noqa: F401
 
 pytestmark = [
     pytest.mark.worker,

@@ -15,7 +15,7 @@ django.setup()
 from django_tenants.utils import schema_context
 
 import failwell
-from failwell.actions import results
+from failwell.engine import results
 from support import Worker, wait_for
 from tenants.app import app, called_errback, diary, sent_errback, step
 from tenants.models import Client

@@ -20,7 +20,7 @@ from celery.worker.control import control_command
 from celery.worker.state import active_requests
 
 from failwell import points
-from failwell.actions import postponing
+from failwell.engine.step import deferring
 from failwell.errors import JournalUnavailable
 
 
@@ -142,7 +142,7 @@ def watch_declarations():
 
 def lose_patience_early():
     """As after five minutes without a broker."""
-    postponing.BROKER_PATIENCE = postponing.LATER // 2
+    deferring.BROKER_PATIENCE = deferring.LATER // 2
 
 
 def spawn_by_default():

@@ -4,7 +4,7 @@ import json
 import math
 import os
 
-from failwell.actions import attempt
+from failwell.engine.step import attempt
 
 assert attempt.QUICK_STEP, "Setting a name that nothing reads would change nothing."
 attempt.QUICK_STEP = math.inf if json.loads(os.environ["LAB"])["settings"]["lab_quick"] else -1

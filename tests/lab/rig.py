@@ -105,8 +105,8 @@ def close(app):
     """A result that is collected later must not call a server that has gone."""
     if consumer := getattr(app.backend, "result_consumer", None):
         consumer.cancel_for = lambda task_id: None
-    if (site := getattr(app, "failwell_site", None)) and vars(site).get("journal"):
-        site.journal.disconnect()
+    if (context := getattr(app, "failwell_context", None)) and vars(context).get("journal"):
+        context.journal.disconnect()
     app.close()
 
 

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 from click.testing import CliRunner
 
-from failwell.actions.site import Site
 from failwell.cli import failwell as command
+from failwell.context import AppContext
 from failwell.web import wsgi_app
 from lab import Lab
 from support import wait_for
@@ -24,7 +24,7 @@ HOSTILE = '"><img src=x onerror=alert(1)>[bold red]x[/nope]:fire:\x1b[2J\x1b]0;t
 class Desk(Lab):
     @property
     def store(self):
-        return Site.of(self.app).store
+        return AppContext.of(self.app).store
 
     def worker(self, include="oncall.tasks", **options):
         return super().worker(args=["--include", include], **options)

@@ -29,7 +29,10 @@ from django.core.management import call_command
 from django.test import AsyncClient, Client
 from django.urls import include, path
 
-urlpatterns = [path("admin/", admin.site.urls), path("failwell/", include("failwell.web.django"))]
+urlpatterns = [
+    path("admin/", admin.context.urls),
+    path("failwell/", include("failwell.web.django")),
+]
 
 call_command("migrate", verbosity=0)
 made = Permission.objects.filter(content_type__app_label="failwell").count()

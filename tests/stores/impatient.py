@@ -1,5 +1,5 @@
 """For a worker's ``imports``: as after a day of waiting for the result backend."""
 
-from failwell.actions import postponing
+from failwell.engine.step import deferring
 
-postponing.PATIENCE = postponing.LATER // 2
+deferring.PATIENCE = deferring.LATER // 2

@@ -12,16 +12,18 @@ from typing import Any
 import click
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from failwell.actions import bulk, lookup, phrases, report
-from failwell.actions.bulk import PAST, Action, Outcome
-from failwell.actions.resume_plan import Options
-from failwell.actions.site import Site
 from failwell.cli import shell
 from failwell.cli.output import Output
 from failwell.cli.shell import Problem, command_line, parsed, reworded, with_site
+from failwell.context import AppContext
+from failwell.core import phrases
+from failwell.core.redaction.redact import one_line
+from failwell.engine import finding
+from failwell.engine.resume_plan import Options
 from failwell.errors import UnknownRun
 from failwell.hooks.install import install
-from failwell.model.redact import one_line
+from failwell.operate import bulk, lookup
+from failwell.operate.bulk import PAST, Action, Outcome
 
 #: A whole cause often refuses for one reason, which a few lines are enough to tell.
 _REFUSALS_SHOWN = 10
@@ -70,15 +72,15 @@ def _values(pairs: Sequence[str]) -> dict[str, Any]:
 )
 @with_site
 def resume(
-    site: Site, rerun_lost: bool, rerun_expired: bool, done: dict[str, Any], **shared: Any
+    context: AppContext, rerun_lost: bool, rerun_expired: bool, done: dict[str, Any], **shared: Any
 ) -> None:
     """Run what did not succeed, and everything after it."""
     if done:
         if shared["cause"] or len(shared["ids"]) != 1:
             raise Problem("--done is for the steps of one run. Give that run's id.", shell.USAGE)
-        run = report.view(site, lookup.record(site, shared["ids"][0]))
+        run = finding.view(context, lookup.record(context, shared["ids"][0]))
         done = {lookup.step_id(run, step): value for step, value in done.items()}
-    _perform(site, Action("resume", Options(rerun_lost, rerun_expired, done)), **shared)
+    _perform(context, Action("resume", Options(rerun_lost, rerun_expired, done)), **shared)
 
 
 @_acting
@@ -87,20 +89,20 @@ def resume(
     "--unseen", is_flag=True, help="The ids are complete, and no worker may have seen them yet."
 )
 @with_site
-def cancel(site: Site, terminate: bool, unseen: bool, **shared: Any) -> None:
+def cancel(context: AppContext, terminate: bool, unseen: bool, **shared: Any) -> None:
     """Let no further step of a run start."""
-    _perform(site, Action("cancel", terminate=terminate), unseen=unseen, **shared)
+    _perform(context, Action("cancel", terminate=terminate), unseen=unseen, **shared)
 
 
 @_acting
 @with_site
-def dismiss(site: Site, **shared: Any) -> None:
+def dismiss(context: AppContext, **shared: Any) -> None:
     """Take runs off the list of causes. They can still be resumed."""
-    _perform(site, Action("dismiss"), **shared)
+    _perform(context, Action("dismiss"), **shared)
 
 
 def _perform(
-    site: Site,
+    context: AppContext,
     action: Action,
     *,
     ids: Sequence[str],
@@ -113,14 +115,14 @@ def _perform(
 ) -> None:
     if bool(ids) == (cause is not None):
         raise Problem("Give either the ids of runs, or --cause ID.", shell.USAGE)
-    install(site.app)
+    install(context.app)
     out, about = Output(), ""
     action.dry_run, action.rate, action.unseen = dry_run, rate, unseen
     if cause is None:
-        runs = list(dict.fromkeys(_run_id(site, action, typed) for typed in ids))
+        runs = list(dict.fromkeys(_run_id(context, action, typed) for typed in ids))
     else:
-        found = lookup.cause(site, cause)
-        action.cause, runs = found.id, bulk.runs_of(site, found.id, action.verb)
+        found = lookup.cause(context, cause)
+        action.cause, runs = found.id, bulk.runs_of(context, found.id, action.verb)
         about = one_line(f" of cause {found.id} ({found.type} in {found.task})")
     many = cause is not None or len(ids) > 1
     if many and runs and not dry_run:
@@ -129,7 +131,7 @@ def _perform(
             _confirm()
     outcomes: list[Outcome] = []
     try:
-        _work(out, site, action, runs, outcomes, many)
+        _work(out, context, action, runs, outcomes, many)
     finally:
         # Also after an outage, since some runs may have been changed by then.
         if as_json:
@@ -145,12 +147,12 @@ def _perform(
         sys.exit(shell.REFUSED)
 
 
-def _run_id(site: Site, action: Action, typed: str) -> str:
+def _run_id(context: AppContext, action: Action, typed: str) -> str:
     if action.unseen and typed.strip():
-        record = report.find(site.store, typed)
+        record = finding.find(context.store, typed)
         return record.head.id if record else typed.strip()
     try:
-        found = lookup.run_or_cause(site, typed)
+        found = lookup.run_or_cause(context, typed)
     except UnknownRun as error:
         hint = " To cancel a task that is still queued, add --unseen." * (action.verb == "cancel")
         raise Problem(f"{error}{hint}", shell.NOT_FOUND) from None
@@ -206,14 +208,19 @@ def _interruptible() -> Iterator[threading.Event]:
 
 
 def _work(
-    out: Output, site: Site, action: Action, runs: list[str], outcomes: list[Outcome], many: bool
+    out: Output,
+    context: AppContext,
+    action: Action,
+    runs: list[str],
+    outcomes: list[Outcome],
+    many: bool,
 ) -> None:
     columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
     hidden = not (many and out.err.is_terminal)
     refused = 0
     with _interruptible() as stop, Progress(*columns, console=out.err, disable=hidden) as progress:
         bar = progress.add_task(action.verb, total=len(runs))
-        for outcome in bulk.carry_out(site, action, runs, stop):
+        for outcome in bulk.carry_out(context, action, runs, stop):
             outcomes.append(outcome._replace(reason=reworded(outcome.reason)))
             progress.advance(bar)
             if many and outcome.result == "refused":

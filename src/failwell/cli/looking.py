@@ -5,14 +5,16 @@ import re
 import click
 from rich.text import Text
 
-from failwell.actions import browse, bulk, lookup, phrases, report
-from failwell.actions.browse import Cause
-from failwell.actions.site import Site
 from failwell.cli.output import STYLES, Output
 from failwell.cli.shell import command_line, json_option, parsed, reworded, with_site
-from failwell.model.records import Record
-from failwell.model.redact import one_line
-from failwell.model.run import Run, Step
+from failwell.context import AppContext
+from failwell.core import phrases
+from failwell.core.records import Record
+from failwell.core.redaction.redact import one_line
+from failwell.core.report.run import Run, Step
+from failwell.engine import finding
+from failwell.operate import browse, bulk, lookup
+from failwell.operate.browse import Cause
 from failwell.settings import duration
 
 _EVERYTHING = 2**31 - 2
@@ -36,9 +38,9 @@ _LIMIT = parsed(_limit, "a number of lines. Use one such as 200, or 'all'")
 )
 @json_option
 @with_site
-def causes(site: Site, limit: int | None, as_json: bool) -> None:
+def causes(context: AppContext, limit: int | None, as_json: bool) -> None:
     """List why runs did not succeed, the largest cause first."""
-    out, found = Output(), browse.causes(site)
+    out, found = Output(), browse.causes(context)
     limit = limit or (30 if out.terminal and not as_json else _EVERYTHING)
     failures = [cause for cause in found if not cause.expected]
     expected = [cause for cause in found if cause.expected]
@@ -48,7 +50,7 @@ def causes(site: Site, limit: int | None, as_json: bool) -> None:
     if failures:
         _list_causes(out, failures, limit)
     else:
-        out.aside(f"No open causes in {one_line(site.namespace)}.", "green")
+        out.aside(f"No open causes in {one_line(context.namespace)}.", "green")
     if expected:
         out.aside("\nExpected endings", "bold")
         _list_causes(out, expected, limit)
@@ -98,7 +100,7 @@ def _list_causes(out: Output, found: list[Cause], limit: int) -> None:
 @json_option
 @with_site
 def runs(
-    site: Site,
+    context: AppContext,
     states: list[str],
     task: str | None,
     cause: str | None,
@@ -108,9 +110,9 @@ def runs(
 ) -> None:
     """List runs, the newest first."""
     out = Output()
-    cause = None if cause is None else lookup.whole_cause_id(site, cause)
-    wanted = browse.Filter(states, task and lookup.task(site, task), cause, since)
-    found = browse.runs(site, wanted, limit + 1)
+    cause = None if cause is None else lookup.whole_cause_id(context, cause)
+    wanted = browse.Filter(states, task and lookup.task(context, task), cause, since)
+    found = browse.runs(context, wanted, limit + 1)
     if as_json:
         out.json([run.as_dict() for run in found[:limit]])
     elif found:
@@ -123,7 +125,7 @@ def runs(
         out.aside("No run matches these filters.")
     else:
         out.aside(
-            f"No runs in {one_line(site.namespace)} yet. A run appears once a worker sees it."
+            f"No runs in {one_line(context.namespace)} yet. A run appears once a worker sees it."
         )
     if len(found) > limit:
         out.aside(f"These are the newest {limit:,}. See more with --limit N or --limit all.")
@@ -134,13 +136,13 @@ def runs(
 @click.option("--full", is_flag=True, help="Keep Celery's own frames in the traceback.")
 @json_option
 @with_site
-def show(site: Site, id: str, full: bool, as_json: bool) -> None:
+def show(context: AppContext, id: str, full: bool, as_json: bool) -> None:
     """Show a run's steps, its traceback and what to do next.
 
     ID is that of a run, a task or a group, or the start of one. A cause's id shows its latest run.
     """
-    out, record = Output(), _run_or_example(site, id)
-    run = report.view(site, record)
+    out, record = Output(), _run_or_example(context, id)
+    run = finding.view(context, record)
     own_causes = browse.cause_ids(record)
     if as_json:
         out.json(run.as_dict() | {"causes": own_causes})
@@ -153,14 +155,14 @@ def show(site: Site, id: str, full: bool, as_json: bool) -> None:
     out.line(one_line(_facts(out, run)), "dim")
     if run.cause:
         _explain(out, run.cause, full)
-    _advise(out, site, record, run, own_causes)
+    _advise(out, context, record, run, own_causes)
 
 
-def _run_or_example(site: Site, typed: str) -> Record:
-    found = lookup.run_or_cause(site, typed)
+def _run_or_example(context: AppContext, typed: str) -> Record:
+    found = lookup.run_or_cause(context, typed)
     if not isinstance(found, Cause):
-        return report.require(site, found)
-    if example := lookup.example(site, found):
+        return finding.require(context, found)
+    if example := lookup.example(context, found):
         return example
     raise lookup.NoMatch(f"Cause {found.id} has just gone away: it has no runs left.")
 
@@ -191,14 +193,16 @@ def _explain(out: Output, step: Step, full: bool) -> None:
         out.line((text if full else phrases.own_frames(text)).rstrip())
 
 
-def _advise(out: Output, site: Site, record: Record, run: Run, own_causes: list[str]) -> None:
+def _advise(
+    out: Output, context: AppContext, record: Record, run: Run, own_causes: list[str]
+) -> None:
     if run.state == "succeeded":
         return
     out.line()
     advice: list[tuple[str, list[str]]] = []
     if run.state == "running":
         advice.append(("Start no further step", ["cancel", run.id]))
-    elif isinstance(way := bulk.way_on(site, record), str):
+    elif isinstance(way := bulk.way_on(context, record), str):
         out.line(reworded(way))
     else:
         flags = ["--rerun-lost"] * way.rerun_lost + ["--rerun-expired"] * way.rerun_expired

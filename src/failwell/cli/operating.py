@@ -5,12 +5,12 @@ import sys
 import click
 from rich.text import Text
 
-from failwell.actions.doctor import examine
-from failwell.actions.site import Site
 from failwell.cli import shell
 from failwell.cli.output import STYLES, Output
 from failwell.cli.shell import Problem, parsed, with_site
-from failwell.model.redact import one_line
+from failwell.context import AppContext
+from failwell.core.redaction.redact import one_line
+from failwell.operate.doctor import examine
 from failwell.settings import duration
 
 
@@ -25,9 +25,9 @@ from failwell.settings import duration
 @click.option("--strict", is_flag=True, help="Exit with 1 after a warning too.")
 @shell.json_option
 @with_site
-def doctor(site: Site, timeout: float, strict: bool, as_json: bool) -> None:
+def doctor(context: AppContext, timeout: float, strict: bool, as_json: bool) -> None:
     """Check the journal, the workers and the settings."""
-    out, findings = Output(), examine(site, timeout)
+    out, findings = Output(), examine(context, timeout)
     if as_json:
         out.json([finding._asdict() for finding in findings])
     else:
@@ -63,10 +63,12 @@ def doctor(site: Site, timeout: float, strict: bool, as_json: bool) -> None:
     help="Keep this token across restarts, in place of a random one.",
 )
 @with_site
-def web(site: Site, port: int, host: str, allowed_hosts: list[str], token: str | None) -> None:
+def web(
+    context: AppContext, port: int, host: str, allowed_hosts: list[str], token: str | None
+) -> None:
     """Serve the dashboard and /metrics."""
     try:
         from failwell.web import serve
     except ImportError as error:
         raise Problem(error, shell.USAGE) from None
-    serve(site.app, host=host.strip(), port=port, token=token, allowed_hosts=allowed_hosts)
+    serve(context.app, host=host.strip(), port=port, token=token, allowed_hosts=allowed_hosts)

@@ -11,8 +11,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from failwell.actions import phrases
-from failwell.model.redact import one_line
+from failwell.core import phrases
+from failwell.core.redaction.redact import one_line
 
 STYLES = {
     **dict.fromkeys(("succeeded", "ok"), "green"),

@@ -12,11 +12,11 @@ from celery import Celery
 from celery.app.utils import find_app
 from celery.exceptions import ImproperlyConfigured
 
-from failwell import compat
-from failwell.actions import bulk
-from failwell.actions.site import Site
+from failwell.adapters import compat
+from failwell.context import AppContext
+from failwell.core.redaction.redact import one_line
 from failwell.errors import FailwellError, JournalTooNew, JournalUnavailable
-from failwell.model.redact import one_line
+from failwell.operate import bulk
 
 REFUSED, USAGE, NOT_FOUND, UNREACHABLE, INTERRUPTED = 1, 2, 3, 4, 130
 
@@ -97,7 +97,7 @@ def _find_app() -> Any:
     return compat.unproxied(app)
 
 
-def _load_site() -> Site:
+def _load_site() -> AppContext:
     # Whatever the user's modules print must not end up in our JSON.
     with redirect_stdout(sys.stderr):
         app = _find_app()
@@ -107,14 +107,14 @@ def _load_site() -> Site:
         except Exception as error:
             problem = f"Could not import the app's tasks ({type(error).__name__}: {error})."
             click.echo(f"Warning: {one_line(problem)}", err=True)
-    return Site.of(app)
+    return AppContext.of(app)
 
 
-def _as_problem(site: Site, error: Exception) -> Problem:
+def _as_problem(context: AppContext, error: Exception) -> Problem:
     if isinstance(error, JournalUnavailable):
-        if site.journal is None or isinstance(error, JournalTooNew):
+        if context.journal is None or isinstance(error, JournalTooNew):
             return Problem(error, UNREACHABLE)
-        where = site.journal.location.label
+        where = context.journal.location.label
         fix = "Start its server, or correct its URL."
         return Problem(f"The journal at {where} is unreachable ({error}). {fix}", UNREACHABLE)
     if isinstance(error, ImproperlyConfigured):
@@ -133,12 +133,12 @@ def with_site(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("-A", "--app", hidden=True, allow_from_autoenv=False)
     @wraps(command)
     def run(app: str | None, **options: Any) -> None:
-        site = _load_site()
+        context = _load_site()
         try:
-            command(site, **options)
+            command(context, **options)
         except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
             raise
         except Exception as error:
-            raise _as_problem(site, error) from error
+            raise _as_problem(context, error) from error
 
     return run

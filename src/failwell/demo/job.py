@@ -4,8 +4,8 @@ from typing import Any
 
 from celery import Celery, chord
 
-from failwell.actions.loop import each
 from failwell.demo.world import AccessRevoked, World
+from failwell.loops.loop import each
 
 
 class Job:

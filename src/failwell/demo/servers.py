@@ -12,16 +12,16 @@ from uuid import uuid4
 from celery import Celery
 from kombu.entity import Exchange, Queue
 
-from failwell import compat
-from failwell.actions import results
-from failwell.actions.site import Site
+from failwell.adapters import compat
+from failwell.context import AppContext
+from failwell.core import records
+from failwell.core.redaction.redact import Redactor, shorten
+from failwell.core.report.assemble import assemble
+from failwell.engine import results
 from failwell.hooks.install import install
-from failwell.journal import sql_schema
-from failwell.journal.locate import SqlLocation
-from failwell.journal.store import ALL
-from failwell.model import records
-from failwell.model.assemble import assemble
-from failwell.model.redact import Redactor, shorten
+from failwell.store.interface import ALL
+from failwell.store.locate import SqlLocation
+from failwell.store.sql import schema
 
 #: In seconds: how long a server has to answer.
 TIMEOUT = 5
@@ -129,7 +129,7 @@ def check(app: Celery, setup: Setup) -> None:
             app.backend.client.ping()
         else:
             app.backend.get_state(setup.name)
-        Site.of(app).store.now()
+        AppContext.of(app).store.now()
 
 
 @contextmanager
@@ -171,17 +171,17 @@ def _clear_broker(app: Celery, name: str) -> None:
 
 
 def _clear_backend(app: Celery, name: str) -> None:
-    site, backend = Site.of(app), app.backend
+    context, backend = AppContext.of(app), app.backend
     if compat.is_redis(backend):
         _clear_redis(backend.client.connection_pool, name)
         return
-    for head in site.store.tagged([ALL], limit=10_000):
-        if record := site.store.load(head.id):
-            ids = {row["id"] for row in record.each(records.ROW).values() if "id" in row}
+    for head in context.store.tagged([ALL], limit=10_000):
+        if record := context.store.load(head.id):
+            ids = {row["id"] for row in record.each(records.ATTEMPT).values() if "id" in row}
             for step_id in ids | {step.id for step in assemble(record).run.steps}:
                 backend.forget(step_id)
                 backend.forget(results.stand_in_id(step_id))
-    if site.journal and isinstance(location := site.journal.location, SqlLocation):
+    if context.journal and isinstance(location := context.journal.location, SqlLocation):
         _clear_journal_tables(location, name)
 
 
@@ -198,6 +198,6 @@ def _clear_journal_tables(location: SqlLocation, name: str) -> None:
 
     engine = create_engine(location.url, connect_args=location.connect_args)
     with engine.begin() as connection:
-        for table in sql_schema.metadata.tables.values():
+        for table in schema.metadata.tables.values():
             connection.execute(table.delete().where(table.c.space == name))
     engine.dispose()

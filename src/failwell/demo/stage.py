@@ -12,11 +12,11 @@ from rich.text import Text
 
 from failwell import api
 from failwell.cli.output import STYLES
+from failwell.core.report.run import Run
+from failwell.core.states import RUN_STATES, STEP_STATES
 from failwell.demo.signals import Signals
 from failwell.demo.worker import Worker
 from failwell.errors import UnknownRun
-from failwell.model.run import Run
-from failwell.model.states import RUN_STATES, STEP_STATES
 
 T = TypeVar("T")
 

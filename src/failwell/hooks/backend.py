@@ -12,31 +12,35 @@ from celery.exceptions import ChordError, NotRegistered, TaskRevokedError
 from celery.result import GroupResult
 from celery.utils.serialization import ensure_serializable
 
-from failwell import compat
-from failwell.actions import chords, errbacks, results, retrying, running, settle
-from failwell.actions.attempt import Attempt
-from failwell.actions.containment import Contained
-from failwell.actions.site import Site
-from failwell.actions.step_sender import Phase
+from failwell.adapters import compat
+from failwell.context import AppContext
+from failwell.core import exceptions
+from failwell.core.exceptions import EXTRA
+from failwell.core.redaction.redact import Redactor
+from failwell.engine import errbacks, results
+from failwell.engine.containment import Contained
+from failwell.engine.step import chords, retrying, running, settle
+from failwell.engine.step.attempt import Attempt
+from failwell.engine.step.step_sender import Phase
 from failwell.errors import TaskFailed
 from failwell.hooks import eager
 from failwell.hooks.mixing import mix_into
-from failwell.model import exceptions
-from failwell.model.exceptions import EXTRA
-from failwell.model.redact import Redactor
 
 
-def adopt(site: Site, backend: Any) -> Any:
+def adopt(context: AppContext, backend: Any) -> Any:
     if isinstance(backend, BackendHooks):
         return backend
     if compat.is_redis(backend):
-        from failwell.hooks.redis_results import ConsumerHooks, RedisHooks  # needs redis-py
+        from failwell.hooks.redis_results import (
+            ConsumerHooks,
+            RedisHooks,  # needs redis-py
+        )
 
         mix_into(backend, RedisHooks, Endings)
         mix_into(backend.result_consumer, ConsumerHooks)
     else:
         mix_into(backend, DjangoHooks if compat.is_django(backend) else BackendHooks, Endings)
-    backend.failwell_site = site
+    backend.failwell_context = context
     return backend
 
 
@@ -56,7 +60,7 @@ def attempt_of(task_id: str, request: Any) -> Attempt | None:
 class Endings(Backend):
     """Goes in just above Celery's base class, so that a backend's own overrides still run."""
 
-    failwell_site: Site
+    failwell_context: AppContext
 
     def mark_as_failure(
         self,
@@ -96,11 +100,11 @@ class Endings(Backend):
         error = exc or caught or ChordError("the chord failed")
         if error.__cause__ is None and caught is not error:
             error.__cause__ = caught
-        chords.fail(self.failwell_site, self, callback, error)
+        chords.fail(self.failwell_context, self, callback, error)
 
 
 class BackendHooks:
-    failwell_site: Site
+    failwell_context: AppContext
     failwell_base: Any
     serializer: str
 
@@ -123,12 +127,12 @@ class BackendHooks:
                 settle.succeed(attempt)
 
     def _call_task_errbacks(self, request: Any, exc: BaseException, traceback: Any) -> None:
-        errbacks.call(self.failwell_site, self, request, exc, traceback)
+        errbacks.call(self.failwell_context, self, request, exc, traceback)
 
     # Chords
 
     def on_chord_part_return(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        with chords.join_of(self.failwell_site, request.group, request.chord or {}):
+        with chords.join_of(self.failwell_context, request.group, request.chord or {}):
             return super().on_chord_part_return(request, *args, **kwargs)  # type: ignore[misc]
 
     def get_task_meta(self, task_id: str, *args: Any, **kwargs: Any) -> Any:
@@ -156,7 +160,7 @@ class BackendHooks:
 
     def _failwell_prepare(self, exc: BaseException, serializer: str | None, prepare: Any) -> Any:
         attempt = Attempt.current()
-        redactor = attempt.redactor if attempt else Redactor(self.failwell_site.settings.redact)
+        redactor = attempt.redactor if attempt else Redactor(self.failwell_context.settings.redact)
         if (serializer or self.serializer) not in EXCEPTION_ABLE_CODECS:
             return exceptions.flatten(exc, redactor, prepare)
         copy = _pickled_copy(exc)
@@ -205,7 +209,7 @@ class DjangoHooks(BackendHooks):
     def apply_chord(self, header: Any, body: Any, **options: Any) -> Any:
         """It would count a group in the header as one, though each of its members reports."""
         if not isinstance(header, GroupResult):
-            header = self.failwell_site.app.GroupResult(*header)
+            header = self.failwell_context.app.GroupResult(*header)
         if compat.django_counter(header.id).exists():
             return None  # The step before it is sending it again, after an outage.
         counted = {**body, "chord_size": len(list(chords.leaf_ids(header)))}

@@ -6,7 +6,7 @@ Left open, one goes stale when the database restarts, and each new pool process 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from failwell.actions.transactions import django_connections
+from failwell.adapters.transactions import django_connections
 
 
 def _close() -> None:

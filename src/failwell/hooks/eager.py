@@ -11,13 +11,14 @@ from celery import states
 from celery.result import EagerResult
 from celery.utils import uuid
 
-from failwell.actions import running, saving
-from failwell.actions.running import Halt
-from failwell.actions.site import logger
+from failwell.context import logger
+from failwell.core import causes, marks
+from failwell.core.report.run import Step
+from failwell.core.states import worst
+from failwell.engine import saving
+from failwell.engine.step import running
+from failwell.engine.step.running import Halt
 from failwell.errors import Stopped
-from failwell.model import causes, marks
-from failwell.model.run import Step
-from failwell.model.states import worst
 
 
 @dataclass
@@ -139,9 +140,9 @@ def run(task: Any, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 def _note(call: _Call | None, task: Any, error: BaseException) -> bool:
     """Records an error. True if it is a stop."""
-    site, request = task.failwell_site, task.request
-    redactor = saving.redactor_for(site, task, vars(request))
-    if stop := running.as_stop(site, task, error):
+    context, request = task.failwell_context, task.request
+    redactor = saving.redactor_for(context, task, vars(request))
+    if stop := running.as_stop(context, task, error):
         running.log_stop(stop, task, request.id, redactor)
     if call:
         call.error = Stopped(stop.reason) if stop else running.as_failure(error) or error

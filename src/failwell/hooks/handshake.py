@@ -13,7 +13,7 @@ from typing import Any
 
 from billiard.reduction import DupFd
 
-from failwell.actions.site import delivery_of
+from failwell.context import delivery_of
 
 #: In seconds. After that the main process makes the claim itself.
 PATIENCE = 0.05
@@ -42,12 +42,12 @@ class Handshake:
     def __setstate__(self, shared: Any) -> None:
         self._map(shared.detach())
 
-    def give(self, holder: str) -> None:
-        number = delivery_of(holder)
+    def give(self, owner: str) -> None:
+        number = delivery_of(owner)
         self._claimed[number % SLOTS] = number + 1
 
-    def given(self, holder: str) -> bool:
-        number = delivery_of(holder)
+    def given(self, owner: str) -> bool:
+        number = delivery_of(owner)
         return self._claimed[number % SLOTS] == number + 1
 
     def hold(self, request: Any) -> None:

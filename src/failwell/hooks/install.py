@@ -9,10 +9,10 @@ from typing import Any
 from billiard.context import get_spawning_popen
 from celery import Celery
 
-from failwell import compat
-from failwell.actions.chords import is_quiet
-from failwell.actions.running import Halt
-from failwell.actions.site import Site
+from failwell.adapters import compat
+from failwell.context import AppContext
+from failwell.engine.step.chords import is_quiet
+from failwell.engine.step.running import Halt
 from failwell.hooks import backend, publishing, task, tracer
 from failwell.hooks.mixing import mix_into
 
@@ -25,45 +25,45 @@ def install(app: Celery) -> None:
         raise TypeError(f"install needs your Celery app, not {type(app).__name__}.")
     app = compat.unproxied(app)
     with _lock:
-        site = Site.of(app)
-        if site.installed:
+        context = AppContext.of(app)
+        if context.installed:
             return
-        site.installed = True
+        context.installed = True
         _once_in_this_process()
     registry = compat.registry(app)
     mix_into(registry, RegistryHooks)
-    registry.failwell_site = site
+    registry.failwell_context = context
     for known in list(registry.values()):
-        task.adopt(site, known)
-    compat.on_new_backend(app, partial(backend.adopt, site))
-    compat.wrap_sender(app, partial(publishing.with_tickets, site))
-    vars(app)["__reduce_ex__"] = partial(_pickled, site)
+        task.adopt(context, known)
+    compat.on_new_backend(app, partial(backend.adopt, context))
+    compat.wrap_sender(app, partial(publishing.with_tickets, context))
+    vars(app)["__reduce_ex__"] = partial(_pickled, context)
     # By name, so that a process which only publishes never imports the worker.
     app.steps["worker"].add("failwell.hooks.worker:WorkerStep")
     app.steps["consumer"].add("failwell.hooks.worker:ConsumerStep")
 
 
-def _pickled(site: Site, protocol: int) -> tuple[Any, ...]:
+def _pickled(context: AppContext, protocol: int) -> tuple[Any, ...]:
     """Celery pickles an app as its settings alone, and a spawned pool process runs that copy."""
-    worker = (site.boot, site.handshake) if get_spawning_popen() else None
-    return _unpickled, (*site.app.__reduce__(), worker)
+    worker = (context.worker_id, context.handshake) if get_spawning_popen() else None
+    return _unpickled, (*context.app.__reduce__(), worker)
 
 
 def _unpickled(load: Any, args: Any, worker: tuple[str, Any] | None) -> Any:
     install(app := load(*args))
     if worker:
-        site = Site.of(app)
-        site.spawned, (site.boot, site.handshake) = True, worker
+        context = AppContext.of(app)
+        context.spawned, (context.worker_id, context.handshake) = True, worker
     return app
 
 
 class RegistryHooks:
     """Every task passes through here, however it was declared."""
 
-    failwell_site: Site
+    failwell_context: AppContext
 
     def __setitem__(self, name: str, value: Any) -> None:
-        task.adopt(self.failwell_site, value)
+        task.adopt(self.failwell_context, value)
         super().__setitem__(name, value)  # type: ignore[misc]
 
 

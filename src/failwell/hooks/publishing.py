@@ -9,22 +9,23 @@ from celery import signals
 from kombu import serialization
 from kombu.entity import Queue
 
-from failwell import compat, points
-from failwell.actions.containment import Contained
-from failwell.actions.publisher import publishing
-from failwell.actions.sending import Outgoing, Parent, sender_for
-from failwell.actions.site import Site, logger
+from failwell import points
+from failwell.adapters import compat
+from failwell.context import AppContext, logger
+from failwell.core import marks
+from failwell.core import ticket as tickets
+from failwell.core.message import Message
+from failwell.engine.containment import Contained
+from failwell.engine.publisher import publishing
+from failwell.engine.sending import Outgoing, Parent, sender_for
 from failwell.hooks import eager
-from failwell.journal.locate import HOW_TO_TURN_ON
-from failwell.model import marks
-from failwell.model import ticket as tickets
-from failwell.model.message import Message
+from failwell.store.locate import HOW_TO_TURN_ON
 
 _MARKS = (marks.ON_END, marks.ALLOW)
 
 
-def with_tickets(site: Site, send: Callable[..., Any]) -> Callable[..., Any]:
-    default_serializer = site.app.conf.task_serializer
+def with_tickets(context: AppContext, send: Callable[..., Any]) -> Callable[..., Any]:
+    default_serializer = context.app.conf.task_serializer
 
     def send_task_message(producer: Any, name: str, message: Any, **options: Any) -> Any:
         if (options.get("serializer") or default_serializer) == "msgpack":
@@ -40,20 +41,20 @@ def with_tickets(site: Site, send: Callable[..., Any]) -> Callable[..., Any]:
         for mark in _MARKS:
             if mark in options:
                 embed[mark] = options.pop(mark)
-        sender, ticket = sender_for(site), None
+        sender, ticket = sender_for(context), None
         with Contained("give a ticket to", name, fields["id"]):
             points.reach("before ticketing")
-            if marks.ON_END in embed and site.journal is None:
+            if marks.ON_END in embed and context.journal is None:
                 logger.warning(
                     "on_end needs a journal, so its handler will not run. %s", HOW_TO_TURN_ON
                 )
-            outgoing = _outgoing(site, producer, name, message, options)
+            outgoing = _outgoing(context, producer, name, message, options)
             own = sender.ticket_for(outgoing)
             if options.get("argsrepr") is not None or options.get("kwargsrepr") is not None:
                 own = own._replace(flags=own.flags + tickets.OWN_REPR)
             if isinstance(sender, Parent) and _needs_no_declaring(producer.connection, options):
                 options.setdefault("declare", [])
-            headers[tickets.HEADER], ticket = own.header(site.namespace, outgoing.id), own
+            headers[tickets.HEADER], ticket = own.header(context.namespace, outgoing.id), own
         answer = send(producer, name, message, **options)
         if ticket is None:
             sender.lose_track(str(fields["id"]))
@@ -70,14 +71,16 @@ def with_tickets(site: Site, send: Callable[..., Any]) -> Callable[..., Any]:
     return send_task_message
 
 
-def _outgoing(site: Site, producer: Any, name: str, message: Any, options: Any) -> Outgoing:
+def _outgoing(
+    context: AppContext, producer: Any, name: str, message: Any, options: Any
+) -> Outgoing:
     headers, _, body, _ = message
     if isinstance(body, dict):
         return Outgoing(str(body["id"]), name, body, body, body)
     call = {"task": name, "args": body[0], "kwargs": body[1]}
     outgoing = Outgoing(str(headers["id"]), name, headers, body[2], call)
     if "expiration" in options and producer.connection.transport.driver_type == "amqp":
-        outgoing.perishable = partial(_as_sent, site, message, options)
+        outgoing.perishable = partial(_as_sent, context, message, options)
     return outgoing
 
 
@@ -106,26 +109,28 @@ def _as_plain_dicts(value: Any) -> Any:
     return value
 
 
-def _as_sent(site: Site, message: Any, options: dict[str, Any]) -> Message:
+def _as_sent(context: AppContext, message: Any, options: dict[str, Any]) -> Message:
     headers, properties, body, _ = message
     queue = options.get("queue")
     route = {"routing_key": getattr(queue, "name", queue)} if queue else options
-    content = serialization.dumps(body, options.get("serializer") or site.app.conf.task_serializer)
+    content = serialization.dumps(
+        body, options.get("serializer") or context.app.conf.task_serializer
+    )
     return Message.of(headers, properties, route, content)
 
 
-def _installed_site(signature: Any) -> Site | None:
-    site: Site | None = getattr(signature.app, "failwell_site", None)
-    return site if site and site.installed else None
+def _installed_context(signature: Any) -> AppContext | None:
+    context: AppContext | None = getattr(signature.app, "failwell_context", None)
+    return context if context and context.installed else None
 
 
 def _as_one_run(send: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(send)
     def wrapper(self: Any, /, *args: Any, **options: Any) -> Any:
-        site = _installed_site(self)
-        if site is None or site.app.conf.task_always_eager:
+        context = _installed_context(self)
+        if context is None or context.app.conf.task_always_eager:
             return send(self, *args, **options)
-        with publishing(site, self, options):
+        with publishing(context, self, options):
             return send(self, *args, **options)
 
     return wrapper
@@ -135,7 +140,7 @@ def _as_one_eager_run(apply: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(apply)
     def wrapper(self: Any, /, *args: Any, **options: Any) -> Any:
         call = partial(apply, self, *args, **options)
-        return eager.apply_canvas(self, call) if _installed_site(self) else call()
+        return eager.apply_canvas(self, call) if _installed_context(self) else call()
 
     return wrapper
 

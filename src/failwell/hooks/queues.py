@@ -3,17 +3,19 @@
 from functools import partial
 from typing import Any
 
-from failwell.actions.site import Site
+from failwell.context import AppContext
 
 
-def watch_queues(site: Site) -> None:
-    amqp = site.app.amqp
+def watch_queues(context: AppContext) -> None:
+    amqp = context.app.amqp
     if not issubclass(amqp.Consumer, _ConsumerHooks):
-        amqp.Consumer = type("Consumer", (_ConsumerHooks, amqp.Consumer), {"failwell_site": site})
+        amqp.Consumer = type(
+            "Consumer", (_ConsumerHooks, amqp.Consumer), {"failwell_context": context}
+        )
 
 
 class _ConsumerHooks:
-    failwell_site: Site
+    failwell_context: AppContext
 
     def _basic_consume(self, queue: Any, *args: Any, **options: Any) -> Any:
         """kombu gives every queue the same callback."""
@@ -24,5 +26,5 @@ class _ConsumerHooks:
             del vars(self)["_receive_callback"]
 
     def _failwell_receive(self, queue: str, message: Any) -> Any:
-        self.failwell_site.delivering = queue
+        self.failwell_context.delivering = queue
         return super()._receive_callback(message)  # type: ignore[misc]

@@ -10,13 +10,13 @@ from celery import states
 from celery.result import AsyncResult
 from redis.exceptions import RedisError, ResponseError
 
-from failwell import compat
-from failwell.actions import results
-from failwell.actions.attempt import Attempt
-from failwell.actions.step_sender import Phase
+from failwell.adapters import compat
+from failwell.engine import results
+from failwell.engine.step.attempt import Attempt
+from failwell.engine.step.step_sender import Phase
 from failwell.hooks.backend import BackendHooks, attempt_of
-from failwell.journal.redis import RedisStore
-from failwell.journal.redis_link import Link, Script
+from failwell.store.redis.link import Link, Script
+from failwell.store.redis.store import RedisStore
 
 _STORE_IF_NEW = Script("""
 local old = redis.call('GET', KEYS[1])
@@ -50,11 +50,11 @@ class RedisHooks(BackendHooks):
 
     @cached_property
     def _failwell_is_apps(self) -> bool:
-        return self.failwell_site.app.backend is self
+        return self.failwell_context.app.backend is self
 
     @cached_property
     def failwell_bare_meta(self) -> bool:
-        return compat.stores_bare_meta(self.failwell_site.app)
+        return compat.stores_bare_meta(self.failwell_context.app)
 
     def mark_as_done(
         self,
@@ -77,18 +77,24 @@ class RedisHooks(BackendHooks):
 
     def _failwell_first(self, attempt: Attempt) -> bool:
         """Whether this is most likely the first result under its id."""
-        if attempt.ticket.turn or attempt.task.track_started or attempt.context.ignore_result:
+        if (
+            attempt.ticket.attempt_number
+            or attempt.task.track_started
+            or attempt.live_request.ignore_result
+        ):
             return False
         return attempt.phase is Phase.ONWARD and self._failwell_link is not None
 
     def _failwell_success(self, attempt: Attempt, result: Any) -> tuple[bytes, bytes, int]:
         backend: Any = self
         stored = backend.encode_result(result, states.SUCCESS)
-        return compat.redis_result(self, attempt.id, stored, states.SUCCESS, None, attempt.context)
+        return compat.redis_result(
+            self, attempt.id, stored, states.SUCCESS, None, attempt.live_request
+        )
 
     def _failwell_store_and_close(self, attempt: Attempt, result: Any) -> bool:
         """Only where results and journal share a server."""
-        shared = attempt.site.settings.backend is None and self._failwell_is_apps
+        shared = attempt.context.settings.backend is None and self._failwell_is_apps
         if not (shared and attempt.verdict):
             return False
         write = partial(
@@ -101,7 +107,7 @@ class RedisHooks(BackendHooks):
         unstored = [(result, *self._failwell_success(attempt, result))]
         reset = _unstored.set(unstored)
         try:
-            super().mark_as_done(attempt.id, result, attempt.context, False, states.SUCCESS)
+            super().mark_as_done(attempt.id, result, attempt.live_request, False, states.SUCCESS)
         finally:
             _unstored.reset(reset)
 
@@ -121,7 +127,9 @@ class RedisHooks(BackendHooks):
                 with suppress(RedisError, OSError):  # Celery has its own policy for retries.
                     if reply := link and link.run(script, *keys, key, *values, keys=len(keys) + 1):
                         return reply
-                backend.store_result(attempt.id, result, states.SUCCESS, request=attempt.context)
+                backend.store_result(
+                    attempt.id, result, states.SUCCESS, request=attempt.live_request
+                )
             return plain(keys=keys, args=args, client=client)
 
         return run
@@ -158,7 +166,7 @@ class RedisHooks(BackendHooks):
         """Celery 5.6 lets a group in a chord's header overwrite the chord's size with its own."""
         attempt = Attempt.current()
         leaves = attempt.following().leaves if attempt else ()
-        if not any(leaf.seat and leaf.seat.group == group_id for leaf in leaves):
+        if not any(leaf.chord_slot and leaf.chord_slot.group == group_id for leaf in leaves):
             super().set_chord_size(group_id, chord_size)  # type: ignore[misc]
 
     def _add_pending_result(self, task_id: str, result: Any, weak: bool = False) -> None:

@@ -8,21 +8,24 @@ from celery import states
 from celery.exceptions import NotRegistered, Reject, TimeLimitExceeded, WorkerLostError
 from celery.worker import state as worker_state
 
-from failwell import compat
-from failwell.actions import alerts, arrival, endings, reap, results, running, settle
-from failwell.actions.attempt import Attempt
-from failwell.actions.containment import Contained
-from failwell.actions.endings import Ending
-from failwell.actions.running import Halt
-from failwell.actions.sending import sending_as
-from failwell.actions.site import Site, delivery_of
-from failwell.actions.step_sender import Phase
+from failwell.adapters import compat, sentry
+from failwell.context import AppContext, delivery_of
+from failwell.core import canvas
+from failwell.core import outcome as endings
+from failwell.core import ticket as tickets
+from failwell.core.message import Message
+from failwell.core.outcome import Ending
+from failwell.core.ticket import HEADER, Ticket
+from failwell.engine import results
+from failwell.engine.containment import Contained
+from failwell.engine.sending import sending_as
+from failwell.engine.step import arrival, running, settle
+from failwell.engine.step.attempt import Attempt
+from failwell.engine.step.running import Halt
+from failwell.engine.step.step_sender import Phase
 from failwell.hooks.databases import fresh_connections
-from failwell.journal.store import CRASHED, RELEASED
-from failwell.model import canvas
-from failwell.model import ticket as tickets
-from failwell.model.message import Message
-from failwell.model.ticket import HEADER, Ticket
+from failwell.maintenance import rescuer
+from failwell.store.interface import CRASHED, RELEASED
 
 
 class RequestHooks:
@@ -56,48 +59,48 @@ class RequestHooks:
                 self.failwell_let_go(claimed=True)
                 answer = on_success(self, outcome, **kwargs)
                 if not outcome[0]:
-                    self.failwell_site.succeeded.append(self._failwell_put_down())
+                    self.failwell_context.succeeded.append(self._failwell_put_down())
                 return answer
 
             cls.on_success = let_go_first  # type: ignore[attr-defined]
 
     def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(message, *args, **kwargs)  # type: ignore[call-arg]
-        site, fields = self.task.failwell_site, self.request_dict
-        self.failwell_site: Site = site
+        context, fields = self.task.failwell_context, self.request_dict
+        self.failwell_context: AppContext = context
         self.failwell_received = time.monotonic()
         header = (message.headers or {}).get(HEADER)
         if isinstance(fields.get("headers"), dict):
             fields["headers"] = {k: v for k, v in fields["headers"].items() if k != HEADER}
-        ticket = tickets.packed_in(header, site.namespace, self.id) or self._failwell_place()
+        ticket = tickets.packed_in(header, context.namespace, self.id) or self._failwell_place()
         body = self.body  # type: ignore[attr-defined]
         raw = isinstance(body, bytes | str)
         content = (message.content_type, message.content_encoding, body) if raw else None
-        queue = site.delivering if (message.delivery_info or {}).get("exchange") else ""
-        self._failwell_delivery = fields[HEADER] = (ticket, site.new_holder(self), content, queue)
+        queue = context.delivering if (message.delivery_info or {}).get("exchange") else ""
+        self._failwell_delivery = fields[HEADER] = (ticket, context.new_owner(self), content, queue)
         if self.eta and self.task.name != canvas.UNLOCK:
             self.failwell_note()
 
     def _failwell_place(self) -> str:
         with Contained("find the run of", self.task.name, self.id):
-            return arrival.ticket_for(self.failwell_site, self._failwell_fields()).pack()
+            return arrival.ticket_for(self.failwell_context, self._failwell_fields()).pack()
         return Ticket(tickets.run_id(), tickets.fresh(), flags=tickets.REUSED).pack()
 
     def _failwell_put_down(self) -> int:
         """It has ended, so a token that it still holds shows that its close was lost."""
         number = delivery_of(self._failwell_delivery[1])
-        self.failwell_site.in_hand.pop(number, None)
+        self.failwell_context.in_hand.pop(number, None)
         return number
 
     def _failwell_fields(self) -> dict[str, Any]:
         return self.request_dict | (compat.payload_of(self)[2] or {})
 
     def _failwell_new_attempt(self) -> Attempt:
-        ticket, holder, content, queue = self._failwell_delivery
-        if self.worker_pid and self.failwell_site.handshake:
-            holder = f"{holder}.{self.worker_pid}"
+        ticket, owner, content, queue = self._failwell_delivery
+        if self.worker_pid and self.failwell_context.handshake:
+            owner = f"{owner}.{self.worker_pid}"
         fields = self._failwell_fields()
-        return Attempt(self.failwell_site, fields, Ticket.unpack(ticket), holder, content, queue)
+        return Attempt(self.failwell_context, fields, Ticket.unpack(ticket), owner, content, queue)
 
     def _failwell_main(self) -> Attempt:
         """The attempt as this process sees it, for endings that the pool never reports."""
@@ -114,23 +117,23 @@ class RequestHooks:
         with Contained("record the arrival of", self.task.name, self.id):
             attempt = self._failwell_new_attempt()
             if running.claim(attempt, waiting=True, keep=False) and attempt.cancelled:
-                if attempt.name != canvas.UNLOCK and attempt.take_over(attempt.holder + "c", ""):
+                if attempt.name != canvas.UNLOCK and attempt.take_over(attempt.owner + "c", ""):
                     settle.settle(attempt, endings.cancelled())
 
     def on_accepted(self, *args: Any, **kwargs: Any) -> None:
         """The journal must have the message before the broker is told to forget it."""
-        site = self.failwell_site
+        context = self.failwell_context
         self._failwell_attempt = None
-        if site.journal and not self.task.acks_late:
-            if site.handshake is None:
+        if context.journal and not self.task.acks_late:
+            if context.handshake is None:
                 with Contained("record the start of", self.task.name, self.id):
                     attempt = self._failwell_new_attempt()
                     running.claim(attempt)
                     if HEADER in self.request_dict:
                         self.request_dict[HEADER] = attempt
-            elif not site.handshake.given(self._failwell_delivery[1]):
+            elif not context.handshake.given(self._failwell_delivery[1]):
                 self._failwell_holding = True
-                site.handshake.hold(self)
+                context.handshake.hold(self)
         super().on_accepted(*args, **kwargs)  # type: ignore[misc]
 
     def acknowledge(self) -> None:
@@ -140,7 +143,7 @@ class RequestHooks:
     def failwell_let_go(self, claimed: bool = False) -> None:
         """Sends the acknowledgement that was held back."""
         if self._failwell_holding:
-            handshake = self.failwell_site.handshake
+            handshake = self.failwell_context.handshake
             if not (claimed or handshake.given(self._failwell_delivery[1])):
                 with Contained("record the start of", self.task.name, self.id):
                     running.claim(self._failwell_new_attempt(), keep=False)
@@ -160,7 +163,7 @@ class RequestHooks:
         if resumed.resumed and self.id in worker_state.revoked and self._revoked_before(resumed):
             worker_state.revoked.discard(self.id)
         stamps = self.request_dict.get("stamped_headers")
-        if tickets.PARDONED in resumed.flags:
+        if tickets.REVOKE_LIFTED in resumed.flags:
             self.request_dict["stamped_headers"] = None
         try:
             with sending_as(self._failwell_main()):
@@ -188,7 +191,7 @@ class RequestHooks:
         """A cold shutdown, or a lost connection. The reaper sees to an acknowledged step."""
         self.failwell_let_go()
         if not self.task.acks_late:
-            self.failwell_site.cut_off.append(self)
+            self.failwell_context.cut_off.append(self)
         try:
             super().cancel(*args, **kwargs)  # type: ignore[misc]
         finally:
@@ -219,7 +222,7 @@ class RequestHooks:
         if return_ok or self._failwell_main().over:
             self._failwell_put_down()
         else:
-            self.failwell_site.cut_off.append(self)
+            self.failwell_context.cut_off.append(self)
         return answer
 
     def _failwell_on_failure(self, exc_info: Any, send_failed_event: bool, return_ok: bool) -> Any:
@@ -239,7 +242,7 @@ class RequestHooks:
         with fresh_connections(), sending_as(attempt), attempt.during(Phase.RETRY):
             answer = handle(exc_info, send_failed_event, return_ok)
         if not return_ok and attempt.row.get("state") in ("failed", "lost"):
-            alerts.capture(exc_info.exc_info)
+            sentry.capture(exc_info.exc_info)
         if attempt.over:
             return answer
         if attempt.retried:
@@ -249,7 +252,7 @@ class RequestHooks:
             attempt.close("requeued", CRASHED, keep_message=True)
         elif self.acknowledged and isinstance(error, WorkerLostError):
             with fresh_connections():
-                reap.interrupt(attempt, endings.lost(error))
+                rescuer.interrupt(attempt, endings.lost(error))
         return answer
 
     def _failwell_announce(self, event: str) -> None:
@@ -280,7 +283,7 @@ class RequestHooks:
 
     def _failwell_end(self, attempt: Attempt, ending: Ending) -> bool:
         if self.time_start:
-            return reap.interrupt(attempt, ending)
+            return rescuer.interrupt(attempt, ending)
         return end_unstarted(attempt, ending)
 
 
@@ -289,25 +292,25 @@ def end_unstarted(attempt: Attempt, ending: Ending) -> bool:
     if attempt.over or not running.claim(attempt, waiting=True, keep=False):
         attempt.over = True
         return False
-    return attempt.take_over(attempt.holder, "") and settle.settle(attempt, ending)
+    return attempt.take_over(attempt.owner, "") and settle.settle(attempt, ending)
 
 
-def undeliverable(site: Site, message: Any, error: Exception) -> None:
+def undeliverable(context: AppContext, message: Any, error: Exception) -> None:
     """The worker has thrown a message away: its task is unknown here, or it cannot be read."""
     headers = message.headers or {}
     content = (message.content_type, message.content_encoding, message.body)
     saved = Message.of(headers, message.properties or {}, message.delivery_info or {}, content)
     fields = saved.bare_request()
     try:
-        fields |= saved.request(site.accept)
+        fields |= saved.request(context.accept)
         blind = False
     except Exception:
         blind = True
     if "id" not in fields or "task" not in fields:
         return
-    packed = tickets.packed_in(headers.get(HEADER), site.namespace, str(fields["id"]))
-    ticket = Ticket.unpack(packed) if packed else arrival.ticket_for(site, fields)
-    attempt = Attempt(site, fields, ticket, site.new_holder(saved), content)
+    packed = tickets.packed_in(headers.get(HEADER), context.namespace, str(fields["id"]))
+    ticket = Ticket.unpack(packed) if packed else arrival.ticket_for(context, fields)
+    attempt = Attempt(context, fields, ticket, context.new_owner(saved), content)
     if blind:
         attempt.row["blind"] = True
     ending = endings.failed(NotRegistered(fields["task"]) if isinstance(error, KeyError) else error)

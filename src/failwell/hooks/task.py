@@ -6,22 +6,23 @@ from typing import Any
 from celery.canvas import group
 from celery.exceptions import Ignore, ImproperlyConfigured, Retry
 
-from failwell import compat
-from failwell.actions import chords, postponing, retrying, running, saving
-from failwell.actions.attempt import Attempt
-from failwell.actions.containment import Contained
-from failwell.actions.running import Halt
-from failwell.actions.site import Site, logger
-from failwell.actions.step_sender import Phase
+from failwell.adapters import compat
+from failwell.context import AppContext, logger
+from failwell.core import canvas, marks, outline
+from failwell.engine import saving
+from failwell.engine.containment import Contained
+from failwell.engine.step import chords, deferring, retrying, running
+from failwell.engine.step.attempt import Attempt
+from failwell.engine.step.running import Halt
+from failwell.engine.step.step_sender import Phase
 from failwell.errors import Stopped
 from failwell.hooks import backend, eager, request
 from failwell.hooks.mixing import mixed
 from failwell.hooks.tracer import Tracer, around
-from failwell.model import canvas, marks, outline
 from failwell.settings import exception_classes
 
 
-def adopt(site: Site, task: Any) -> None:
+def adopt(context: AppContext, task: Any) -> None:
     """Leaves alone a task with its own ``Strategy``, which a worker runs in its own way."""
     if isinstance(task, TaskHooks | type) or not compat.has_default_strategy(task):
         return
@@ -32,13 +33,13 @@ def adopt(site: Site, task: Any) -> None:
         raise ImproperlyConfigured(f"stop_on of {task.name} must be {expected}.") from None
     # A class for each task, since Celery and its add-ons set attributes on a task's class.
     task.__class__ = mixed.__wrapped__(TaskHooks, type(task))
-    type(task).failwell_site = site
+    type(task).failwell_context = context
     if compat.overrides(task.failwell_base, "before_start"):
         type(task).before_start = _before_start
     if tracer := vars(task).pop("__trace__", None):
         task.__trace__ = tracer
     if not getattr(task, "resumable", True):
-        site.unsaved_tasks.add(task.name)
+        context.unsaved_tasks.add(task.name)
 
 
 def _before_start(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +53,7 @@ def _before_start(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 class TaskHooks:
-    failwell_site: Site
+    failwell_context: AppContext
     failwell_base: Any
     _failwell_own_call = False
     request: Any
@@ -78,7 +79,7 @@ class TaskHooks:
 
     def signature(self, *args: Any, **options: Any) -> Any:
         made = super().signature(*args, **options)  # type: ignore[misc]
-        if self.name in self.failwell_site.unsaved_tasks:
+        if self.name in self.failwell_context.unsaved_tasks:
             made["options"] = {**made["options"], outline.UNSAVED: True}
         return made
 
@@ -88,13 +89,13 @@ class TaskHooks:
 
     def _failwell_attempt(self) -> Attempt | None:
         """The attempt, if a worker is running this task just now."""
-        context = self.request
-        return backend.attempt_of(context.id, context)
+        live_request = self.request
+        return backend.attempt_of(live_request.id, live_request)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = super().__call__  # type: ignore[misc]
-        context = self.request
-        attempt = backend.attempt_of(context.id, context)
+        live_request = self.request
+        attempt = backend.attempt_of(live_request.id, live_request)
         if attempt is None or attempt.phase is not Phase.BEFORE:
             if eager.is_starting(self):
                 own_call = compat.overrides(self.failwell_base, "__call__")
@@ -102,10 +103,10 @@ class TaskHooks:
             return _call_directly(self, call, args, kwargs)
         # As Celery would have chosen without our __call__.
         body = call if self._failwell_own_call else self.run
-        attempt.context, attempt.phase = context, Phase.BODY
+        attempt.live_request, attempt.phase = live_request, Phase.BODY
         try:
             if self.name == canvas.UNLOCK:
-                with chords.join_of(attempt.site, args[0], args[1], kwargs.get("result")):
+                with chords.join_of(attempt.context, args[0], args[1], kwargs.get("result")):
                     value = body(*args, **kwargs)
             else:
                 value = body(*args, **kwargs)
@@ -121,7 +122,7 @@ class TaskHooks:
         named = dict(zip(("args", "kwargs", "exc", "throw"), args, strict=False)) | options
         error = named.get("exc")
         if isinstance(error, BaseException):
-            if stop := running.as_stop(self.failwell_site, self, error):
+            if stop := running.as_stop(self.failwell_context, self, error):
                 raise stop
         attempt, throw = self._failwell_attempt(), named.get("throw", True)
         if attempt is None or attempt.ended_here:
@@ -135,7 +136,7 @@ class TaskHooks:
                 return super().retry(*args, **options)  # type: ignore[misc]
         except Retry as retry:
             if attempt.retried:
-                attempt.heir = retry
+                attempt.replacement = retry
                 attempt.raised = error
             raise
         finally:
@@ -158,7 +159,7 @@ class TaskHooks:
             walk = canvas.Walk()
             with Contained("read the replacement of", attempt.name, attempt.id):
                 walk.visit(sig, [], None)
-            attempt.heir, attempt.keeps_id = ignore, attempt.id in walk.ids
+            attempt.replacement, attempt.keeps_id = ignore, attempt.id in walk.ids
             raise
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
@@ -176,7 +177,7 @@ class TaskHooks:
             attempt = Attempt.current()
             if attempt and attempt.is_retry(options.get("task_id")):
                 with Contained("put off the retry of", attempt.name, attempt.id):
-                    if postponing.keep_retry(attempt, error, [args, kwargs, options]):
+                    if deferring.keep_retry(attempt, error, [args, kwargs, options]):
                         return self.app.AsyncResult(attempt.id)
             raise
         # Sent all the same, so that it fails as itself and the step before is not blamed.
@@ -214,20 +215,20 @@ def _check_swallowed(attempt: Attempt) -> None:
     """The body may have caught what was meant to end it."""
     if compat.pool_told_us_to_exit():
         raise SystemExit(1)
-    if attempt.heir:
-        raise attempt.heir
+    if attempt.replacement:
+        raise attempt.replacement
 
 
 def _instead_of(attempt: Attempt, error: BaseException) -> BaseException | None:
     """What Celery must see in place of what the body raised, if anything."""
     if isinstance(error, Halt) or (running.is_celerys(error) and not isinstance(error, Exception)):
         return None
-    if attempt.heir and error is not attempt.heir:
+    if attempt.replacement and error is not attempt.replacement:
         names = (attempt.name, attempt.id, type(error).__name__)
         logger.warning("Task %s[%s] raised %s after it had retried or replaced itself.", *names)
     _check_swallowed(attempt)
-    attempt.context = attempt.task.request
-    if stop := running.as_stop(attempt.site, attempt.task, error):
+    attempt.live_request = attempt.task.request
+    if stop := running.as_stop(attempt.context, attempt.task, error):
         return running.stopped(attempt, stop)
     failure = running.as_failure(error)
     attempt.raised = failure or error
@@ -238,12 +239,12 @@ def _call_directly(task: Any, call: Callable[..., Any], args: Any, kwargs: Any) 
     try:
         return call(*args, **kwargs)
     except BaseException as error:
-        site = task.failwell_site
-        stop = running.as_stop(site, task, error)
+        context = task.failwell_context
+        stop = running.as_stop(context, task, error)
         if stop is None:
             raise
         if isinstance(compat.calling_task(), TaskHooks):
             raise stop from stop.__cause__
-        redactor = saving.redactor_for(site, task, {"args": args, "kwargs": kwargs})
+        redactor = saving.redactor_for(context, task, {"args": args, "kwargs": kwargs})
         running.log_stop(stop, task, "called directly", redactor)
         raise Stopped(stop.reason) from error

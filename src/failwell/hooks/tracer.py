@@ -10,19 +10,21 @@ from billiard.einfo import ExceptionInfo
 from celery import states
 from celery.exceptions import Reject
 
-from failwell import compat
-from failwell.actions import arrival, endings, reap, running, settle
-from failwell.actions.attempt import Attempt
-from failwell.actions.containment import Contained
-from failwell.actions.running import Halt
-from failwell.actions.sending import current
-from failwell.actions.site import Site, logger
-from failwell.actions.step_sender import Phase
+from failwell.adapters import compat
+from failwell.context import AppContext, logger
+from failwell.core import causes, marks
+from failwell.core import outcome as endings
+from failwell.core import ticket as tickets
+from failwell.core.ticket import HEADER, Ticket
+from failwell.engine.containment import Contained
+from failwell.engine.sending import current
+from failwell.engine.step import arrival, running, settle
+from failwell.engine.step.attempt import Attempt
+from failwell.engine.step.running import Halt
+from failwell.engine.step.step_sender import Phase
 from failwell.errors import Stop
 from failwell.hooks import backend
-from failwell.model import causes, marks
-from failwell.model import ticket as tickets
-from failwell.model.ticket import HEADER, Ticket
+from failwell.maintenance import rescuer
 
 Tracer = Callable[..., Any]
 
@@ -31,8 +33,8 @@ def around(task: Any, tracer: Tracer) -> Tracer:
     def trace(uuid: str, args: Any, kwargs: Any, fields: Any = None) -> Any:
         attempt = None
         with Contained("record the start of", task.name, uuid):
-            if arrived := _attempt_of(task.failwell_site, fields):
-                backend.adopt(task.failwell_site, task.backend)
+            if arrived := _attempt_of(task.failwell_context, fields):
+                backend.adopt(task.failwell_context, task.backend)
                 attempt, granted = _claim(arrived)
         if attempt is None:
             return tracer(uuid, args, kwargs, fields)
@@ -59,15 +61,15 @@ def around(task: Any, tracer: Tracer) -> Tracer:
     return trace
 
 
-def _attempt_of(site: Site, fields: dict[str, Any] | None) -> Attempt | None:
+def _attempt_of(context: AppContext, fields: dict[str, Any] | None) -> Attempt | None:
     """Takes what the main process sent along out of the request, which the task will see."""
     delivery = fields.pop(HEADER, None) if fields else None
     if fields is None or delivery is None:
         return None
     if isinstance(delivery, tuple):
-        ticket, holder, content, queue = delivery
-        holder = f"{holder}.{os.getpid()}" if site.handshake else holder
-        delivery = Attempt(site, dict(fields), Ticket.unpack(ticket), holder, content, queue)
+        ticket, owner, content, queue = delivery
+        owner = f"{owner}.{os.getpid()}" if context.handshake else owner
+        delivery = Attempt(context, dict(fields), Ticket.unpack(ticket), owner, content, queue)
     if not isinstance(delivery, Attempt):
         return None
     fields.pop(marks.ALLOW, None)
@@ -81,17 +83,17 @@ def _attempt_of(site: Site, fields: dict[str, Any] | None) -> Attempt | None:
 
 def _claim(attempt: Attempt) -> tuple[Attempt, bool]:
     """The attempt to run under, and whether it may run."""
-    site, holder = attempt.site, attempt.holder
+    context, owner = attempt.context, attempt.owner
     granted = running.claim(attempt)
     if not granted and (queue := attempt.row.get("queue")):
-        if ticket := arrival.ticket_of_copy(site, attempt.ticket, queue, attempt.redelivered):
-            attempt = Attempt(site, attempt.request, ticket, holder, attempt.content, queue)
+        if ticket := arrival.ticket_of_copy(context, attempt.ticket, queue, attempt.redelivered):
+            attempt = Attempt(context, attempt.request, ticket, owner, attempt.content, queue)
             granted = running.claim(attempt)
         granted = granted or attempt.claim_as_redelivery()
-    if not granted and site.handshake:
-        reap.end_if_put_back(attempt)
-    if site.handshake and not attempt.acks_late:
-        site.handshake.give(holder)
+    if not granted and context.handshake:
+        rescuer.end_if_put_back(attempt)
+    if context.handshake and not attempt.acks_late:
+        context.handshake.give(owner)
     return attempt, granted
 
 

@@ -14,34 +14,34 @@ from celery.exceptions import ImproperlyConfigured
 from celery.worker import state as worker_state
 
 from failwell import points, settings
-from failwell.actions import reap
-from failwell.actions.site import Site, logger
-from failwell.actions.upkeep import Upkeep
-from failwell.actions.vigil import Vigil
+from failwell.context import AppContext, logger
+from failwell.core.ticket import fresh
 from failwell.errors import JournalUnavailable
 from failwell.hooks import request
 from failwell.hooks.databases import fresh_connections
 from failwell.hooks.forking import ForkGuard
 from failwell.hooks.handshake import Handshake
-from failwell.hooks.pulse import Pulse
 from failwell.hooks.queues import watch_queues
-from failwell.journal import spool
-from failwell.journal.guarded import Journal
-from failwell.journal.locate import HOW_TO_TURN_ON, presence
-from failwell.model.ticket import fresh
+from failwell.maintenance import rescuer
+from failwell.maintenance.heartbeat import Heartbeat
+from failwell.maintenance.liveness import LivenessCheck
+from failwell.maintenance.upkeep import Upkeep
+from failwell.store import spool
+from failwell.store.guard import Journal
+from failwell.store.locate import HOW_TO_TURN_ON, presence
 
 
 class WorkerStep(bootsteps.StartStopStep):
     name = "failwell"
 
     def __init__(self, worker: Any, **options: Any) -> None:
-        site = Site.of(worker.app)
-        site.boot = fresh()
-        _check_settings(site)
-        self.keeper = site.journal and Keeper(site, site.journal, worker)
+        context = AppContext.of(worker.app)
+        context.worker_id = fresh()
+        _check_settings(context)
+        self.keeper = context.journal and Keeper(context, context.journal, worker)
         prefork = issubclass(worker.pool_cls, PreforkPool)
-        site.handshake = Handshake(worker) if prefork and self.keeper else None
-        watch_queues(site)
+        context.handshake = Handshake(worker) if prefork and self.keeper else None
+        watch_queues(context)
 
     def start(self, worker: Any) -> None:
         if self.keeper:
@@ -69,18 +69,18 @@ class ConsumerStep(bootsteps.StartStopStep):
     name = "failwell.consumer"
 
     def __init__(self, consumer: Any, **options: Any) -> None:
-        site = Site.of(consumer.app)
+        context = AppContext.of(consumer.app)
         for name in ("on_unknown_task", "on_invalid_task", "on_decode_error"):
-            setattr(consumer, name, _ending_the_step(site, getattr(consumer, name)))
+            setattr(consumer, name, _ending_the_step(context, getattr(consumer, name)))
 
 
-def _ending_the_step(site: Site, discard: Callable[..., None]) -> Callable[..., None]:
+def _ending_the_step(context: AppContext, discard: Callable[..., None]) -> Callable[..., None]:
     def handle(*args: Any) -> None:
         message, error = args[-2:]
         try:
             # First, because the broker forgets the message once Celery has discarded it.
             with fresh_connections():
-                request.undeliverable(site, message, error)
+                request.undeliverable(context, message, error)
         except Exception:
             logger.exception("Could not end the workflow of a message that cannot be run")
         discard(*args)
@@ -88,14 +88,14 @@ def _ending_the_step(site: Site, discard: Callable[..., None]) -> Callable[..., 
     return handle
 
 
-def _check_settings(site: Site) -> None:
+def _check_settings(context: AppContext) -> None:
     """A mistake stops the worker at its start, and not at the first failure."""
-    for name, task in site.app.tasks.items():
+    for name, task in context.app.tasks.items():
         try:
-            site.stop_on(task)
+            context.stop_on(task)
         except ValueError as expected:
             raise ImproperlyConfigured(f"stop_on of {name} must be {expected}.") from None
-    for key, meant in settings.unknown(site.app.conf):
+    for key, meant in settings.unknown(context.app.conf):
         hint = f" Did you mean {meant}?" if meant else ""
         logger.warning("failwell has no setting %s, so it has no effect.%s", key, hint)
 
@@ -109,11 +109,15 @@ def _slots(worker: Any) -> int:
 class Keeper:
     """A thread for each chore, so that a slow errback or connection never delays a beat."""
 
-    def __init__(self, site: Site, journal: Journal, worker: Any) -> None:
-        self.site, self.journal, self.worker = site, journal, worker
+    def __init__(self, context: AppContext, journal: Journal, worker: Any) -> None:
+        self.context, self.journal, self.worker = context, journal, worker
         about = {"name": worker.hostname, "version": version("failwell"), "presence": True}
-        self.pulse = Pulse(journal.location, site.namespace, site.boot, about, site.settings.lease)
-        self.presence = presence(journal.location, journal.store, site.namespace, site.boot)
+        self.heartbeat = Heartbeat(
+            journal.location, context.namespace, context.worker_id, about, context.settings.lease
+        )
+        self.presence = presence(
+            journal.location, journal.store, context.namespace, context.worker_id
+        )
         self.stopping, self.present = threading.Event(), threading.Event()
         self.forks = ForkGuard()
         self.healthy_since: float | None = None
@@ -127,14 +131,14 @@ class Keeper:
 
     def start(self) -> None:
         logger.info("failwell keeps its journal at %s", self.journal.location.label)
-        self.pulse.about["slots"] = _slots(self.worker)
+        self.heartbeat.about["slots"] = _slots(self.worker)
         self._beat_once()
         if issubclass(self.worker.pool_cls, PreforkPool):
             # After the first beat, so that it comes before the SQLite journal's own guard.
             self.forks.arm()
         else:
             try:
-                self.helper = self.pulse.spawn_helper()
+                self.helper = self.heartbeat.spawn_helper()
             except Exception as error:
                 logger.warning(
                     "failwell could not start its heartbeat process (%s). A task that keeps this "
@@ -144,20 +148,22 @@ class Keeper:
         for thread in self.threads:
             thread.start()
         if not self.journal.down:
-            self.present.wait(self.pulse.lease)  # Before it takes a step that it could die with.
+            self.present.wait(
+                self.heartbeat.lease
+            )  # Before it takes a step that it could die with.
         signals.worker_shutdown.connect(self.stop, weak=False)
 
     def _beat_once(self) -> None:
         started = time.monotonic()
-        if not self.journal.ask(self.pulse.beat, probe=True):
+        if not self.journal.ask(self.heartbeat.beat, probe=True):
             self.healthy_since = None
-        elif self.healthy_since is None or started - self.beaten > self.pulse.lease * 2 / 3:
+        elif self.healthy_since is None or started - self.beaten > self.heartbeat.lease * 2 / 3:
             self.healthy_since = started
         self.beaten = started
 
     def _beat(self) -> None:
         while not self.stopping.wait(
-            min(self.pulse.interval, 1) if self.journal.down else self.pulse.interval
+            min(self.heartbeat.interval, 1) if self.journal.down else self.heartbeat.interval
         ):
             points.reach("before beating")
             try:
@@ -176,16 +182,16 @@ class Keeper:
                 return
             finally:
                 self.present.set()
-            self.stopping.wait(self.pulse.interval)
+            self.stopping.wait(self.heartbeat.interval)
 
     def _trusted(self) -> bool:
-        since, now, lease = self.healthy_since, time.monotonic(), self.pulse.lease
+        since, now, lease = self.healthy_since, time.monotonic(), self.heartbeat.lease
         return since is not None and now - since >= lease and now - self.beaten < lease / 2
 
     def _tend(self) -> None:
-        upkeep = Upkeep(self.site, Vigil(self.presence, self.pulse.lease))
-        self.site.app.set_current()
-        while not self.stopping.wait(min(self.pulse.interval, 1)):
+        upkeep = Upkeep(self.context, LivenessCheck(self.presence, self.heartbeat.lease))
+        self.context.app.set_current()
+        while not self.stopping.wait(min(self.heartbeat.interval, 1)):
             if self.journal.down:
                 self.healthy_since = None
                 continue
@@ -202,9 +208,12 @@ class Keeper:
         """So that a report can say where they are if this worker dies."""
         with suppress(RuntimeError):  # The main thread changed the set; the next round will do.
             for waiting in list(worker_state.reserved_requests):
-                if getattr(waiting, "failwell_site", None) is self.site and not waiting.time_start:
+                if (
+                    getattr(waiting, "failwell_context", None) is self.context
+                    and not waiting.time_start
+                ):
                     age = time.monotonic() - waiting.failwell_received
-                    if not waiting.failwell_noted and age > self.pulse.interval / 10:
+                    if not waiting.failwell_noted and age > self.heartbeat.interval / 10:
                         waiting.failwell_note()
 
     def stop(self, sender: Any, cold: bool = False, **_: Any) -> None:
@@ -214,7 +223,7 @@ class Keeper:
         self.stopping.set()
         for thread in self.threads:
             if thread.is_alive():
-                thread.join(1 if cold else self.pulse.lease)
+                thread.join(1 if cold else self.heartbeat.lease)
         if self.helper:
             self.helper.kill()
             self.helper.communicate()
@@ -223,14 +232,14 @@ class Keeper:
             if self.journal.down:
                 self.journal.ask(lambda store: store.now(), probe=True)
             if not self.journal.down and self._replay_all():
-                reap.release_finished(self.site, self.site.store)
+                rescuer.release_finished(self.context, self.context.store)
                 if not cold and not worker_state.active_requests:
-                    self.pulse.beat(self.journal.quick, last=True)
+                    self.heartbeat.beat(self.journal.quick, last=True)
         if not self.threads[-1].is_alive():
             self.presence.close()
 
     def _replay_all(self) -> bool:
-        deadline = time.monotonic() + self.pulse.lease
+        deadline = time.monotonic() + self.heartbeat.lease
         while not self.journal.replay():
             if time.monotonic() > deadline:
                 return False

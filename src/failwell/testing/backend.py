@@ -10,7 +10,8 @@ from celery.app.task import Context
 from celery.backends.base import KeyValueStoreBackend
 from celery.exceptions import TimeoutError as ResultTimeout
 
-from failwell.actions import chords, results
+from failwell.engine import results
+from failwell.engine.step import chords
 
 
 class MemoryBackend(KeyValueStoreBackend):

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
-from failwell.actions.site import Site
+from failwell.context import AppContext
+from failwell.core.ticket import fresh
 from failwell.hooks.mixing import mix_into
-from failwell.journal.guarded import PATIENT, Journal
-from failwell.journal.sql import SqlStore
-from failwell.journal.sql_link import Link
-from failwell.journal.sql_schema import metadata
-from failwell.journal.store import Store
-from failwell.model.ticket import fresh
+from failwell.store.guard import PATIENT, Journal
+from failwell.store.interface import Store
+from failwell.store.sql.link import Link
+from failwell.store.sql.schema import metadata
+from failwell.store.sql.store import SqlStore
 
 
 @cache
@@ -42,18 +42,18 @@ class _Pinned:
 
 
 @contextmanager
-def journal_in_memory(site: Site) -> Iterator[None]:
+def journal_in_memory(context: AppContext) -> Iterator[None]:
     link, space = _link(os.getpid()), fresh()
-    kind, before = type(site), (site.boot, site.handshake)
-    mix_into(site, _Pinned)
-    vars(site)["pinned"] = Journal(_InMemory(SqlStore(link, space)), space)
-    site.handshake = None
+    kind, before = type(context), (context.worker_id, context.handshake)
+    mix_into(context, _Pinned)
+    vars(context)["pinned"] = Journal(_InMemory(SqlStore(link, space)), space)
+    context.handshake = None
     try:
         yield
     finally:
-        site.__class__ = kind
-        site.boot, site.handshake = before
-        del vars(site)["pinned"]
-        site.planned.clear()
+        context.__class__ = kind
+        context.worker_id, context.handshake = before
+        del vars(context)["pinned"]
+        context.planned.clear()
         deletes = [table.delete().where(table.c.space == space) for table in metadata.sorted_tables]
         link.run(lambda db: [db.execute(delete) for delete in deletes])

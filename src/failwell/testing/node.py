@@ -13,13 +13,13 @@ from celery.worker import state as worker_state
 from celery.worker.control import Panel
 from kombu.serialization import prepare_accept_content
 
-from failwell.actions import chords
-from failwell.actions.sending import sending_as
-from failwell.actions.site import Site
-from failwell.actions.upkeep import Upkeep
+from failwell.context import AppContext
+from failwell.core.ticket import fresh
+from failwell.engine.sending import sending_as
+from failwell.engine.step import chords
 from failwell.hooks.backend import adopt
 from failwell.hooks.worker import ConsumerStep
-from failwell.model.ticket import fresh
+from failwell.maintenance.upkeep import Upkeep
 from failwell.testing import broker, internals
 from failwell.testing.agenda import Agenda, Job
 from failwell.testing.backend import MemoryBackend
@@ -35,7 +35,7 @@ _COMMANDS = ("revoke", "terminate", "revoke_by_stamped_headers")
 
 class Node:
     def __init__(self, app: Any, limit: int) -> None:
-        self.app, self.site = app, Site.of(app)
+        self.app, self.context = app, AppContext.of(app)
         self.agenda, self.faults = Agenda(limit), Faults(app)
         self.pool = Pool(app, self.agenda, self.faults, self._die)
         self._consumer = internals.OfflineConsumer(app, HOSTNAME, self.pool, self, self.pool.run)
@@ -44,17 +44,17 @@ class Node:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        app, site = self.app, self.site
+        app, context = self.app, self.context
         backend = MemoryBackend(app, self._work_for_result)
         with ExitStack() as stack:
-            if site.installed:
-                adopt(site, backend)
+            if context.installed:
+                adopt(context, backend)
                 ConsumerStep(self._consumer)
             self._receive = self._consumer.create_task_handler()
             stack.enter_context(internals.rewired(app, self._connect, backend))
             stack.enter_context(internals.swapped(vars(app), now=self._now))
             stack.enter_context(internals.worker_process(self._note_errback))
-            stack.enter_context(journal_in_memory(site))
+            stack.enter_context(journal_in_memory(context))
             self._boot()
             yield
 
@@ -120,8 +120,8 @@ class Node:
     # Life and death
 
     def _boot(self) -> None:
-        self.site.boot = fresh()
-        self.site.store.beat(self.site.boot, json.dumps({"name": HOSTNAME}), _LEASE)
+        self.context.worker_id = fresh()
+        self.context.store.beat(self.context.worker_id, json.dumps({"name": HOSTNAME}), _LEASE)
 
     def _die(self, running: Any) -> None:
         """The broker takes back what was not acknowledged, and a new worker finds the rest."""
@@ -131,6 +131,6 @@ class Node:
         for request in [running, *(job.request for job in waiting)]:
             worker_state.task_ready(request)
             request.message.reject(requeue=not request.acknowledged)
-        self.site.store.beat(self.site.boot, "{}", 0)
+        self.context.store.beat(self.context.worker_id, "{}", 0)
         self._boot()
-        Upkeep(self.site).run(trusted=lambda: True)
+        Upkeep(self.context).run(trusted=lambda: True)

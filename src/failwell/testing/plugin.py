@@ -24,7 +24,7 @@ def failwell_app(request: pytest.FixtureRequest) -> Any:
     from celery import current_app
     from celery.app.utils import find_app
 
-    from failwell import compat
+    from failwell.adapters import compat
 
     if name := request.config.getini("failwell_app"):
         try:
@@ -35,7 +35,7 @@ def failwell_app(request: pytest.FixtureRequest) -> Any:
         return request.getfixturevalue("celery_app")
     else:
         app = compat.unproxied(current_app)
-        if getattr(getattr(app, "failwell_site", None), "installed", False):
+        if getattr(getattr(app, "failwell_context", None), "installed", False):
             return app
         problem = f"Celery's current app, {app.main!r}, has not been given to failwell.install."
     pytest.fail(f"{problem} {_HOW}", pytrace=False)

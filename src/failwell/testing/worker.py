@@ -7,7 +7,7 @@ from weakref import WeakSet
 from celery import Celery
 from celery.exceptions import SoftTimeLimitExceeded
 
-from failwell import compat
+from failwell.adapters import compat
 from failwell.testing.faults import Blow, Call, When
 from failwell.testing.node import Node
 

@@ -4,11 +4,11 @@ from flask import Blueprint, redirect, request, url_for
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import UnprocessableEntity
 
-from failwell.actions import browse, bulk, lookup
-from failwell.actions.bulk import Action, Verb
-from failwell.actions.resume_plan import Options
+from failwell.engine.resume_plan import Options
+from failwell.operate import browse, bulk, lookup
+from failwell.operate.bulk import Action, Verb
 from failwell.web import pages
-from failwell.web.rendering import context, page
+from failwell.web.rendering import dashboard, page
 
 routes = Blueprint("acting", __name__)
 
@@ -29,8 +29,8 @@ def _action(verb: Verb) -> Action:
 
 @routes.post(f"/runs/<id>/{_VERB}")
 def on_run(id: str, verb: Verb) -> ResponseReturnValue:
-    site = context().site
-    outcome = bulk.apply(site, _action(verb), lookup.run_id(site, id))
+    context = dashboard().context
+    outcome = bulk.apply(context, _action(verb), lookup.run_id(context, id))
     if outcome.result != "done":
         return pages.run(outcome.id, refusal=outcome.reason), 409
     return redirect(url_for("pages.run", id=outcome.id, did=verb), 303)
@@ -38,28 +38,28 @@ def on_run(id: str, verb: Verb) -> ResponseReturnValue:
 
 @routes.post(f"/causes/<id>/{_VERB}")
 def on_cause(id: str, verb: Verb) -> ResponseReturnValue:
-    site, jobs = context()
-    action, cause = _action(verb), lookup.cause(site, id)
+    context, jobs = dashboard()
+    action, cause = _action(verb), lookup.cause(context, id)
     action.cause = cause.id
-    started = jobs.start(site, action, cause)
+    started = jobs.start(context, action, cause)
     started.finished.wait(_QUICK)
     return redirect(url_for(".job", id=started.id, cause=cause.id), 303)
 
 
 @routes.get("/causes/<cause>/jobs/<id>")
 def job(cause: str, id: str) -> str:
-    site, jobs = context()
+    context, jobs = dashboard()
     if found := jobs.get(id):
         # Read first, so that a page which says that it has finished has the final numbers.
         return page("job.html", finished=found.finished.is_set(), job=found)
     # Another process of the site has it, or had it. The journal still tells how the cause is doing.
-    left = next((one for one in browse.causes(site) if one.id == cause), None)
+    left = next((one for one in browse.causes(context) if one.id == cause), None)
     return page("job_elsewhere.html", cause=left)
 
 
 @routes.post("/causes/<cause>/jobs/<id>/stop")
 def stop(cause: str, id: str) -> ResponseReturnValue:
-    if found := context().jobs.get(id):
+    if found := dashboard().jobs.get(id):
         found.stop.set()
         found.finished.wait(_QUICK)
     return redirect(url_for(".job", id=id, cause=cause), 303)

@@ -18,7 +18,7 @@ from flask import Flask, Request
 from werkzeug.exceptions import Forbidden
 from werkzeug.test import run_wsgi_app
 
-from failwell import compat
+from failwell.adapters import compat
 from failwell.web import guard
 from failwell.web.rendering import READ_ONLY
 from failwell.web.server import wsgi_app

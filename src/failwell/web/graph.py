@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
-from failwell.actions import phrases
-from failwell.model.redact import one_line
-from failwell.model.run import Branch, Fork, Step, fold, steps_in
+from failwell.core import phrases
+from failwell.core.redaction.redact import one_line
+from failwell.core.report.run import Branch, Fork, Step, fold, steps_in
 
 WIDTH, HEIGHT = 184, 52
 _ACROSS, _DOWN, _MARGIN = 44, 12, 6

@@ -4,17 +4,17 @@ import secrets
 import threading
 from collections import Counter
 
-from failwell.actions import bulk
-from failwell.actions.browse import Cause
-from failwell.actions.bulk import Action, Outcome
-from failwell.actions.site import Site
+from failwell.context import AppContext
+from failwell.operate import bulk
+from failwell.operate.browse import Cause
+from failwell.operate.bulk import Action, Outcome
 
 _KEPT = 50
 _REFUSALS_KEPT = 20
 
 
 class Job:
-    def __init__(self, site: Site, action: Action, cause: Cause, runs: list[str]) -> None:
+    def __init__(self, context: AppContext, action: Action, cause: Cause, runs: list[str]) -> None:
         self.id = secrets.token_hex(8)
         self.action, self.cause, self.total = action, cause, len(runs)
         self.results = Counter(done=0, skipped=0, refused=0)
@@ -22,15 +22,15 @@ class Job:
         #: The outage that ended it early.
         self.error = ""
         self.stop, self.finished = threading.Event(), threading.Event()
-        threading.Thread(target=self._work, args=(site, runs), daemon=True).start()
+        threading.Thread(target=self._work, args=(context, runs), daemon=True).start()
 
     @property
     def handled(self) -> int:
         return self.results.total()
 
-    def _work(self, site: Site, runs: list[str]) -> None:
+    def _work(self, context: AppContext, runs: list[str]) -> None:
         try:
-            for outcome in bulk.carry_out(site, self.action, runs, self.stop):
+            for outcome in bulk.carry_out(context, self.action, runs, self.stop):
                 self.results[outcome.result] += 1
                 if outcome.result == "refused" and len(self.refusals) < _REFUSALS_KEPT:
                     self.refusals.append(outcome)
@@ -51,7 +51,7 @@ class Jobs:
     def running(self) -> list[Job]:
         return [job for job in list(self._jobs.values()) if not job.finished.is_set()]
 
-    def start(self, site: Site, action: Action, cause: Cause) -> Job:
+    def start(self, context: AppContext, action: Action, cause: Cause) -> Job:
         """A second click joins the job that the first one started."""
         with self._lock:
             for job in self.running():
@@ -60,7 +60,7 @@ class Jobs:
                         return job
             for old in [job for job in self._jobs.values() if job.finished.is_set()][:-_KEPT]:
                 del self._jobs[old.id]
-            job = Job(site, action, cause, bulk.runs_of(site, cause.id, action.verb))
+            job = Job(context, action, cause, bulk.runs_of(context, cause.id, action.verb))
             self._jobs[job.id] = job
             return job
 

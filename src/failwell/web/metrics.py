@@ -9,10 +9,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
-from failwell.actions import browse
-from failwell.actions.site import Site
-from failwell.model.redact import one_line
-from failwell.web.rendering import context
+from failwell.context import AppContext
+from failwell.core.redaction.redact import one_line
+from failwell.operate import browse
+from failwell.web.rendering import dashboard
 
 routes = Blueprint("metrics", __name__)
 
@@ -31,12 +31,12 @@ def _family(
 
 
 class _Journal(Collector):
-    def __init__(self, site: Site) -> None:
-        self.site = site
+    def __init__(self, context: AppContext) -> None:
+        self.context = context
 
     def collect(self) -> Iterator[Metric]:
-        site = self.site
-        endings, causes = browse.endings(site), browse.causes(site)
+        context = self.context
+        endings, causes = browse.endings(context), browse.causes(context)
         by_kind = Counter(dict.fromkeys(browse.KINDS, 0))
         by_kind.update(cause.kind for cause in causes)
         yield _family(
@@ -67,15 +67,15 @@ class _Journal(Collector):
             "runs",
             "Runs that the journal holds.",
             "state",
-            {(state,): number for state, number in browse.totals(site).items()},
+            {(state,): number for state, number in browse.totals(context).items()},
         )
-        size, workers = site.store.usage().bytes, len(browse.workers(site))
+        size, workers = context.store.usage().bytes, len(browse.workers(context))
         yield _family("journal_bytes", "The journal's estimated size.", "", {(): size})
         yield _family(
             "evicted_failed_runs_total",
             "Failed runs that a full journal dropped, so that they cannot be resumed.",
             "",
-            {(): site.store.losses().runs},
+            {(): context.store.losses().runs},
         )
         yield _family("workers", "Live workers with failwell.", "", {(): workers})
 
@@ -83,6 +83,6 @@ class _Journal(Collector):
 @routes.get("/metrics")
 def metrics() -> Response:
     registry = CollectorRegistry()
-    registry.register(_Journal(context().site))
+    registry.register(_Journal(dashboard().context))
     encode, content_type = choose_encoder(request.headers.get("Accept", ""))
     return Response(encode(registry), content_type=content_type)

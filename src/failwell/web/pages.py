@@ -5,14 +5,15 @@ from typing import Any
 from flask import Blueprint, redirect, request, url_for
 from flask.typing import ResponseReturnValue
 
-from failwell.actions import browse, bulk, lookup, report
-from failwell.actions.site import Site
-from failwell.journal.store import UNSUCCESSFUL
-from failwell.model.run import Run, Step
-from failwell.model.states import RUN_STATES
+from failwell.context import AppContext
+from failwell.core.report.run import Run, Step
+from failwell.core.states import RUN_STATES
+from failwell.engine import finding
+from failwell.operate import browse, bulk, lookup
 from failwell.settings import duration
+from failwell.store.interface import UNSUCCESSFUL
 from failwell.web import graph
-from failwell.web.rendering import context, page
+from failwell.web.rendering import dashboard, page
 
 routes = Blueprint("pages", __name__)
 
@@ -41,8 +42,8 @@ def with_page(name: str, number: int) -> str:
 
 @routes.get("/")
 def causes() -> str:
-    site = context().site
-    found = browse.causes(site)
+    context = dashboard().context
+    found = browse.causes(context)
     failures = [cause for cause in found if not cause.expected]
     expected = [cause for cause in found if cause.expected]
     parts = _part(failures, CAUSES), _part(expected, CAUSES // 2, "stops")
@@ -51,37 +52,37 @@ def causes() -> str:
         failures=parts[0],
         expected=parts[1],
         open_causes=len(failures),
-        bars=browse.histograms(site, [*parts[0]["shown"], *parts[1]["shown"]]),
-        running=browse.totals(site, ["running"])["running"],
-        workers=browse.workers(site),
-        recent=browse.runs(site, browse.Filter(), limit=8),
+        bars=browse.histograms(context, [*parts[0]["shown"], *parts[1]["shown"]]),
+        running=browse.totals(context, ["running"])["running"],
+        workers=browse.workers(context),
+        recent=browse.runs(context, browse.Filter(), limit=8),
     )
 
 
 @routes.get("/causes/<id>")
 def cause(id: str) -> str:
-    site = context().site
-    found = lookup.cause(site, id)
-    record = lookup.example(site, found)
-    example = record and report.view(site, record)
+    context = dashboard().context
+    found = lookup.cause(context, id)
+    record = lookup.example(context, found)
+    example = record and finding.view(context, record)
     return page(
         "cause.html",
         cause=found,
-        bars=browse.histograms(site, [found], longest=24 * 60)[found.id],
+        bars=browse.histograms(context, [found], longest=24 * 60)[found.id],
         example=example,
         error=example and lookup.error_of(example, found),
-        resuming=browse.is_being_resumed(site, found),
-        runs=browse.runs(site, browse.Filter(cause=found.id), limit=10),
+        resuming=browse.is_being_resumed(context, found),
+        runs=browse.runs(context, browse.Filter(cause=found.id), limit=10),
     )
 
 
 @routes.get("/runs")
 def runs() -> ResponseReturnValue:
-    site, number = context().site, _number()
+    context, number = dashboard().context, _number()
     typed = {name: request.args.get(name, "").strip() for name in _FILTERS}
     found, problem, status = [], "", 200
     try:
-        found = browse.runs(site, _filter(site, typed), RUNS + 1, (number - 1) * RUNS)
+        found = browse.runs(context, _filter(context, typed), RUNS + 1, (number - 1) * RUNS)
     except (ValueError, lookup.NoMatch, lookup.Ambiguous) as error:
         problem, status = str(error), 422
     part = {"shown": found[:RUNS], "number": number, "more": len(found) > RUNS, "name": "page"}
@@ -89,26 +90,26 @@ def runs() -> ResponseReturnValue:
     return page("runs.html", runs=part, typed=typed, states=states, problem=problem), status
 
 
-def _filter(site: Site, typed: dict[str, str]) -> browse.Filter:
+def _filter(context: AppContext, typed: dict[str, str]) -> browse.Filter:
     try:
         since = duration(typed["since"]) if typed["since"] else None
     except ValueError:
         raise ValueError(f"{typed['since']!r} is not an age. Use one such as 12h or 7d.") from None
     return browse.Filter(
         browse.states([typed["state"]]),
-        typed["task"] and lookup.task(site, typed["task"]),
-        typed["cause"] and lookup.whole_cause_id(site, typed["cause"]),
+        typed["task"] and lookup.task(context, typed["task"]),
+        typed["cause"] and lookup.whole_cause_id(context, typed["cause"]),
         since,
     )
 
 
 @routes.get("/search")
 def search() -> ResponseReturnValue:
-    site, typed = context().site, request.args.get("id", "")
+    context, typed = dashboard().context, request.args.get("id", "")
     if not typed.strip():
         return redirect(url_for(".runs"))
     try:
-        found = lookup.run_or_cause(site, typed)
+        found = lookup.run_or_cause(context, typed)
     except lookup.Ambiguous as several:
         return page("matches.html", typed=typed, matches=several.matches)
     if isinstance(found, str):
@@ -118,9 +119,9 @@ def search() -> ResponseReturnValue:
 
 @routes.get("/runs/<id>")
 def run(id: str, refusal: str = "") -> str:
-    site = context().site
-    record = lookup.record(site, id)
-    found = report.view(site, record)
+    context = dashboard().context
+    record = lookup.record(context, id)
+    found = finding.view(context, record)
     steps = _worth_listing(found)
     numbers = {step.id: number for number, step in enumerate(steps, 1)}
     return page(
@@ -130,7 +131,7 @@ def run(id: str, refusal: str = "") -> str:
         numbers=numbers,
         graph=graph.draw(found.tree, numbers),
         causes=browse.cause_ids(record),
-        way=None if found.state in ("running", "succeeded") else bulk.way_on(site, record),
+        way=None if found.state in ("running", "succeeded") else bulk.way_on(context, record),
         did=bulk.PAST.get(request.args.get("did", "")),
         refusal=refusal,
     )

@@ -8,10 +8,11 @@ from jinja2 import StrictUndefined
 from markupsafe import Markup
 from werkzeug.exceptions import HTTPException
 
-from failwell.actions import bulk, phrases
-from failwell.actions.site import Site
+from failwell.context import AppContext
+from failwell.core import phrases
+from failwell.core.redaction.redact import Redactor, one_line, shorten
 from failwell.errors import FailwellError, JournalTooNew, JournalUnavailable
-from failwell.model.redact import Redactor, one_line, shorten
+from failwell.operate import bulk
 from failwell.web.jobs import Jobs
 
 #: In the WSGI environment: this visitor may not act, so the pages offer no buttons.
@@ -27,18 +28,18 @@ _AS_CONTROLS = {
 
 
 class Context(NamedTuple):
-    site: Site
+    context: AppContext
     jobs: Jobs
 
 
-def context() -> Context:
+def dashboard() -> Context:
     found: Context = current_app.extensions["failwell"]
     return found
 
 
 def page(template: str, **values: Any) -> str:
-    site, jobs = context()
-    return render_template(template, namespace=site.namespace, jobs=jobs.running(), **values)
+    context, jobs = dashboard()
+    return render_template(template, namespace=context.namespace, jobs=jobs.running(), **values)
 
 
 def may_act() -> bool:
@@ -96,7 +97,7 @@ def _error(error: Exception) -> Response:
     if isinstance(error, ImproperlyConfigured):
         return _error_page(500, "A setting is wrong", error)
     if isinstance(error, JournalUnavailable):
-        journal = context().site.journal
+        journal = dashboard().context.journal
         if journal is None or isinstance(error, JournalTooNew):
             return _error_page(503, "There is no journal to read", error)
         message = f"{journal.location.label} does not answer ({error}). Reload when it is back."

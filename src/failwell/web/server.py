@@ -13,8 +13,8 @@ from celery import Celery
 from flask import Flask, Request, request
 from werkzeug.exceptions import Forbidden
 
-from failwell import compat
-from failwell.actions.site import Site
+from failwell.adapters import compat
+from failwell.context import AppContext
 from failwell.errors import FailwellError
 from failwell.hooks.install import install
 from failwell.web import acting, guard, metrics, pages, rendering
@@ -25,7 +25,7 @@ def _build(app: Celery, check: Callable[[], None]) -> Flask:
     install(app)
     web = Flask("failwell.web")
     web.config["MAX_CONTENT_LENGTH"] = 64 * 1024
-    web.extensions["failwell"] = rendering.Context(Site.of(compat.unproxied(app)), Jobs())
+    web.extensions["failwell"] = rendering.Context(AppContext.of(compat.unproxied(app)), Jobs())
     web.before_request(check)
     web.before_request(guard.refuse_cross_site)
     web.after_request(guard.add_headers)
@@ -72,7 +72,7 @@ def serve(
         gate = guard.Gate(token, port, address, [host, *allowed_hosts])
         web = _build(app, gate.check)
         # Fails now if the app has no journal. One that is only down is for the pages to report.
-        web.extensions["failwell"].site.store  # noqa: B018
+        web.extensions["failwell"].context.store  # noqa: B018
         server = waitress.create_server(web, sockets=[listener], threads=8, ident="failwell")
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)
         shown = "127.0.0.1" if gate.everywhere else f"[{host}]" if ":" in host else host

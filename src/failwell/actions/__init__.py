@@ -1,1 +1,0 @@
-"""What failwell does about an event: settle, finish, reap, resume, cancel, loop."""

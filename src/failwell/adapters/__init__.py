@@ -1,0 +1,1 @@
+"""What differs by result backend, broker or Celery version, and Celery's private names."""

@@ -1,0 +1,248 @@
+"""The one canvas walker: what follows a step, read from the signatures in its message."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+Sig = Mapping[str, Any]
+
+UNLOCK = "celery.chord_unlock"
+#: The kinds of signature that are made of others.
+COMPOSITE = ("chain", "group", "chord")
+
+
+class ChordSlot(NamedTuple):
+    """A step's place in the header of a chord that has already started."""
+
+    group: str
+    position: int | None
+    body: Sig
+
+
+class Leaf(NamedTuple):
+    id: str
+    task: str
+    signature: Sig
+    chord_slot: ChordSlot | None
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        return self.signature.get("options") or {}
+
+
+class Node(NamedTuple):
+    """A step of a plan; or, with no task, the point where a chord's header joins."""
+
+    id: str
+    task: str | None
+    after: Sequence[str]
+    #: Set for a ``link`` callback, whose value is not the workflow's.
+    linked: bool = False
+
+
+def listed(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return [value] if isinstance(value, Mapping) else list(value)
+
+
+def plain_copy(value: Any) -> Any:
+    """A signature's own ``deepcopy`` shares its members, which must stay as they are."""
+    if isinstance(value, dict):
+        return {key: plain_copy(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_copy(item) for item in value]
+    return value
+
+
+def members(signature: Sig) -> list[Sig]:
+    """The parts of a chain or group, or the header of a chord."""
+    kwargs = signature.get("kwargs") or {}
+    tasks = kwargs.get("header", kwargs.get("tasks"))
+    if isinstance(tasks, Mapping) and tasks.get("subtask_type") == "group":
+        return members(tasks)
+    return listed(tasks)
+
+
+def chord_slot_of(group: object, position: int | None, body: Sig | None) -> ChordSlot | None:
+    return ChordSlot(str(group), position, body) if body and group else None
+
+
+@dataclass
+class Walk:
+    """The steps that run next, up to the chords that have already started."""
+
+    leaves: list[Leaf] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    groups: list[str] = field(default_factory=list)
+
+    @property
+    def ids(self) -> set[str]:
+        return {*(leaf.id for leaf in self.leaves), *self.groups}
+
+    def follow(self, after: list[str], links: Any, chain: Any, linked: bool = False) -> list[str]:
+        for callback in listed(links):
+            self.visit(callback, after, None, linked=True)
+        for signature in reversed(listed(chain)):
+            after = self.visit(signature, after, None, linked=linked)
+        return after
+
+    def visit(
+        self,
+        signature: Sig,
+        after: list[str],
+        chord_slot: ChordSlot | None,
+        *,
+        inner: bool = False,
+        linked: bool = False,
+    ) -> list[str]:
+        """Records a signature and returns the steps that it ends with.
+
+        ``inner`` marks the header of a chord that has not started: nobody is counting its parts.
+        """
+        options = signature.get("options") or {}
+        if not inner:
+            own = (options.get("group_id"), options.get("group_index"), options.get("chord"))
+            chord_slot = chord_slot_of(*own) or chord_slot
+        kind = signature.get("subtask_type")
+        if kind == "chain":
+            parts = members(signature)
+            for index, part in enumerate(parts, 1):
+                last = chord_slot if index == len(parts) else None
+                after = self.visit(part, after, last, inner=inner, linked=linked)
+        elif kind == "group":
+            self._note_group(options)
+            after = self._fan_out(signature, after, chord_slot, inner, linked)
+        elif kind == "chord":
+            after = self._chord(signature, after, chord_slot, inner, linked)
+        elif options.get("task_id"):
+            step_id, task = str(options["task_id"]), str(signature.get("task"))
+            self.leaves.append(Leaf(step_id, task, signature, chord_slot))
+            self.nodes.append(Node(step_id, task, after, linked))
+            after = [step_id]
+        if options.get("link") or options.get("chain"):
+            return self.follow(after, options.get("link"), options.get("chain"), linked)
+        return after
+
+    def _fan_out(
+        self,
+        signature: Sig,
+        after: list[str],
+        chord_slot: ChordSlot | None,
+        inner: bool,
+        linked: bool,
+    ) -> list[str]:
+        ends = [
+            end
+            for member in members(signature)
+            for end in self.visit(member, after, chord_slot, inner=inner, linked=linked)
+        ]
+        return list(dict.fromkeys(ends)) or after
+
+    def _chord(
+        self,
+        signature: Sig,
+        after: list[str],
+        chord_slot: ChordSlot | None,
+        inner: bool,
+        linked: bool,
+    ) -> list[str]:
+        kwargs = signature["kwargs"]
+        header = kwargs.get("header")
+        options = (header if isinstance(header, Mapping) else signature).get("options") or {}
+        ends = self._fan_out(signature, after, None, True, linked)
+        if group := self._note_group(options):
+            self.nodes.append(Node(join_id(group), None, ends))
+            ends = [join_id(group)]
+        if not kwargs.get("body"):
+            return ends
+        return self.visit(kwargs["body"], ends, chord_slot, inner=inner, linked=linked)
+
+    def _note_group(self, options: Mapping[str, Any]) -> str | None:
+        if not options.get("task_id"):
+            return None
+        self.groups.append(str(options["task_id"]))
+        return self.groups[-1]
+
+
+def join_id(group: str) -> str:
+    """The plan's name for a chord's join. Celery can give a group and its body the same id."""
+    return f"join {group}"
+
+
+def following(step_id: str, request: Mapping[str, Any]) -> Walk:
+    """What a message's callbacks and chain lead to."""
+    walk = Walk()
+    walk.follow([step_id], request.get("callbacks"), request.get("chain"))
+    return walk
+
+
+def body_of(group: str, body: Sig) -> Walk:
+    """A chord's body and what it leads to."""
+    walk = Walk()
+    walk.visit(body, [join_id(group)], None)
+    return walk
+
+
+def joins(chord_slots: Sequence[ChordSlot | None]) -> list[ChordSlot]:
+    """One seat for each chord among these."""
+    return list({chord_slot.group: chord_slot for chord_slot in chord_slots if chord_slot}.values())
+
+
+def chords_around(walk: Walk, own: ChordSlot | None = None) -> Iterator[tuple[ChordSlot, Walk]]:
+    """The started chords around a step, innermost first, each with what its body leads to."""
+    for chord_slot in joins([own, *(leaf.chord_slot for leaf in walk.leaves)]):
+        body = body_of(chord_slot.group, chord_slot.body)
+        yield chord_slot, body
+        yield from chords_around(body)
+
+
+def parts(signature: Sig) -> Iterator[Sig]:
+    """A signature and every signature inside it, errbacks aside."""
+    yield signature
+    options = signature.get("options") or {}
+    inside = [*listed(options.get("link")), *listed(options.get("chain"))]
+    if signature.get("subtask_type") in COMPOSITE:
+        inside += members(signature) + listed(signature["kwargs"].get("body"))
+    else:
+        inside += listed(options.get("chord"))
+    for part in inside:
+        yield from parts(part)
+
+
+def openers(body: Sig) -> Iterator[Sig]:
+    """The signatures whose errbacks are due when a chord cannot start this body."""
+    yield body
+    kind = body.get("subtask_type")
+    if kind == "chord":
+        inside = listed(body["kwargs"].get("body"))
+    elif kind in ("chain", "group"):
+        inside = members(body)[: 1 if kind == "chain" else None]
+    else:
+        return
+    for part in inside:
+        yield from openers(part)
+
+
+def is_call_of(signature: Sig, call: Sig) -> bool:
+    """Whether a call is that of a signature, with at most a result put before its arguments."""
+    if signature.get("task") != call.get("task"):
+        return False
+    own, given = list(signature.get("args") or ()), list(call.get("args") or ())
+    same_args = given == own or (given[1:] == own and not signature.get("immutable"))
+    return same_args and (signature.get("kwargs") or {}) == (call.get("kwargs") or {})
+
+
+def errback_key(errback: Sig) -> str:
+    """Equal for the copies that Celery makes of one errback."""
+    return repr((errback.get("task"), list(errback.get("args") or ()), errback.get("kwargs") or {}))
+
+
+def errbacks_of(body: Sig, around: Sig | None = None) -> list[Sig]:
+    """A chord body's errbacks, each once; with those of the group ``around`` it."""
+    found = {
+        errback_key(errback): errback
+        for signature in (*openers(body), around or body)
+        for errback in listed((signature.get("options") or {}).get("link_error"))
+    }
+    return list(found.values())

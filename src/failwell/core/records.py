@@ -1,0 +1,143 @@
+"""What the journal holds about a run. This, with the names below, is journal format 1."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+FORMAT = 1
+#: A step keeps this many attempts.
+KEPT_ATTEMPTS = 20
+
+# A token's status. A run ends when none of its tokens is open.
+QUEUED = "queued"
+WAITING = "waiting"  # a worker holds the message until its ETA
+HELD = "held"  # the step is running
+ENDING = "ending"  # one process has won the right to end the step
+CLOSED = "closed"
+RETURNABLE = "returnable"  # closed, but the broker may bring the message back
+OPEN = (QUEUED, WAITING, HELD, ENDING)
+BUSY = (HELD, ENDING)
+
+# How much care a run's ending needs.
+CLEAN = 0  # the store marks it as succeeded by itself
+FINISH = 1  # the process that closed its last token finishes it
+SWEEP = 2  # its tokens prove nothing, so a sweep finishes it by its plan
+
+# Prefixes of a run's fields.
+ATTEMPT = "a:"  # + token:slot; one attempt
+PLAN = "p:"  # + token or chord; the steps that follow
+FENCE = "x:"  # + token:turn; the holder that ended the attempt from outside
+LATE = "late:"  # + token:turn; it finished all the same
+TRIPPED = "s:"  # + join:scope; an allowed failure in that chord's header
+ALLOWED = "d:"  # + token:turn; it failed, so its stored result is only its default
+HANDLER = "h:"  # + id; an on_end handler
+OUTBOX = "o:"  # + ending; on_end handlers are still to be sent
+GUESSED = "g:"  # + step id digest; a step seen only in the result backend
+
+# Prefixes of a run's blobs, which hold users' data and are never shown.
+MESSAGE = "m:"  # + token
+VALUE = "v:"  # + token; the result of a step whose workflow did not go on
+DEFERRED = "e:"  # + token; an ending or a retry that an outage kept from being passed on
+JOIN = "j:"  # + chord digest; what a failed chord's join had collected
+RESULTS = "r:"  # final results that a resume may need after they have expired
+CHECKPOINT = "c:"  # + step digest:chunk
+
+Row = dict[str, Any]
+
+dump = json.JSONEncoder(separators=(",", ":"), default=str, check_circular=False).encode
+
+
+def attempt_field(step_key: str, attempt_number: int) -> str:
+    return f"{ATTEMPT}{step_key}:{attempt_number % KEPT_ATTEMPTS}"
+
+
+def worker_of(owner: str) -> str:
+    """A holder is a worker's boot and one of its deliveries."""
+    return owner.partition(".")[0]
+
+
+class StepState(NamedTuple):
+    attempt_number: int = 0
+    status: str = QUEUED
+    owner: str = ""
+    nonce: str = ""
+    #: One entry for each delivery that never ended: "!" for a known crash, else the boot.
+    deaths: str = ""
+
+    @property
+    def open(self) -> bool:
+        return self.status in OPEN
+
+    def pack(self) -> str:
+        return "|".join(map(str, self))
+
+    @classmethod
+    def unpack(cls, text: str) -> "StepState":
+        attempt_number, status, owner, nonce, deaths = text.split("|")
+        return cls(int(attempt_number), status, owner, nonce, deaths)
+
+
+@dataclass
+class Head:
+    """What a listing knows about a run. Times are Unix milliseconds on the store's clock."""
+
+    id: str
+    state: str
+    created: int
+    updated: int
+    #: The first task that a worker saw.
+    task: str
+    #: JSON, written when the run ends badly.
+    summary: str
+
+
+@dataclass
+class Record:
+    head: Head
+    version: int
+    finish_by: int
+    cancelled: bool
+    step_states: dict[str, StepState]
+    fields: dict[str, str]
+    tags: list[str]
+    #: The names of the run's blobs.
+    blobs: set[str]
+    now: int
+    #: Set when a part could not be read.
+    damaged: bool = False
+
+    @property
+    def open(self) -> bool:
+        return any(step_state.open for step_state in self.step_states.values())
+
+    def may_go_as(self, tag: str) -> bool:
+        """An index may be behind: the run has been resumed, and perhaps has failed again."""
+        return self.head.state != "running" and (tag != "dismissed" or tag in self.fields)
+
+    def get(self, name: str) -> dict[str, Any]:
+        """A field's JSON object; empty if it is missing or damaged."""
+        try:
+            value = json.loads(self.fields.get(name, "{}"))
+        except (ValueError, RecursionError):
+            value = None
+        if isinstance(value, dict):
+            return value
+        self.damaged = True
+        return {}
+
+    def each(self, prefix: str) -> dict[str, dict[str, Any]]:
+        names = [name for name in self.fields if name.startswith(prefix)]
+        return {name[len(prefix) :]: value for name in names if (value := self.get(name))}
+
+    def row(self, step_key: str) -> Row:
+        """A token's latest attempt."""
+        attempt_number = self.step_states[step_key].attempt_number
+        row = self.get(attempt_field(step_key, attempt_number))
+        if row.get("turn", 0) == attempt_number or not attempt_number:
+            return row
+        # No worker has seen the new turn's message yet.
+        before = self.get(attempt_field(step_key, attempt_number - 1))
+        kept = {key: before[key] for key in ("id", "task", "group", "redo") if key in before}
+        announced = before.get("next")
+        times = announced if isinstance(announced, dict) else {}
+        return times | kept | {"turn": attempt_number, "state": "queued"}

@@ -1,0 +1,117 @@
+"""A run's plan: pieced together from what its workers wrote, and folded into a tree."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from failwell.core.canvas import Node
+from failwell.core.report.run import Branch, Fork, Step
+
+
+class Graph:
+    def __init__(self) -> None:
+        #: ``None`` for a chord's join.
+        self.tasks: dict[str, str | None] = {}
+        self.after: dict[str, dict[str, None]] = defaultdict(dict)
+        self.linked: set[str] = set()
+        self._depths: dict[str, int] = {}
+
+    def add(self, node: Node, depth: int = 0) -> None:
+        """A replacement composes the rest of its chain anew, so a deeper plan overrides."""
+        self.tasks[node.id] = node.task
+        if node.task and node.after and depth > self._depths.setdefault(node.id, depth):
+            self._depths[node.id] = depth
+            self.after.pop(node.id, None)
+        self.after[node.id].update(dict.fromkeys(name for name in node.after if name != node.id))
+        if node.linked:
+            self.linked.add(node.id)
+
+    def drop_idle_joins(self) -> None:
+        """Those of chords that a replacement has given new ids."""
+        used = {name for before in self.after.values() for name in before}
+        self.tasks = {name: task for name, task in self.tasks.items() if task or name in used}
+
+    def replace(self, step_id: str, entries: Iterable[str]) -> None:
+        """Puts a replacement's first steps where the step was. Its last step keeps the id."""
+        if others := [entry for entry in entries if entry != step_id]:
+            before = self.after.pop(step_id, {})
+            for entry in others:
+                self.after[entry].update(before)
+
+    def before(self, name: str) -> list[str]:
+        return [other for other in self.after.get(name, ()) if other in self.tasks]
+
+    def tree(self, steps: Mapping[str, Step], rank: Mapping[str, tuple[int, ...]]) -> Branch:
+        """``rank`` orders the siblings that no plan lists together."""
+        return _Folder(self, steps, rank).fold()
+
+
+@dataclass
+class _Path:
+    items: Branch
+    #: The node that this path ran into, which other paths lead to as well.
+    waits_for: str | None = None
+    #: How many of that node's edges come from this path.
+    edges: int = 1
+
+
+class _Folder:
+    def __init__(
+        self, graph: Graph, steps: Mapping[str, Step], rank: Mapping[str, tuple[int, ...]]
+    ) -> None:
+        self.steps = steps
+        self.next: dict[str, list[str]] = defaultdict(list)
+        self.edges: dict[str, int] = {}
+        self.seen: set[str] = set()
+        for name in sorted(graph.tasks, key=lambda name: rank.get(name, ())):
+            before = graph.before(name)
+            self.edges[name] = len(before)
+            for other in before:
+                self.next[other].append(name)
+
+    def fold(self) -> Branch:
+        try:
+            items = _merge(self._fan_out([name for name, n in self.edges.items() if not n]))
+        except RecursionError:
+            return list(self.steps.values())
+        # Only a plan with gaps leaves anything over.
+        return items + [step for name, step in self.steps.items() if name not in self.seen]
+
+    def _follow(self, name: str, items: Branch) -> _Path:
+        while True:
+            self.seen.add(name)
+            if name in self.steps:
+                items.append(self.steps[name])
+            own = [after for after in self.next[name] if self.edges[after] == 1]
+            shared = [after for after in self.next[name] if self.edges[after] > 1]
+            if len(own) == 1 and not shared:
+                name = own[0]
+                continue
+            paths = self._fan_out(own)
+            waits = [_Path([], after) for after in shared] + [p for p in paths if p.waits_for]
+            join = waits[0].waits_for if waits else None
+            edges = sum(path.edges for path in waits if path.waits_for == join)
+            return _Path(items + _merge(paths), join, edges)
+
+    def _fan_out(self, names: list[str]) -> list[_Path]:
+        """Follows each branch. Those that meet are joined once the last has arrived."""
+        paths: dict[int, _Path] = {}
+        waiting: dict[str, list[int]] = defaultdict(list)
+        arrived: dict[str, int] = defaultdict(int)
+        for position, name in enumerate(names):
+            slot = position
+            paths[slot] = self._follow(name, [])
+            while (join := paths[slot].waits_for) is not None:
+                waiting[join].append(slot)
+                arrived[join] += paths[slot].edges
+                if arrived[join] < self.edges[join] or join in self.seen:
+                    break
+                slots = sorted(waiting.pop(join))
+                slot = slots[0]
+                paths[slot] = self._follow(join, _merge([paths.pop(index) for index in slots]))
+        return [paths[slot] for slot in sorted(paths)]
+
+
+def _merge(paths: list[_Path]) -> Branch:
+    branches = [path.items for path in paths if path.items]
+    return [Fork(branches)] if len(branches) > 1 else [item for one in branches for item in one]

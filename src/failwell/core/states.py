@@ -1,0 +1,36 @@
+"""The closed sets of states, and how the steps' states decide the run's."""
+
+from collections.abc import Iterable
+from typing import Final, Literal, get_args
+
+RunState = Literal["running", "succeeded", "partial", "stopped", "cancelled", "failed"]
+StepStatus = Literal[
+    "pending", "running", "succeeded", "stopped", "cancelled", "failed", "lost", "skipped"
+]
+
+RUN_STATES: Final[tuple[RunState, ...]] = get_args(RunState)
+STEP_STATES: Final[tuple[StepStatus, ...]] = get_args(StepStatus)
+
+#: The step states after which the workflow does not go on, and the run state that each gives.
+WENT_WRONG: Final[dict[str, RunState]] = {
+    "failed": "failed",
+    "lost": "failed",
+    "cancelled": "cancelled",
+    "stopped": "stopped",
+}
+
+_WORST_FIRST: Final[tuple[RunState, ...]] = ("failed", "cancelled", "stopped", "partial")
+
+
+def worst(states: Iterable[RunState]) -> RunState:
+    seen = set(states)
+    return next((state for state in _WORST_FIRST if state in seen), "succeeded")
+
+
+def run_state(text: object) -> RunState:
+    """A run state as somebody typed it."""
+    name = str(text).strip().lower().replace("canceled", "cancelled")
+    for state in RUN_STATES:
+        if state == name:
+            return state
+    raise ValueError(f"{text!r} is not a run state. Use one of: {', '.join(RUN_STATES)}.")

@@ -1,0 +1,1 @@
+"""What failwell does for a run: send, finish, resume, cancel."""

@@ -1,0 +1,68 @@
+"""Cancels a run: no further step of it starts, on any worker."""
+
+import time
+from typing import Any
+
+from failwell.adapters import compat
+from failwell.context import AppContext
+from failwell.core import outcome as endings
+from failwell.core import records
+from failwell.core.canvas import UNLOCK
+from failwell.core.records import Record
+from failwell.core.report.assemble import assemble
+from failwell.engine import finding, results
+from failwell.engine.step import settle
+from failwell.maintenance import rescuer
+from failwell.store.interface import Change
+
+
+def cancel(context: AppContext, reference: Any, terminate: bool = False) -> bool | None:
+    """False if the run had already ended. ``None`` if the journal knows of no such run."""
+    store = context.store
+    record = finding.find(store, reference) or _forbid(context, reference)
+    if record is None:
+        return None
+    if record.head.state != "running":
+        return False
+    store.update(record.head.id, Change(cancelled=True))
+    # Read again: any step that starts from here on sees the flag.
+    record = store.load(record.head.id)
+    if record is None:
+        # A full journal gave it up just then.
+        return cancel(context, reference, terminate)
+    if record.head.state != "running":
+        return False
+    ending, steps = endings.cancelled(), assemble(record).run.steps
+    for step in steps:
+        if step.state == "pending":
+            results.store_by_id(context, step.id, step.task, ending.state, ending.error)
+    with compat.as_current(context.app):
+        _end_waiting(context, record)
+    if terminate and (running := [step.id for step in steps if step.state == "running"]):
+        context.app.control.revoke(running, terminate=True)
+    return True
+
+
+def _forbid(context: AppContext, reference: Any) -> Record | None:
+    """No worker has seen the run, so the first one that does finds its id forbidden."""
+    store, ids = context.store, finding.ids_of(reference)
+    store.forbid(ids)
+    # Time for a worker that was recording the run at that very moment to commit.
+    time.sleep(0.05)
+    if record := finding.find(store, reference):
+        store.forbid(ids, forbidden=False)
+        return record
+    ending = endings.cancelled()
+    for one in ids:
+        results.store_by_id(context, one, "", ending.state, ending.error)
+    return None
+
+
+def _end_waiting(context: AppContext, record: Record) -> None:
+    """The journal has these steps' messages, so they need not wait for their ETA to end."""
+    for name, step_state in record.step_states.items():
+        if step_state.status == records.WAITING and record.row(name).get("task") != UNLOCK:
+            if saved := rescuer.saved_message(context.store, record.head.id, name):
+                attempt = rescuer.revive(context, record, name, saved)
+                if attempt.take_over(context.temporary_owner(), ""):
+                    settle.settle(attempt, endings.cancelled())

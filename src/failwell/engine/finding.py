@@ -1,0 +1,109 @@
+"""Finds a run by any of its ids, and reports on it."""
+
+import time
+from typing import Any
+
+from celery import states
+
+from failwell.context import AppContext
+from failwell.core import records
+from failwell.core.canvas import UNLOCK
+from failwell.core.records import Record
+from failwell.core.redaction.redact import one_line, shorten
+from failwell.core.report.assemble import assemble
+from failwell.core.report.run import Run
+from failwell.engine import results
+from failwell.errors import UnknownRun
+from failwell.store.interface import Store, key
+
+#: In seconds. A worker stores a result a moment before it tells the journal.
+CATCH_UP = 2.0
+
+
+def ids_of(reference: Any) -> list[str]:
+    """The ids that a result object, a run, a step or typed text could stand for."""
+    if isinstance(reference, bytes):
+        reference = reference.decode(errors="replace")
+    found = []
+    node = reference if hasattr(reference, "id") else None
+    while node is not None and hasattr(node, "id"):
+        found += [node.id, *(member.id for member in getattr(node, "results", None) or ())]
+        node = node.parent if hasattr(node, "backend") else None
+    text = "" if found or reference is None else str(reference)
+    tidy = text.strip().strip("\"'")
+    ids = [key(str(one)) for one in (*found, text, tidy, tidy.lower()) if one]
+    if not ids:
+        raise UnknownRun(f"{reference!r} is not an id. Pass a task's id or a result object.")
+    return list(dict.fromkeys(ids))
+
+
+def find(store: Store, reference: Any) -> Record | None:
+    for one in ids_of(reference)[:5]:
+        # An id that was used again means its latest run.
+        for run in store.find(one):
+            if record := store.load(run):
+                return record
+    return None
+
+
+def unknown(context: AppContext, reference: Any) -> UnknownRun:
+    shown = shorten(one_line(ids_of(reference)[0]), 80)
+    return UnknownRun(
+        f"The journal of {context.namespace!r} has no run with the id {shown}. No worker may have "
+        "seen it yet, or it has been pruned; or check the id, and that this is the right app."
+    )
+
+
+def require(context: AppContext, reference: Any) -> Record:
+    """The run, with any step recorded whose result the caller may already have seen."""
+    store = context.store
+    record = find(store, reference)
+    if record is None:
+        raise unknown(context, reference)
+    deadline, pause = time.monotonic() + CATCH_UP, 0.002
+    while _about_to_end(context, record) and time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(2 * pause, 0.2)
+        record = store.load(record.head.id) or record
+    return record
+
+
+def _about_to_end(context: AppContext, record: Record) -> bool:
+    """Whether all that is left of a run is bookkeeping."""
+    if (
+        record.head.state != "running"
+        or not 0 <= record.now - record.head.updated <= CATCH_UP * 1000
+    ):
+        return False
+    for name, step_state in record.step_states.items():
+        if not step_state.open:
+            continue
+        row = record.row(name)
+        if row.get("task") == UNLOCK or row.get("publisher") or row.get("resumer"):
+            continue
+        if step_state.status not in records.BUSY or "id" not in row or "redo" in row:
+            return False
+        try:
+            meta = results.meta_of(results.backend_for(context, row.get("task", "")), row["id"])
+        except Exception:
+            return False  # The report comes from the journal, and needs no result.
+        if meta["status"] not in states.READY_STATES:
+            return False
+    return True
+
+
+def view(context: AppContext, record: Record) -> Run:
+    waiting = any(
+        step_state.status == records.WAITING for step_state in record.step_states.values()
+    )
+    return assemble(record, context.store.workers() if waiting else None).run
+
+
+def report(context: AppContext, reference: Any) -> Run:
+    record = require(context, reference)
+    rows = (record.get(name) for name in record.fields if name.startswith(records.ATTEMPT))
+    if record.step_states and all(
+        row.get("publisher") or row.get("state") == "queued" for row in rows
+    ):
+        raise unknown(context, reference)
+    return view(context, record)

@@ -1,0 +1,148 @@
+"""Decides what a resume would run, and refuses one that cannot work. It changes nothing."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kombu.exceptions import ContentDisallowed, EncodeError
+
+from failwell.adapters import compat
+from failwell.context import AppContext
+from failwell.core import canvas, records
+from failwell.core.message import Message, moment, pack_value
+from failwell.core.records import Record
+from failwell.core.redaction.redact import one_line
+from failwell.core.report.assemble import Assembly, assemble
+from failwell.core.report.run import Step
+from failwell.core.ticket import digest
+from failwell.errors import CannotResume
+from failwell.store.interface import Store
+
+
+@dataclass
+class Options:
+    rerun_lost: bool = False
+    rerun_expired: bool = False
+    done: Mapping[Any, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Plan:
+    assembly: Assembly
+    #: The tokens that get another turn.
+    step_keys: list[str]
+    #: The run's saved blobs that the resume needs, and the values given as done.
+    blobs: dict[str, bytes]
+    given: dict[str, bytes]
+    #: Only failed loop items are run again.
+    redo: bool
+
+
+def plan(context: AppContext, record: Record, options: Options) -> Plan:
+    assembly = assemble(record)
+    run = assembly.run
+
+    def refuse(why: str) -> CannotResume:
+        return CannotResume(one_line(f"Run {run.id} cannot be resumed: {why}"))
+
+    if run.state == "running":
+        raise refuse("it is still running. Wait for it to end, or cancel it first.")
+    if run.state == "succeeded":
+        raise refuse("it has succeeded, so there is nothing left to run.")
+    redo = run.state == "partial"
+    steps = [s for s in run.steps if (s.failed_items and not s.allowed if redo else s.halts)]
+    if not steps:
+        raise refuse(
+            "it went on past an allowed failure, and the later steps have used the default. "
+            "Start the workflow again if you need that step's result."
+        )
+    step_keys = {assembly.step_keys.get(step.id, ""): step for step in steps}
+    polling = [name for name in record.step_states if record.row(name).get("state") == "broken"]
+    blobs = blobs_of(context.store, record)
+    chosen = Plan(assembly, [*step_keys, *polling], blobs, {}, redo)
+    done = _done_by_step(options.done, [] if redo else steps, refuse)
+    for step_key, step in step_keys.items():
+        if problem := _problem(context, record, chosen, step_key, step, options, done):
+            raise refuse(f"its step {step.task}[{step.id}] {problem}")
+    if any(records.MESSAGE + name not in blobs for name in polling):
+        raise refuse(
+            "the task that joins its chord has no saved message. Start the workflow again."
+        )
+    return chosen
+
+
+def blobs_of(store: Store, record: Record) -> dict[str, bytes]:
+    """All that a resume needs. A loop reads its own checkpoints."""
+    wanted = [name for name in record.blobs if not name.startswith(records.CHECKPOINT)]
+    return store.blobs(record.head.id, wanted)
+
+
+def _done_by_step(done: Mapping[Any, Any], steps: list[Step], refuse: Any) -> dict[str, Any]:
+    ids = {step.id.lower(): step.id for step in steps}
+    found = {}
+    for reference, value in done.items():
+        typed = str(getattr(reference, "id", reference)).strip()
+        if typed.lower() not in ids:
+            choices = ", ".join(list(ids.values())[:5]) or "none"
+            raise refuse(
+                f"done names {typed}, which is not a step that went wrong. Those are: {choices}."
+            )
+        found[ids[typed.lower()]] = value
+    return found
+
+
+def _problem(
+    context: AppContext,
+    record: Record,
+    chosen: Plan,
+    step_key: str,
+    step: Step,
+    options: Options,
+    done: dict[str, Any],
+) -> str | None:
+    """Why one step stands in the way, if it does."""
+    row = record.row(step_key) if step_key in record.step_states else {}
+    again = "Start the workflow again."
+    if chosen.redo and not (row.get("loops") or {}).get("checkpoint", True):
+        return (
+            "has failed items, but its loop keeps no checkpoints, so every item would run again. "
+            "Use each(..., checkpoint=True) to redo only the failed ones."
+        )
+    try:
+        message = Message.unpack(chosen.blobs[records.MESSAGE + step_key])
+        request = message.request(context.accept)
+    except KeyError:
+        return f"has no saved message: the journal missed it, or dropped it to stay small. {again}"
+    except ContentDisallowed:
+        return "was saved in a format that this app's accept_content does not allow."
+    except Exception:
+        return f"has a saved message that is damaged. {again}"
+    if step.id in done:
+        try:
+            chosen.given[records.VALUE + step_key] = pack_value(done[step.id], message.serializer)
+        except EncodeError as error:
+            return f"cannot pass on the value given in done: {error}."
+    runs_again = chosen.redo or not (step.id in done or records.VALUE + step_key in chosen.blobs)
+    if row.get("unsaved") == "all" or (runs_again and row.get("unsaved")):
+        by_hand = "Do it by hand and pass done={id: value}." if row["unsaved"] == "own" else again
+        return f"has no saved message. {row.get('notes', [''])[0]} {by_hand}"
+    if runs_again and step.state == "lost" and not (options.rerun_lost or row.get("repeatable")):
+        return (
+            "was lost, so it may already have done its work. Pass rerun_lost=True to run it again, "
+            "or done={id: value} if it has."
+        )
+    expires = moment(message.headers.get("expires"))
+    if runs_again and expires and expires <= time.time() and not options.rerun_expired:
+        return "is past its expires. Pass rerun_expired=True to run it all the same."
+    if not chosen.redo and not _joins_saved(context, request, chosen.blobs):
+        return f"is in a chord that has not ended, or whose other results were not saved. {again}"
+    return None
+
+
+def _joins_saved(context: AppContext, request: dict[str, Any], blobs: dict[str, bytes]) -> bool:
+    if not compat.counts_chords(context.app.backend):
+        return True
+    own = canvas.chord_slot_of(request.get("group"), None, request.get("chord"))
+    around = canvas.chords_around(canvas.following(request["id"], request), own)
+    return all(records.JOIN + digest(chord_slot.group) in blobs for chord_slot, _ in around)

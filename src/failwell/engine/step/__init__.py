@@ -1,0 +1,1 @@
+"""The life of one step. Start with ``executor.py``."""

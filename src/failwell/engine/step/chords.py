@@ -1,0 +1,286 @@
+"""A step that did not succeed, passed on to everything that waits for it.
+
+Celery's own counter or polling task still decides when a chord's header is complete: each bad
+member is reported to it. What it had collected by then is saved, for a resume to put back.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from celery import states
+from celery.app.task import Context
+from celery.exceptions import ChordError
+from celery.result import GroupResult, result_from_tuple
+from kombu.exceptions import EncodeError
+
+from failwell import points
+from failwell.adapters import compat
+from failwell.context import AppContext
+from failwell.core import canvas, records
+from failwell.core.canvas import ChordSlot, Leaf, Sig
+from failwell.core.exceptions import root_cause
+from failwell.core.message import pack_value
+from failwell.core.ticket import digest
+from failwell.engine import errbacks, results
+from failwell.engine.containment import Contained
+from failwell.engine.step.attempt import Attempt
+from failwell.engine.step.step_sender import Phase
+from failwell.errors import Cancelled, Stopped
+from failwell.store.interface import Change
+
+
+class Join(NamedTuple):
+    group: str
+    #: The header's results, where the caller has them.
+    header: Any = None
+
+
+class Part(NamedTuple):
+    id: str
+    position: int | None
+    state: str
+    result: Any
+
+
+joining: ContextVar[Join | None] = ContextVar("failwell_joining", default=None)
+
+
+@contextmanager
+def join_of(context: AppContext, group: str, body: Sig, header: Any = None) -> Iterator[None]:
+    """Around the Celery code that may start a chord's body, or find that it cannot."""
+    with Contained("sort out the errbacks of", "chord", group):
+        errbacks.leave_to_outer_chord(context, body)
+    attempt = Attempt.current()
+    reset = joining.set(Join(group, header))
+    before = attempt.joining if attempt else ""
+    if attempt:
+        attempt.joining = group
+    try:
+        yield
+    finally:
+        joining.reset(reset)
+        if attempt:
+            attempt.joining = before
+
+
+def is_quiet(error: BaseException | None) -> bool:
+    """Whether it is no fault: a stop or a cancel."""
+    return error is not None and isinstance(root_cause(error, ChordError), Stopped | Cancelled)
+
+
+def _for_body(member: str, error: BaseException, body: Sig) -> tuple[str, BaseException]:
+    """What a chord's body ends with because of one member."""
+    original = root_cause(error, ChordError)
+    if is_quiet(original):
+        return states.REVOKED, original
+    if body.get("subtask_type") == "group":
+        return states.FAILURE, original  # as in Celery
+    wrapped = ChordError(f"Dependency {member} raised {original!r}")
+    wrapped.__cause__ = original
+    return states.FAILURE, wrapped
+
+
+def pass_on(
+    context: AppContext,
+    leaves: Sequence[Leaf],
+    state: str,
+    error: BaseException,
+    trace: str | None = None,
+    own: tuple[Any, bool] | None = None,
+) -> None:
+    """Ends steps that can no longer run, and reports those in a chord's header to that chord.
+
+    ``own`` is the request of the step that went wrong, and whether its result shows that.
+    """
+    shown = results.store_all(context, leaves, state, error, trace)
+    members = [
+        (results.context_for(context, leaf), leaf.id in shown) for leaf in leaves if leaf.chord_slot
+    ]
+    if own and own[0].chord and own[0].group:
+        members.insert(0, own)
+    for group, request in {request.group: request for request, _ in reversed(members)}.items():
+        with Contained("end the chord's body for", request.task, request.id, but_outages=True):
+            _foretell(context, ChordSlot(group, None, request.chord), request.id, error, trace)
+    for request, stored in members:
+        with Contained("tell the chord for", request.task, request.id, but_outages=True):
+            _report(context, request, stored, state, error)
+
+
+def _foretell(
+    context: AppContext, chord_slot: ChordSlot, member: str, error: BaseException, trace: str | None
+) -> None:
+    """Ends a doomed chord's body at once, so that ``get()`` need not wait for the other members."""
+    leaves = canvas.body_of(chord_slot.group, chord_slot.body).leaves
+    if not leaves:
+        return
+    state, wrapped = _for_body(member, error, chord_slot.body)
+    known = results.meta_of(results.backend_for(context, leaves[0].task), leaves[0].id)["status"]
+    if known in (states.FAILURE, states.SUCCESS, state):
+        return
+    # An outer chord's poll would end on this stop, though another member here may yet fail.
+    wait = state == states.REVOKED and not compat.counts_chords(context.app.backend)
+    results.store_all(
+        context, [one for one in leaves if not (wait and one.chord_slot)], state, wrapped, trace
+    )
+    for outer in canvas.joins([leaf.chord_slot for leaf in leaves]):
+        _foretell(context, outer, member, error, trace)
+
+
+def _report(
+    context: AppContext, request: Any, stored: bool, state: str, error: BaseException
+) -> None:
+    backend = results.backend_for(context, request.task)
+    if not stored and compat.is_readable(backend) and not compat.is_redis(backend):
+        stand_in = results.bare_context(results.stand_in_id(request.id), request.task)
+        results.store(backend, stand_in, state, error, None)
+    if compat.is_django(backend):
+        # It deletes its list of members before it says that the chord has failed.
+        counter = compat.django_counter(request.group).first()
+        if counter and not backend.restore_group(request.group, cache=False):
+            backend.save_group(request.group, counter.group_result(app=context.app))
+    if (attempt := Attempt.current()) and attempt.outside and "start" in attempt.row:
+        compat.before_recount(backend, request)
+    backend.on_chord_part_return(request, state, error)
+
+
+def member_meta(backend: Any, step_id: str, meta: dict[str, Any]) -> dict[str, Any]:
+    """A member's result as a join must see it."""
+    if meta["status"] in states.READY_STATES or compat.is_redis(backend):
+        return meta
+    stand_in = results.meta_of(backend, results.stand_in_id(step_id))
+    return stand_in if stand_in["status"] in states.READY_STATES else meta
+
+
+def leaf_ids(result: Any) -> Iterator[str]:
+    if isinstance(result, GroupResult):
+        for member in result.results:
+            yield from leaf_ids(member)
+    else:
+        yield result.id
+
+
+def _collected(context: AppContext, backend: Any, join: Join) -> tuple[Any, list[Part]]:
+    """The header's shape, if the backend needs one, and what each member came to."""
+    header = join.header and GroupResult(
+        join.group,
+        [result_from_tuple(member, context.app) for member in join.header],
+        app=context.app,
+    )
+    header = header or backend.restore_group(join.group, cache=False)
+    if compat.is_redis(backend):
+        return header, [Part(*part) for part in compat.redis_parts(backend, join.group)]
+    ids = leaf_ids(header) if header else ()
+    metas = {name: member_meta(backend, name, results.meta_of(backend, name)) for name in ids}
+    return header, [
+        Part(name, None, meta["status"], meta["result"]) for name, meta in metas.items()
+    ]
+
+
+def fail(context: AppContext, backend: Any, body: Sig, error: BaseException) -> None:
+    """Celery has found that a chord cannot start its body."""
+    join, attempt = joining.get(), Attempt.current()
+    collected = None
+    if join:
+        with Contained("read the members' results of", "chord", join.group, but_outages=True):
+            collected = _collected(context, backend, join)
+    header, parts = collected or (None, [])
+    bad = [part for part in parts if part.state in states.PROPAGATE_STATES]
+    cancelled = any(isinstance(root_cause(part.result, ChordError), Cancelled) for part in bad)
+    state = states.FAILURE
+    if bad:
+        worst = next((part for part in bad if not is_quiet(part.result)), bad[0])
+        state, error = _for_body(worst.id, worst.result, body)
+    if join and attempt:
+        _note_failure(attempt, None if bad else error)
+        with Contained("save the join of", "chord", join.group):
+            if collected:
+                _save(attempt, backend, join.group, header, parts, complete=not bad)
+    leaves = canvas.body_of(join.group if join else "", body).leaves
+    trace = None
+    if bad and state == states.FAILURE:
+        with Contained("read the traceback of", "chord member", worst.id, but_outages=True):
+            trace = results.meta_of(backend, worst.id).get("traceback")
+    points.reach("before failing a chord")
+    with _aside(attempt):
+        results.store_all(context, leaves, state, error, trace)
+        if state == states.FAILURE and not cancelled and _first_to_tell(attempt, join):
+            errbacks.call_for_body(context, backend, body, error)
+        pass_on(context, [leaf for leaf in leaves if leaf.chord_slot], state, error, trace)
+    if attempt and attempt.name == canvas.UNLOCK:
+        attempt.row["chord_ended"] = True  # Until here, an outage makes the poll start over.
+
+
+def _first_to_tell(attempt: Attempt | None, join: Join | None) -> bool:
+    """An ending that was put off starts over, and must not call the errbacks again."""
+    if attempt is None or join is None:
+        return True
+    told = attempt.row.setdefault("told", [])
+    if attempt.cancelled or join.group in told:
+        return False
+    told.append(join.group)
+    return True
+
+
+@contextmanager
+def _aside(attempt: Attempt | None) -> Iterator[None]:
+    """What an errback publishes or waits for is no part of the join."""
+    reset = joining.set(None)
+    try:
+        if attempt is None:
+            yield
+        else:
+            with attempt.during(Phase.AFTER):
+                yield
+    finally:
+        joining.reset(reset)
+
+
+def _note_failure(attempt: Attempt, own_fault: BaseException | None) -> None:
+    attempt.finish_by = max(attempt.finish_by, records.FINISH)
+    # The chords around one that could not send its body fail next, in the same attempt.
+    attempt.join_error = attempt.join_error or own_fault
+    if attempt.name == canvas.UNLOCK:
+        attempt.row["broken"] = True
+
+
+def _save(
+    attempt: Attempt, backend: Any, group: str, header: Any, parts: list[Part], complete: bool
+) -> None:
+    # If every member succeeded and the body could not be sent, a resume reports this one again.
+    again = attempt.id if complete else None
+    good = [part for part in parts if part.state == states.SUCCESS and part.id != again]
+    saved = {
+        "group": group,
+        "size": len(parts),
+        "header": header and header.as_tuple(),
+        "parts": [(part.id, part.position, part.result) for part in good],
+    }
+    try:
+        blob = {records.JOIN + digest(group): pack_value(saved, backend.serializer)}
+    except EncodeError:
+        return
+    # At once, since an errback comes next, and this process may not outlive it.
+    change, journal = Change(blobs=dict(blob)), attempt.journal
+    if not (journal and journal.ask(lambda store: store.update(attempt.ticket.run, change))):
+        attempt.blobs |= blob
+
+
+def restore(context: AppContext, saved: dict[str, Any], tick: Callable[[], None]) -> None:
+    """Puts a failed chord back as it was before its bad members ended."""
+    backend, group = context.app.backend, saved["group"]
+    if saved["header"]:
+        results.restore(backend, {name: value for name, _, value in saved["parts"]}, tick)
+    if not compat.counts_chords(backend):
+        return
+    compat.forget_chord(backend, group)
+    # The join cannot complete here, since the bad members are missing, so any body will do.
+    body = {"task": "", "args": (), "kwargs": {}, "options": {}, "chord_size": saved["size"]}
+    if saved["header"]:
+        backend.apply_chord((group, result_from_tuple(saved["header"], context.app).results), body)
+    backend.set_chord_size(group, saved["size"])
+    for name, position, value in saved["parts"]:
+        tick()
+        request = Context(id=name, group=group, group_index=position, chord=body, headers={})
+        backend.on_chord_part_return(request, states.SUCCESS, value)

@@ -1,0 +1,65 @@
+"""Keeps the state RETRY from replacing a step's final result.
+
+Celery sends a retry and only then stores RETRY, by when the retry may have ended. Nothing would
+put the result back, so ``get()`` and a polling chord would wait for ever.
+"""
+
+from celery import states
+from celery.exceptions import Retry, SoftTimeLimitExceeded, WorkerLostError
+
+from failwell.adapters import compat
+from failwell.adapters.transactions import django_connections
+from failwell.context import logger
+from failwell.core import causes, records
+from failwell.core.redaction.redact import one_line
+from failwell.engine import results
+from failwell.engine.step.attempt import Attempt
+from failwell.engine.step.step_sender import Phase
+
+
+def store_first(attempt: Attempt) -> None:
+    """Just before the retry is sent. The retry matters more than its state, so this may fail."""
+    context, backend = attempt.context, attempt.backend
+    if not (attempt.retry_cause and results.stores_errors(context, attempt.name, attempt.request)):
+        return
+    if compat.is_django(backend) and any(one.in_atomic_block for one in django_connections()):
+        return  # The Retry is about to roll that back.
+    cause, attempt.stored_retry = attempt.retry_cause.pop(), True
+    trace = None if cause is None else causes.format_traceback(cause)
+    try:
+        backend.store_result(attempt.id, cause, states.RETRY, trace, request=attempt.live_request)
+    except Exception as error:
+        if isinstance(error, SoftTimeLimitExceeded) and attempt.phase is not Phase.RETRY:
+            raise  # With throw=False the body goes on, and its time is up.
+        names = map(one_line, (attempt.name, attempt.id, repr(error)))
+        logger.warning("Task %s[%s] retries, but could not store the state RETRY: %s", *names)
+
+
+def is_too_late(backend: object, step_id: str, error: object) -> bool:
+    """Whether to leave out the RETRY that Celery is about to store."""
+    attempt = Attempt.current()
+    if attempt and attempt.id == str(step_id):
+        if attempt.stored_retry:
+            return True
+        overtaken = attempt.retried or attempt.handed_on
+    else:
+        # A cold shutdown says this of each task that it cuts off, even one that has just ended.
+        overtaken = attempt is None and isinstance(error, Retry)
+    return overtaken and results.meta_of(backend, step_id)["status"] in states.READY_STATES
+
+
+def restore_ending(attempt: Attempt) -> None:
+    """A worker that was given up in a pause may since have stored RETRY over the failure."""
+    own, journal = attempt.ticket, attempt.journal
+    if journal is None or not attempt.may_have_stood_still:
+        return
+    record = journal.ask(lambda store: store.load(own.run))
+    if record is None or records.LATE + own.key not in record.fields:
+        return
+    if (
+        record.step_states[own.step_key].attempt_number == own.attempt_number
+        and record.row(own.step_key).get("state") == "lost"
+    ):
+        error = WorkerLostError("Its worker stood still for longer than failwell_lease.")
+        context, live_request = attempt.context, attempt.live_request
+        results.store_by_id(context, attempt.id, attempt.name, states.FAILURE, error, live_request)

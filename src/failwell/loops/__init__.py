@@ -1,0 +1,1 @@
+"""``each``: loops in which one bad item costs one item."""

@@ -1,0 +1,90 @@
+"""Remembers which loop items are done, so that a later attempt passes over them."""
+
+import json
+import threading
+import time
+from collections import Counter, defaultdict, deque
+from functools import partial
+from typing import Any
+
+from failwell.core import records
+from failwell.core.ticket import digest, fresh
+from failwell.engine.step.attempt import Attempt
+from failwell.loops.places import Key
+from failwell.store.guard import Journal
+from failwell.store.interface import Change
+
+#: In seconds: how long a finished item may go unrecorded.
+INTERVAL = 0.05
+
+
+class Checkpoints:
+    """One for each attempt, shared by its loops."""
+
+    def __init__(self, attempt: Attempt, journal: Journal) -> None:
+        self._journal, self._run = journal, attempt.ticket.run
+        step = digest(attempt.id, attempt.request.get("replaced_task_nesting") or 0)
+        self._prefix = f"{records.CHECKPOINT}{step}:"
+        self._earlier: dict[str, Counter[Key]] = defaultdict(Counter)
+        self._pending: deque[tuple[str, Key]] = deque()
+        self._flushed = time.monotonic()
+        self._closed = threading.Event()
+        self._lock = threading.Lock()
+        if attempt.is_repeat:
+            self._load()
+        # For the items that were done just before a slow one.
+        threading.Thread(target=self._keep_flushing, name="failwell_each", daemon=True).start()
+
+    def _load(self) -> None:
+        """If the journal is down, every item runs, as it would with no checkpoints."""
+        record = self._journal.ask(lambda store: store.load(self._run), reads=True)
+        names = [name for name in record.blobs if name.startswith(self._prefix)] if record else []
+        for start in range(0, len(names), 50):
+            batch = names[start : start + 50]
+            chunks = self._journal.ask(partial(_read, self._run, batch), reads=True) or {}
+            for chunk in chunks.values():
+                try:
+                    for loop, keys in json.loads(chunk).items():
+                        self._earlier[loop].update(keys)
+                except (ValueError, AttributeError, TypeError):
+                    continue
+
+    def done_before(self, loop: str) -> Counter[Key]:
+        """How often each key was done. A key that comes twice must be done twice."""
+        return self._earlier.pop(loop, None) or Counter()
+
+    def add(self, loop: str, key: Key) -> None:
+        self._pending.append((loop, key))
+        # The thread may not get its turn while the task keeps the GIL or the hub.
+        if time.monotonic() - self._flushed > 1.5 * INTERVAL:
+            self.flush()
+
+    def _keep_flushing(self) -> None:
+        while not self._closed.wait(INTERVAL):
+            self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            self._flushed = time.monotonic()
+            away = self._journal.down or self._journal.slow
+            if not self._pending or (away and not self._closed.is_set()):
+                return
+            taken = [self._pending.popleft() for _ in range(len(self._pending))]
+            saved = None
+            try:
+                chunk: dict[str, list[Key]] = defaultdict(list)
+                for loop, key in taken:
+                    chunk[loop].append(key)
+                change = Change(blobs={self._prefix + fresh(6): records.dump(chunk).encode()})
+                saved = self._journal.ask(lambda store: [store.update(self._run, change)])
+            finally:
+                if saved is None:
+                    self._pending.extend(taken)
+
+    def close(self) -> None:
+        self._closed.set()
+        self.flush()
+
+
+def _read(run: str, names: list[str], store: Any) -> dict[str, bytes]:
+    return dict(store.blobs(run, names))

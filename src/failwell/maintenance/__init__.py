@@ -1,0 +1,1 @@
+"""The chores that every worker shares beside its tasks."""

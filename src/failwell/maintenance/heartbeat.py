@@ -1,0 +1,78 @@
+"""A worker's heartbeat. It can also beat from a helper process.
+
+On the solo, threads and gevent pools, tasks run in the worker's own process, and one that keeps
+the GIL or the hub would stall a heartbeat thread.
+"""
+
+import json
+import os
+import pickle
+import select
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from failwell.errors import JournalUnavailable
+from failwell.settings import BEATS_PER_LEASE
+from failwell.store.interface import Store
+from failwell.store.locate import Location
+
+
+@dataclass
+class Heartbeat:
+    location: Location
+    namespace: str
+    worker_id: str
+    about: dict[str, object]
+    #: In seconds.
+    lease: float
+
+    @property
+    def interval(self) -> float:
+        return self.lease / BEATS_PER_LEASE
+
+    def beat(self, store: Store, last: bool = False) -> bool:
+        info = json.dumps(self.about | {"beat": time.time()})
+        store.beat(self.worker_id, info, 0 if last else int(self.lease * 1000))
+        return True
+
+    def spawn_helper(self) -> "subprocess.Popen[bytes]":
+        """It ends when its standard input closes, as it does however the worker dies."""
+        start = "from failwell.maintenance.heartbeat import serve; serve()"
+        path = os.pathsep.join(filter(None, [*sys.path, str(Path.cwd())]))
+        data = pickle.dumps(self)
+        helper = subprocess.Popen(
+            [sys.executable, "-c", start],
+            stdin=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": path},
+        )
+        assert helper.stdin is not None
+        helper.stdin.write(data)
+        helper.stdin.flush()
+        return helper
+
+
+def _is_paused(pid: int) -> bool:
+    """A worker that is stopped runs nothing, so it must not seem alive."""
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][:1] == "T"
+    return False
+
+
+def serve() -> None:
+    # A signal to the whole group starts the worker's warm shutdown, which the beat must outlast.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    worker = os.getppid()
+    heartbeat: Heartbeat = pickle.load(sys.stdin.buffer)
+    store = heartbeat.location.open(heartbeat.namespace, heartbeat.interval)
+    while os.getppid() == worker:
+        if not _is_paused(worker):
+            with suppress(JournalUnavailable):
+                heartbeat.beat(store)
+        if select.select([sys.stdin], [], [], heartbeat.interval)[0]:
+            return

@@ -1,0 +1,1 @@
+"""What the command line and the dashboard share: listing, finding and acting in bulk."""

@@ -1,0 +1,205 @@
+"""Listings of causes, runs and counters. A damaged record is listed with what can be read of it."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from failwell.context import AppContext
+from failwell.core.records import Head, Record
+from failwell.core.report.assemble import when
+from failwell.core.report.run import jsonable
+from failwell.core.states import RUN_STATES, run_state
+from failwell.engine.finish import EXPECTED
+from failwell.store.interface import ALL, CAUSE, STATE, TASK, UNSUCCESSFUL, CauseEntry, key
+
+KINDS = ("failed", "lost", "item", "allowed", *EXPECTED)
+
+_MINUTE = 60_000
+_BARS = 24
+_BAR_MINUTES = (1, 5, 30, 60, 6 * 60, 24 * 60)
+
+
+@dataclass
+class Cause:
+    id: str
+    #: One of ``KINDS``, or ``unknown`` if its record is damaged.
+    kind: str
+    task: str
+    type: str
+    place: str
+    #: The latest run's.
+    message: str
+    runs: int
+    first: datetime | None
+    last: datetime | None
+
+    @property
+    def expected(self) -> bool:
+        return self.kind in EXPECTED
+
+    def as_dict(self) -> dict[str, Any]:
+        return jsonable(vars(self).items()) | {"expected": self.expected}
+
+
+class Histogram(NamedTuple):
+    #: Runs, oldest first. The last bar ends now.
+    bars: list[int]
+    seconds_a_bar: int
+
+
+@dataclass
+class Listed:
+    """What a listing knows about a run, without loading it."""
+
+    id: str
+    state: str
+    task: str
+    started: datetime | None
+    updated: datetime | None
+    #: The first step that went wrong: id, task, state, type and message.
+    cause: dict[str, str] | None = None
+    counts: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def why(self) -> str:
+        cause = self.cause or {}
+        what = cause.get("type")
+        if what and cause["task"] != self.task:
+            what += f" in {cause['task']}"
+        return ": ".join(filter(None, (what, cause.get("message"))))
+
+    def as_dict(self) -> dict[str, Any]:
+        return jsonable(vars(self).items())
+
+
+@dataclass
+class Filter:
+    #: Any of these. Besides the run states there is ``unsuccessful``.
+    states: Sequence[str] = ()
+    task: str | None = None
+    cause: str | None = None
+    #: In seconds before now.
+    since: float | None = None
+
+
+def _object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _time(milliseconds: int) -> datetime | None:
+    try:
+        return when(milliseconds)
+    except (ValueError, OverflowError, OSError, TypeError):
+        return None
+
+
+def _texts(data: dict[str, Any], *names: str) -> dict[str, str]:
+    return {name: value if isinstance(value := data.get(name), str) else "" for name in names}
+
+
+def _cause(entry: CauseEntry) -> Cause:
+    info = _texts(_object(entry.info), "kind", "task", "type", "place", "message")
+    if info["kind"] not in KINDS:
+        info["kind"] = "unknown"
+        info["message"] = info["message"] or "Its description is damaged; its runs have theirs."
+    first, last = _time(entry.first), _time(entry.last)
+    return Cause(entry.id, **info, runs=entry.runs, first=first, last=last)
+
+
+def causes(context: AppContext) -> list[Cause]:
+    """The largest first, with the expected endings after all the others."""
+    found = map(_cause, context.store.causes())
+    return sorted(found, key=lambda cause: (cause.expected, -cause.runs, cause.id))
+
+
+def cause_ids(record: Record) -> list[str]:
+    return [tag.removeprefix(CAUSE) for tag in record.tags if tag.startswith(CAUSE)]
+
+
+def histograms(
+    context: AppContext, shown: Sequence[Cause], longest: int = 60
+) -> dict[str, Histogram]:
+    """They share one scale: the finest that shows every run, up to ``longest`` minutes a bar."""
+    if not shown:
+        return {}
+    now = context.store.now()
+    age = now - min(cause.first.timestamp() * 1000 if cause.first else now for cause in shown)
+    minutes = next((m for m in _BAR_MINUTES if age < _BARS * m * _MINUTE), longest)
+    minutes = min(minutes, longest)
+    edges = [now - ago * minutes * _MINUTE for ago in range(_BARS, 0, -1)]
+    counts = context.store.count([CAUSE + cause.id for cause in shown], edges)
+    return {one.id: Histogram(bars, minutes * 60) for one, bars in zip(shown, counts, strict=True)}
+
+
+def _listed(head: Head) -> Listed:
+    state = head.state if head.state in RUN_STATES else "unknown"
+    run = Listed(head.id, state, head.task, _time(head.created), _time(head.updated))
+    summary = _object(head.summary)
+    # A resumed run still has the summary of its last ending.
+    if summary.get("state") == state:
+        if isinstance(cause := summary.get("cause"), dict):
+            run.cause = _texts(cause, "id", "task", "state", "type", "message")
+        if isinstance(counts := summary.get("counts"), dict):
+            run.counts = {name: n for name, n in counts.items() if isinstance(n, int)}
+    return run
+
+
+def states(typed: Sequence[str]) -> list[str]:
+    """Run states as somebody typed them, perhaps with commas. Raises ``ValueError``."""
+    names = [name for text in typed for name in text.replace(",", " ").lower().split()]
+    return list(dict.fromkeys(n if n == UNSUCCESSFUL else run_state(n) for n in names))
+
+
+def runs(context: AppContext, wanted: Filter, limit: int = 50, offset: int = 0) -> list[Listed]:
+    """Newest first."""
+    store = context.store
+    # The narrowest first: a SQL store walks the first tag's index.
+    tags = [key(CAUSE + wanted.cause)] if wanted.cause else []
+    tags += [key(TASK + wanted.task)] if wanted.task else []
+    since = 0 if wanted.since is None else int(max(0, store.now() - wanted.since * 1000))
+    by_state = [name if name == UNSUCCESSFUL else STATE + name for name in wanted.states]
+    if len(by_state) <= 1:
+        heads = store.tagged([*tags, *by_state] or [ALL], since, limit, offset)
+    else:
+        merged = {
+            head.id: head
+            for tag in by_state
+            for head in store.tagged([*tags, tag], since, offset + limit)
+        }
+        heads = sorted(merged.values(), key=lambda head: -head.updated)[offset : offset + limit]
+    return [_listed(head) for head in heads]
+
+
+def is_being_resumed(context: AppContext, cause: Cause) -> bool:
+    running = STATE + "running"
+    # The first question is far cheaper, and usually settles it.
+    tagged = context.store.tagged
+    return bool(tagged([running], limit=1) and tagged([running, CAUSE + cause.id], limit=1))
+
+
+def totals(context: AppContext, wanted: Sequence[str] = RUN_STATES) -> dict[str, int]:
+    """The number of runs that the journal holds in each state."""
+    counts = context.store.count([STATE + state for state in wanted])
+    return {state: count for state, [count] in zip(wanted, counts, strict=True)}
+
+
+def endings(context: AppContext) -> dict[tuple[str, str], int]:
+    """How often steps have ended, by task and state, since the journal began."""
+    found = {}
+    for name, count in context.store.counters().items():
+        state, _, task = name.partition(" ")
+        if task:
+            found[task, state] = count
+    return found
+
+
+def workers(context: AppContext) -> list[dict[str, str]]:
+    """The name and the failwell version of each live worker."""
+    found = [_texts(_object(info), "name", "version") for info in context.store.workers().values()]
+    return sorted(found, key=lambda worker: worker["name"])

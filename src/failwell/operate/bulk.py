@@ -1,0 +1,174 @@
+"""Resumes, cancels or dismisses runs, one after another. Repeating any of it is safe."""
+
+import math
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from failwell.context import AppContext, logger
+from failwell.core import outcome as endings
+from failwell.core.records import Record
+from failwell.engine import cancel, resume, resume_plan
+from failwell.engine.resume_plan import Options
+from failwell.errors import CannotResume, FailwellError, JournalUnavailable
+from failwell.operate import dismiss
+from failwell.settings import duration
+from failwell.store.interface import CAUSE, STATE
+
+Verb = Literal["resume", "cancel", "dismiss"]
+PAST = {"resume": "resumed", "cancel": "cancelled", "dismiss": "dismissed"}
+
+_PAGE = 2000
+#: Pages overlap by this much, because runs leave the index while it is being read.
+_OVERLAP = 200
+
+
+@dataclass
+class Action:
+    verb: Verb
+    options: Options = field(default_factory=Options)
+    terminate: bool = False
+    #: Cancel an id that the journal does not know, for when a worker meets it.
+    unseen: bool = False
+    #: Leave out any run that no longer has this cause when its turn comes.
+    cause: str | None = None
+    dry_run: bool = False
+    #: Runs a second, at most.
+    rate: float | None = None
+
+
+class Outcome(NamedTuple):
+    id: str
+    #: A skipped run needed nothing; a refused one needs attention. An unconfirmed cancel is of
+    #: an id that the journal does not know.
+    result: Literal["done", "skipped", "refused", "unconfirmed"]
+    reason: str = ""
+
+
+def rate(typed: str) -> float:
+    """Runs a second, from ``20``, ``20/s`` or ``500/m``. Raises ``ValueError``."""
+    count, _, unit = typed.replace(" ", "").partition("/")
+    try:
+        found = float(count) / duration(unit if unit[:1].isdigit() else f"1{unit}")
+    except (ValueError, ZeroDivisionError):
+        found = 0
+    if not 0 < found < math.inf:
+        raise ValueError(f"{typed!r} is not a rate. Use a number above 0, such as 20/s or 500/m.")
+    return found
+
+
+def is_outage(error: BaseException) -> bool:
+    return isinstance(error, JournalUnavailable) or endings.is_outage(error)
+
+
+def runs_of(context: AppContext, cause: str, verb: Verb) -> list[str]:
+    """Oldest first. Of a cause's runs, only those that are being resumed can be cancelled."""
+    tags = [STATE + "running"] * (verb == "cancel") + [CAUSE + cause]
+    found: dict[str, None] = {}
+    offset = 0
+    while True:
+        page = context.store.tagged(tags, limit=_PAGE, offset=offset)
+        found.update(dict.fromkeys(head.id for head in page))
+        if len(page) < _PAGE:
+            return list(reversed(found))
+        offset += _PAGE - _OVERLAP
+
+
+def carry_out(
+    context: AppContext, action: Action, runs: Sequence[str], stop: threading.Event
+) -> Iterator[Outcome]:
+    """Goes on past a run that refuses. An outage ends it, since every other run would refuse."""
+    gap = 1 / action.rate if action.rate and not action.dry_run else 0.0
+    due = 0.0
+    for run in runs:
+        if stop.wait(min(max(0.0, due - time.monotonic()), threading.TIMEOUT_MAX)):
+            return
+        began = time.monotonic()
+        outcome = apply(context, action, run)
+        if outcome.result in ("done", "unconfirmed"):
+            due = began + gap
+        yield outcome
+
+
+def apply(context: AppContext, action: Action, run: str) -> Outcome:
+    try:
+        record = context.store.load(run)
+        if record is None and action.unseen:
+            return _unconfirmed(run) if action.dry_run else _cancel(context, action, run)
+        if record is None:
+            return Outcome(run, "skipped", f"Run {run} has been pruned from the journal.")
+        if needless := _why_needless(action, record):
+            return Outcome(run, "skipped", f"Run {run} {needless}.")
+        return _act(context, action, record)
+    except Exception as error:
+        if is_outage(error):
+            raise
+        if isinstance(error, FailwellError):
+            return Outcome(run, "refused", str(error))
+        logger.debug("Could not %s run %s", action.verb, run, exc_info=True)
+        problem = f"{type(error).__name__}: {error}"
+        return Outcome(run, "refused", f"Run {run} cannot be {PAST[action.verb]}: {problem}")
+
+
+def _why_needless(action: Action, record: Record) -> str | None:
+    state = record.head.state
+    if action.verb == "cancel" and state != "running":
+        return f"has already ended as {state}"
+    if state == "succeeded":
+        return f"has succeeded, so there is nothing to {action.verb}"
+    if action.cause and CAUSE + action.cause not in record.tags:
+        return "no longer has this cause"
+    if state == "running" and action.verb != "cancel":
+        # Whoever was resuming it may have been killed, and another resume completes that.
+        if action.verb == "dismiss" or not resume.job_under_way(record):
+            return "is still running. Wait for it to end, or cancel it first"
+    if action.verb == "dismiss" and "dismissed" in record.fields:
+        return "has already been dismissed"
+    return None
+
+
+def _act(context: AppContext, action: Action, record: Record) -> Outcome:
+    run = record.head.id
+    if action.dry_run:
+        if action.verb == "resume" and record.head.state != "running":
+            resume_plan.plan(context, record, action.options)
+    elif action.verb == "resume":
+        resume.resume(context, run, action.options)
+    elif action.verb == "dismiss":
+        dismiss.dismiss(context, record)
+    else:
+        return _cancel(context, action, run)
+    return Outcome(run, "done")
+
+
+def _cancel(context: AppContext, action: Action, run: str) -> Outcome:
+    cancelled = cancel.cancel(context, run, action.terminate)
+    if cancelled is None:
+        return _unconfirmed(run)
+    return (
+        Outcome(run, "done") if cancelled else Outcome(run, "skipped", f"Run {run} has just ended.")
+    )
+
+
+def _unconfirmed(run: str) -> Outcome:
+    why = "Its run is cancelled when a worker meets it. If the id is mistyped, nothing is."
+    return Outcome(run, "unconfirmed", f"Unconfirmed: the journal has no run {run}. {why}")
+
+
+def way_on(context: AppContext, record: Record) -> Options | str:
+    """The fewest options with which an ended run can be resumed, or why it cannot be."""
+    for expired, lost in ((False, False), (False, True), (True, False), (True, True)):
+        options = Options(rerun_lost=lost, rerun_expired=expired)
+        try:
+            resume_plan.plan(context, record, options)
+        except CannotResume as error:
+            refusal = str(error)
+        except Exception as error:
+            if is_outage(error):
+                raise
+            return f"Run {record.head.id} cannot be resumed: part of its record is damaged."
+        else:
+            return options
+    return refusal

@@ -1,0 +1,142 @@
+"""Finds the run, cause, step or task that somebody means by what they typed."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from failwell.context import AppContext
+from failwell.core.causes import Error, cause_id
+from failwell.core.records import Record
+from failwell.core.redaction.redact import one_line, shorten
+from failwell.core.report.run import Run
+from failwell.engine import finding
+from failwell.errors import FailwellError, UnknownRun
+from failwell.operate import browse
+from failwell.operate.browse import Cause
+from failwell.store.interface import CAUSE, TASK, key
+
+_CAUSE_ID = re.compile("[0-9a-f]{1,12}")
+
+
+class NoMatch(FailwellError, LookupError):
+    """No cause or step has this id."""
+
+
+class Ambiguous(FailwellError, LookupError):
+    """What was typed fits several things."""
+
+    def __init__(self, typed: str, what: str, matches: Sequence[str]) -> None:
+        self.matches = sorted(matches)
+        some = ", ".join(self.matches[:3]) + (" and others" if len(matches) > 3 else "")
+        super().__init__(f"{_shown(typed)} fits more than one {what}: {some}. Type more of it.")
+
+
+def _shown(typed: str) -> str:
+    return repr(shorten(one_line(typed.strip()), 80))
+
+
+def _tidy(typed: str) -> str:
+    return typed.strip().strip("\"'").lower()
+
+
+def _by_prefix(typed: str, ids: Collection[str], what: str) -> str | None:
+    start = _tidy(typed)
+    exact = [one for one in ids if one.lower() == start]
+    matches = exact or [one for one in ids if start and one.lower().startswith(start)]
+    if len(matches) > 1:
+        raise Ambiguous(typed, what, matches)
+    return matches[0] if matches else None
+
+
+def run_id(context: AppContext, typed: str) -> str:
+    """From the id of a run, a step or a group, or from the start of one."""
+    if not _tidy(typed):
+        raise UnknownRun("The id is empty. Give the id of a run or of one of its tasks.")
+    if record := finding.find(context.store, typed):
+        return record.head.id
+    for start in finding.ids_of(typed):
+        found = context.store.find(start, prefix=True)
+        if len(found) > 1:
+            raise Ambiguous(typed, "run", found)
+        if found:
+            return found[0]
+    raise finding.unknown(context, typed)
+
+
+def record(context: AppContext, typed: str) -> Record:
+    return finding.require(context, run_id(context, typed))
+
+
+def cause(context: AppContext, typed: str) -> Cause:
+    known = {one.id: one for one in browse.causes(context)}
+    if found := _by_prefix(typed, known, "cause"):
+        return known[found]
+    raise NoMatch(
+        f"No open cause has the id {_shown(typed)}. A cause goes away once its runs have been "
+        "resumed successfully or dismissed; the list of causes has the open ones."
+    )
+
+
+def whole_cause_id(context: AppContext, typed: str) -> str:
+    """Spares a SQL journal the count of every cause when the id is whole already."""
+    whole = _tidy(typed)
+    return (
+        whole if context.store.tagged([key(CAUSE + whole)], limit=1) else cause(context, typed).id
+    )
+
+
+def run_or_cause(context: AppContext, typed: str) -> str | Cause:
+    """A run's id, or a cause. The start of a cause's id is never taken for some run's."""
+    if found := _tidy(typed) and finding.find(context.store, typed):
+        return found.head.id
+    if not _CAUSE_ID.fullmatch(_tidy(typed)):
+        return run_id(context, typed)
+    try:
+        meant = cause(context, typed)
+    except NoMatch:
+        return run_id(context, typed)
+    runs = [] if meant.id == _tidy(typed) else context.store.find(_tidy(typed), prefix=True)
+    if runs:
+        raise Ambiguous(typed, "cause or run", [meant.id, *runs])
+    return meant
+
+
+def example(context: AppContext, of: Cause) -> Record | None:
+    """The cause's latest run, and if possible one that is not being resumed."""
+    latest = browse.runs(context, browse.Filter(cause=of.id), limit=10)
+    for run in sorted(latest, key=lambda run: run.state == "running"):
+        if found := context.store.load(run.id):
+            return found
+    return None
+
+
+def step_id(run: Run, typed: str) -> str:
+    """Among the steps that went wrong."""
+    ids = [step.id for step in run.steps if step.halts]
+    if found := _by_prefix(typed, ids, "step"):
+        return found
+    raise NoMatch(
+        f"{_shown(typed)} is not a step that went wrong in run {run.id}. "
+        f"Those are: {', '.join(ids[:5]) or 'none'}."
+    )
+
+
+def task(context: AppContext, typed: str) -> str:
+    """A task's full name, from that name in any case or from its last parts."""
+    name = typed.strip()
+    if context.store.tagged([key(TASK + name)], limit=1):
+        return name
+    known = {task for task, _ in browse.endings(context)}
+    wanted = _tidy(name)
+    matches = [one for one in known if f".{one.lower()}".endswith(f".{wanted}")]
+    if len(matches) > 1:
+        raise Ambiguous(typed, "task", matches)
+    return matches[0] if matches else name
+
+
+def error_of(run: Run, of: Cause) -> Error | None:
+    """The error by which a run belongs to a cause. A run can have several causes."""
+    for step in run.steps:
+        for error in (step.error, *(item.error for item in step.failed_items)):
+            if error and cause_id(of.kind, step.task, error) == of.id:
+                return error
+    return run.cause.error if run.cause else None

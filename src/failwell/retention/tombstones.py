@@ -1,0 +1,80 @@
+"""What a pruned run leaves behind, so that a late copy of one of its messages is still refused.
+
+Any acknowledgement can be lost unseen, so every step that has ended is remembered until the
+broker would have brought its message back. Most runs are kept for longer, and leave nothing. A
+step that was ended from outside left its message with a worker or in a queue, where it can stay
+for much longer.
+"""
+
+from collections.abc import Collection, Iterator
+
+from failwell.context import AppContext
+from failwell.core import records
+from failwell.core.message import moment
+from failwell.core.records import Record
+from failwell.core.ticket import Ticket
+from failwell.store.interface import Store, Tombstone, key
+
+#: In seconds: kombu's default on Redis, and twice RabbitMQ's consumer timeout.
+VISIBILITY_TIMEOUT = 3600.0
+
+
+def redelivery_window(context: AppContext) -> int:
+    """In milliseconds: by when a message that nobody has acknowledged has come back."""
+    conf = context.app.conf
+    given = (conf.broker_transport_options or {}).get("visibility_timeout")
+    timeout = float(given) if isinstance(given, int | float) else 0.0
+    return int(2000 * min(max(timeout, VISIBILITY_TIMEOUT), 1e9))
+
+
+class TombstoneMaker:
+    def __init__(self, context: AppContext, settled: bool = True) -> None:
+        """``settled`` is false while the broker may be catching up on a time with no workers."""
+        self.brief = redelivery_window(context)
+        self.long = max(self.brief, int(context.settings.keep_silent_for * 1000))
+        self.settled = settled
+
+    def __call__(self, record: Record, only: Collection[str] | None = None) -> Iterator[Tombstone]:
+        """``only`` names the tokens that go, where the run stays."""
+        run, ended = record.head.id, record.head.updated
+        brief, long = (ended if self.settled else record.now) + self.brief, ended + self.long
+        untils: dict[str, int] = {}
+        for name in record.fields:
+            if name.startswith(records.FENCE):
+                fenced = name.split(":")[1]
+                if only is None or fenced in only:
+                    untils[fenced] = until = max(ended, _latest_eta(record, fenced)) + self.long
+                    if until > record.now:
+                        yield Tombstone(run, name, 0, until)
+        for name in record.step_states if only is None else only:
+            step_state = record.step_states[name]
+            until = untils.get(name) or (long if step_state.deaths else brief)
+            # A turn that is open, or that the broker may rightly bring back, is not over.
+            attempt_number = step_state.attempt_number - (step_state.status != records.CLOSED)
+            if attempt_number >= 0 and until > record.now:
+                yield Tombstone(run, name, attempt_number, until)
+                if '"queue"' in record.fields.get(records.attempt_field(name, attempt_number), ""):
+                    row = record.get(records.attempt_field(name, attempt_number))
+                    if "queue" in row and row.get("start"):
+                        for mark in (_ran(name, ""), _ran(name, row["queue"])):
+                            yield Tombstone(run, mark, attempt_number, until)
+
+
+def _latest_eta(record: Record, step_key: str) -> int:
+    rows = (
+        record.get(records.attempt_field(step_key, slot)) for slot in range(records.KEPT_ATTEMPTS)
+    )
+    return max(int(1000 * (moment(row.get("eta")) or 0)) for row in rows)
+
+
+def _ran(step_key: str, queue: object) -> str:
+    return key(f"{step_key}@{queue}")
+
+
+def is_another_queues_copy(store: Store, ticket: Ticket, queue: str, redelivered: bool) -> bool:
+    """For a message that a tombstone has refused, and that may have been put on several queues."""
+    anywhere, here = _ran(ticket.step_key, ""), _ran(ticket.step_key, queue)
+    fence = records.FENCE + ticket.sender
+    found = store.tombstoned(ticket.run, [anywhere, here, fence])
+    # An older worker does not say which queue its copy came from.
+    return found.isdisjoint([here, fence]) and (anywhere in found or not redelivered)

@@ -1,0 +1,1 @@
+"""The journal: one interface, with Redis and SQL behind it."""

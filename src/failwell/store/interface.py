@@ -1,0 +1,293 @@
+"""The journal's interface. Each operation is atomic and safe to repeat.
+
+A store raises ``JournalUnavailable`` when its server does not answer. Times are milliseconds on
+the store's own clock.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from failwell.core.records import CLEAN, Head, Record, StepState
+
+# Tags index runs by the time of their last change of state. A store keeps these up by itself:
+ALL = "all"
+UNSUCCESSFUL = "unsuccessful"  # ended, in any state but succeeded
+SAVED = "saved"  # ended, has blobs, and is not packed
+DISMISSED = "dismissed"  # ended, and has the field of that name
+STATE = "state:"
+# and is given these:
+TASK = "task:"
+CAUSE = "cause:"
+
+# How a close leaves its token, beside CLOSED and RETURNABLE.
+RETRIED = "retried"  # queued again, one turn on
+RELEASED = "released"  # the broker will redeliver it
+CRASHED = "crashed"  # the same, after the step's process died
+OVERTAKEN = "overtaken"  # as it is: the attempt was refused the right to end the step
+
+
+def key(text: str) -> str:
+    """An id or tag as the stores index it."""
+    if text.isascii() and text.isprintable() and len(text) <= 300:
+        return text
+    return "".join(char if char.isprintable() else "?" for char in text[:300])
+
+
+@dataclass
+class Write:
+    """What a claim and a close share."""
+
+    run: str
+    step_key: str
+    attempt_number: int
+    owner: str
+    #: The attempt, as JSON.
+    row: str
+    #: Set only where the run does not have them yet.
+    fields: dict[str, str] = field(default_factory=dict)
+    blobs: dict[str, bytes] = field(default_factory=dict)
+    #: Ids under which ``find`` gives this run.
+    ids: list[str] = field(default_factory=list)
+    tags: list[str] = field(default_factory=list)
+    finish_by: int = CLEAN
+    #: How long the holder may go without a heartbeat.
+    lease: int = 15_000
+
+
+@dataclass
+class Claim(Write):
+    """A worker is about to run a step, or (``waiting``) holds it until its ETA.
+
+    A store with no room answers a waiting claim as usual, but does not write it.
+    """
+
+    task: str = ""
+    nonce: str = ""
+    #: The attempt that sent the message. If that one was fenced, this one must not run.
+    sender: str = ""
+    waiting: bool = False
+    #: The message is acknowledged late, so the broker may deliver it again.
+    redeliverable: bool = False
+    #: The holder that is handing the step over.
+    take_from: str = ""
+
+
+@dataclass
+class Close(Write):
+    """An attempt is over."""
+
+    status: str = "closed"
+    #: The tokens that it published, each with its row.
+    children: dict[str, str] = field(default_factory=dict)
+    keep_message: bool = False
+    #: The counter to add one to.
+    count: str = ""
+    #: If this close leaves no token open, that does not prove a success: the caller finishes it.
+    unsure: bool = False
+
+
+class Verdict(NamedTuple):
+    #: False if the step has run or is running elsewhere, or was given up.
+    granted: bool
+    cancelled: bool = False
+    deaths: str = ""
+    #: The journal had lost this later step's run. The same claim with a plan makes it findable.
+    unplanned: bool = False
+
+
+class Tombstone(NamedTuple):
+    """What is left of a token or a fence that has been pruned. It refuses what they refused."""
+
+    run: str
+    name: str
+    #: The last turn that is over.
+    attempt_number: int
+    until: int
+
+
+TombstonesOf = Callable[[Record], Iterable[Tombstone]]
+
+
+@dataclass
+class Change:
+    """An edit of a run. ``None`` leaves a part alone; as a field or blob, it deletes it."""
+
+    state: str | None = None
+    summary: str | None = None
+    cancelled: bool | None = None
+    finish_by: int | None = None
+    step_states: dict[str, StepState] = field(default_factory=dict)
+    fields: dict[str, str | None] = field(default_factory=dict)
+    blobs: dict[str, bytes | None] = field(default_factory=dict)
+    #: Closed tokens that leave the record.
+    forget_steps: list[str] = field(default_factory=list)
+    #: Ids under which ``find`` is no longer to give the run.
+    forget_ids: list[str] = field(default_factory=list)
+    #: Replaces the run's causes: id to JSON.
+    causes: dict[str, str] | None = None
+    #: Milliseconds until the run is next swept; negative for never.
+    due: int | None = None
+    #: For any token that is set to held.
+    lease: int = 0
+
+
+class Updated(NamedTuple):
+    version: int
+    #: The causes that had no run before.
+    opened: list[str]
+    #: The run has ended, and the journal is over its limit.
+    full: bool = False
+
+
+class Orphan(NamedTuple):
+    run: str
+    step_key: str
+    owner: str
+
+
+class CauseEntry(NamedTuple):
+    id: str
+    info: str
+    runs: int
+    first: int
+    last: int
+
+
+class Usage(NamedTuple):
+    #: An estimate.
+    bytes: int
+    #: The part of it that is blobs.
+    saved: int = 0
+    #: Redis's own limit and eviction policy. SQL has no limit, and ``None`` here.
+    maxmemory: int | None = None
+    policy: str = ""
+    #: The parts of ``bytes`` that are running runs, going by a sample, and tombstones.
+    running: int = 0
+    tombstones: int = 0
+
+
+class Losses(NamedTuple):
+    """The failed runs that were dropped for want of room, since the journal began."""
+
+    runs: int = 0
+    last: int = 0
+
+
+class Store(Protocol):
+    def claim(self, claim: Claim) -> Verdict:
+        """Takes a token for a holder. Never reopens a closed one.
+
+        A run that is made by any write but its first step's claim gets the care ``SWEEP``.
+        """
+
+    def begin_ending(
+        self,
+        run: str,
+        step_key: str,
+        attempt_number: int,
+        owner: str,
+        lease: int,
+        take_from: str | None = None,
+        fence: bool = True,
+    ) -> Verdict:
+        """Wins the right to end an attempt; only one holder can.
+
+        With ``take_from`` the attempt is ended from outside: the token must be that holder's or
+        nobody's, and with ``fence`` whatever the attempt publishes is refused from now on.
+        """
+
+    def close(self, close: Close) -> bool:
+        """Opens the children's tokens and closes this one. True if the caller must end the run."""
+
+    def load(self, run: str) -> Record | None: ...
+
+    def blobs(self, run: str, names: Sequence[str]) -> dict[str, bytes]: ...
+
+    def update(self, run: str, change: Change, version: int | None = None) -> Updated | None:
+        """``None`` if the run is gone or no longer at ``version``.
+
+        Only a change that names a version counts as activity, and moves the version on.
+        """
+
+    def find(self, id: str, prefix: bool = False, limit: int = 10) -> list[str]:
+        """The runs that have this id, newest first; or some with an id that starts with it."""
+
+    def forbid(self, ids: Sequence[str], forbidden: bool = True) -> None:
+        """Cancels any run that turns out to have one of these ids."""
+
+    def beat(self, worker_id: str, info: str, lease: int) -> None:
+        """Says that a worker is alive for ``lease`` more. With 0 it has gone."""
+
+    def workers(self) -> dict[str, str]:
+        """The live workers' info by boot."""
+
+    def orphaned(self, limit: int) -> list[Orphan]:
+        """The tokens held by workers whose lease has run out."""
+
+    def held(self, worker_id: str) -> list[Orphan]:
+        """The tokens that one worker holds, whatever its lease."""
+
+    def due(self, limit: int, hold: int) -> list[Head]:
+        """The runs to sweep now. Nobody else is given them for ``hold``."""
+
+    def tagged(
+        self, tags: Sequence[str], since: int = 0, limit: int = 50, offset: int = 0
+    ) -> list[Head]:
+        """The runs that have all these tags, newest first."""
+
+    def count(self, tags: Sequence[str], edges: Sequence[int] = (0,)) -> list[list[int]]:
+        """For each tag, its runs from each edge up to the next; the last bucket has no end."""
+
+    def causes(self) -> list[CauseEntry]: ...
+
+    def counters(self) -> dict[str, int]: ...
+
+    def trim(
+        self,
+        tag: str,
+        keep: int | None,
+        age: int | None,
+        limit: int,
+        tombstones_of: TombstonesOf | None = None,
+    ) -> int:
+        """Drops a tag's oldest runs, beyond ``keep`` or ``age``. Says how many.
+
+        A run that is running stays. ``mourn`` gives the tombstones that each run leaves.
+        """
+
+    def drop(self, run: str, seen: Record | None = None) -> bool:
+        """With ``seen``, only if the run has neither moved on nor been cancelled since."""
+
+    def add_tombstones(self, tombstones: Sequence[Tombstone]) -> None: ...
+
+    def tombstoned(self, run: str, names: Sequence[str]) -> set[str]:
+        """Those of the names that have a tombstone."""
+
+    def expire_tombstones(self, before: int, room: int) -> int:
+        """Drops those that end ``before``. Says how many more had to go to fit Redis's ``room``."""
+
+    def pack(self, age: int, limit: int) -> int:
+        """Shrinks unsuccessful runs that ended ``age`` ago, on Redis. Says how many it saw to.
+
+        They read and change as before.
+        """
+
+    def tidy(self, age: int) -> None:
+        """Forgets forbidden ids older than ``age``, and dead workers that hold nothing."""
+
+    def set_budget(self, room: int, limit: int) -> None:
+        """Sets the bytes of Redis past which waiting claims go unwritten, and endings are full."""
+
+    def add_losses(self, runs: int) -> None: ...
+
+    def losses(self) -> Losses: ...
+
+    def namespaces(self) -> list[str]:
+        """Those on this server that have running runs."""
+
+    def usage(self) -> Usage: ...
+
+    def now(self) -> int: ...
+
+    def disconnect(self) -> None: ...

@@ -1,0 +1,118 @@
+"""A run's hash as Redis holds it, packed or not, and the record that it stands for."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import sha1
+
+from failwell.core.records import GUESSED, Head, Record, StepState
+from failwell.store.interface import TASK
+from failwell.store.redis.calls import exact, number, readable
+from failwell.store.redis.pack import Pack, summary_in
+from failwell.store.redis.quick import SEP
+
+HEAD = ("state", "created", "updated", "task", "summary")
+BOOKKEEPING = ("book", "tags", "size", "blob_size")
+# Prefixes of the hash's other entries that are not fields. The last two are a packed run's.
+STEP, IDS, TASK_TAG, CHUNK = "t:", "i:", "u:", "z:"
+#: All that a failwell from before packing sees of a packed run's steps.
+STAND_IN = GUESSED + "packed"
+
+_BOOK = re.compile(r"-?\d+ (\d+) (\d+) (\d) -?\d+ -?\d+")
+_NOT_FIELDS = {*HEAD, *BOOKKEEPING, STAND_IN}
+
+
+def pairs(flat: list[str]) -> dict[str, str]:
+    items = iter(flat)
+    return dict(zip(items, items, strict=True))
+
+
+def head_of(id: str, *values: str) -> Head:
+    """``values`` are those of ``HEAD``, and the start of the run's pack."""
+    state, created, updated, task, summary = map(readable, values[:5])
+    summary = summary or (values[5] and summary_in(exact(values[5])))
+    return Head(readable(id), state, number(created), number(updated), task, summary)
+
+
+def ids_field(ids: Collection[str]) -> dict[str, str]:
+    """As ``lua/run.lua`` names it."""
+    text = SEP.join(ids)
+    return {IDS + sha1(exact(text), usedforsecurity=False).hexdigest()[:16]: text}
+
+
+@dataclass
+class StoredRun:
+    id: str
+    #: As ``Calls.exact_query`` gives it.
+    hash: dict[str, str]
+    #: Those in the run's other hash.
+    blob_names: set[str]
+    now: int
+
+    @property
+    def packed(self) -> bool:
+        return CHUNK + "0" in self.hash
+
+    @cached_property
+    def pack(self) -> Pack:
+        chunks = self.starting(CHUNK)
+        ordered = sorted(chunks, key=lambda name: number(name[len(CHUNK) :]))
+        return Pack.decode(b"".join(exact(chunks[name]) for name in ordered))
+
+    @property
+    def guard(self) -> list[str]:
+        """What ``lua/trim.lua`` drops it by."""
+        book = self.hash.get("book", "")
+        return [self.id, book] if book.isascii() else [self.id]
+
+    def starting(self, prefix: str) -> dict[str, str]:
+        return {name: value for name, value in self.hash.items() if name.startswith(prefix)}
+
+    @property
+    def tags(self) -> list[str]:
+        tags = self.hash.get("tags", "").split(SEP)
+        if self.packed:
+            tags = [*(TASK + task for task in self.starting(TASK_TAG).values()), *tags]
+        return [readable(tag) for tag in dict.fromkeys(tags) if tag]
+
+    @property
+    def ids(self) -> list[str]:
+        return list(dict.fromkeys(SEP.join(self.starting(IDS).values()).split(SEP)))
+
+    def without_ids(self, ids: Collection[str]) -> dict[str, str | None]:
+        """The entries to change so that the hash no longer lists these."""
+        gone, changed, rest = set(ids), dict[str, str | None](), set[str]()
+        for name, text in self.starting(IDS).items():
+            if not gone.isdisjoint(listed := text.split(SEP)):
+                changed[name] = None
+                rest.update(listed)
+        return changed | ids_field(sorted(rest - gone)) if changed else {}
+
+    def record(self) -> Record | None:
+        stored = self.hash
+        if "state" not in stored:
+            return None
+        head = head_of(self.id, *(stored.get(name, "") for name in HEAD), "")
+        numbers = _BOOK.fullmatch(stored.get("book", ""))
+        version, finish_by, cancelled = map(int, numbers.groups()) if numbers else (0, 0, 0)
+        blobs = set(map(readable, self.blob_names))
+        record = Record(
+            head, version, finish_by, cancelled == 1, {}, {}, self.tags, blobs, self.now
+        )
+        record.damaged = not numbers
+        if self.packed:
+            # An older worker may have written beside the pack since, and then that counts.
+            head.summary = head.summary or self.pack.summary
+            record.fields = self.pack.whole_fields()
+            record.blobs.update(self.pack.blobs)
+            record.damaged |= self.pack.damaged
+        for name, value in stored.items():
+            if name.startswith(STEP):
+                try:
+                    record.step_states[readable(name[2:])] = StepState.unpack(readable(value))
+                except ValueError:
+                    record.damaged = True
+            elif name not in _NOT_FIELDS and not name.startswith((IDS, TASK_TAG, CHUNK)):
+                record.fields[readable(name)] = readable(value)
+        return record

@@ -1,0 +1,243 @@
+"""Who gets a SQL connection when, and how long they wait for an answer."""
+
+import os
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from failwell.errors import JournalUnavailable
+from failwell.store.sql.room import Room, Turn
+from failwell.store.sql.session import Database, Session
+
+T = TypeVar("T")
+
+#: The most connections that one store opens to PostgreSQL.
+CONNECTIONS = 8
+#: In seconds, where the URL has no ``timeout``.
+SQLITE_TIMEOUT = 30
+#: A wait is counted in parts, so that time for which this process stood still counts as one.
+_PARTS = 8
+#: In seconds: how often an idle connection looks whether the app needs it.
+_LOOK = 0.25
+#: In seconds: how long a turn waits for the next call, and how long it goes on taking calls.
+_LINGER, _TURN = 0.002, 0.05
+
+# SQLite keeps its locks in the process's memory, so a child that is forked during a transaction
+# would find the file locked for ever.
+_sqlite_turn = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_sqlite_turn.acquire,
+        after_in_parent=_sqlite_turn.release,
+        after_in_child=_sqlite_turn.release,
+    )
+
+
+class Link:
+    """Safe across threads and forks."""
+
+    def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
+        database = self.database = Database(sa.make_url(url), options)
+        self._pool = (
+            _PostgresPool(database, timeout) if database.postgres else _SqlitePool(database)
+        )
+
+    def run(self, work: Callable[[Session], T]) -> T:
+        """``work`` must be safe to repeat."""
+        return self._pool.run(work)
+
+    def disconnect(self) -> None:
+        self._pool.disconnect()
+
+
+class _SqlitePool:
+    """One connection. A busy file is no outage, so only SQLite's own timeout applies."""
+
+    def __init__(self, database: Database) -> None:
+        database.options.setdefault("timeout", SQLITE_TIMEOUT)
+        database.options |= {"check_same_thread": False, "isolation_level": None}
+        self._session, self._pid = Session(database), os.getpid()
+
+    def run(self, work: Callable[[Session], T]) -> T:
+        with _sqlite_turn:
+            if self._pid != os.getpid():
+                self.disconnect()
+                self._pid = os.getpid()
+            return self._session.run(work, again=lambda error: "locked" not in str(error))
+
+    def disconnect(self) -> None:
+        with _sqlite_turn:
+            self._session.close()
+
+
+class _Runner:
+    """A connection with a thread of its own, because the drivers have no read timeout."""
+
+    def __init__(self, database: Database, idle: "queue.LifoQueue[_Runner]") -> None:
+        self.session, self._idle, self._room = Session(database), idle, Room(database)
+        #: Held while its connection is one that it may not keep.
+        self._turn: Turn | None = None
+        self._kept = False
+        #: Answers to others while it waited for its turn, and its own that it has shown them.
+        self._overheard = self._shown = 0
+        self._jobs: queue.SimpleQueue[Any] | None = None
+        #: Where the job in hand is answered; ``None`` once nobody waits for it.
+        self._reply: queue.SimpleQueue[Any] | None = None
+
+    def start(self, work: Callable[[Session], Any]) -> "queue.SimpleQueue[Any]":
+        if self._jobs is None:
+            self._jobs = queue.SimpleQueue()
+            # A daemon: an executor's thread would keep the process from exiting.
+            threading.Thread(target=self._serve, args=(self._jobs,), daemon=True).start()
+        reply = self._reply = queue.SimpleQueue()
+        self._jobs.put((work, reply))
+        return reply
+
+    def _serve(self, jobs: "queue.SimpleQueue[Any]") -> None:
+        while job := self._next(jobs):
+            work, reply = job
+            outcome: tuple[Any, BaseException | None]
+            try:
+                outcome = self._run(work), None
+            except BaseException as error:
+                outcome = None, error
+            self._reply = None
+            self._idle.put(self)
+            reply.put(outcome)
+        self._let_go()
+
+    def _next(self, jobs: "queue.SimpleQueue[Any]") -> Any:
+        while self.session.ready:
+            with suppress(queue.Empty):
+                return jobs.get(timeout=_LOOK if self._kept else _LINGER)
+            if not (self._kept and self._room.allows(new=False)):
+                self._let_go()
+        return jobs.get()
+
+    def _run(self, work: Callable[[Session], Any]) -> Any:
+        session = self.session
+        if new := not session.ready:
+            self._shown = session.answers
+            self._turn = self._room.take_turn(self._wanted, self._heard)
+        try:
+            return session.run(work, again=lambda _: self._wanted())
+        finally:
+            self._keep_or_let_go(new)
+
+    def _keep_or_let_go(self, new: bool) -> None:
+        """After the work, since a worker's first beat is what says how many it will need."""
+        session = self.session
+        if session.ready and (new or self._kept):
+            self._kept = False
+            try:
+                self._kept = self._room.keeps(session, new)
+            except session.database.driver.Error:
+                session.close()
+        if not session.ready:
+            self._let_go()
+        elif self._kept:
+            self._end_turn(answered=True)
+        elif not self._turn or time.monotonic() - self._turn.taken > _TURN:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        answered, self._kept = self.session.ready, False
+        self.session.close()
+        self._end_turn(answered)
+
+    def _end_turn(self, answered: bool) -> None:
+        turn, self._turn = self._turn, None
+        if turn:
+            turn.end(answered)
+
+    def _wanted(self) -> bool:
+        return self._reply is not None
+
+    def _heard(self) -> None:
+        self._overheard += 1
+
+    def progress(self) -> int:
+        """Goes up for as long as the server answers. Those who wait for the turn hear of it too."""
+        answers, turn = self.session.answers, self._turn
+        if turn and answers != self._shown:
+            turn.show_progress()
+        self._shown = answers
+        return answers + self._overheard
+
+    def abandon(self, reply: "queue.SimpleQueue[Any]") -> None:
+        """Frees the thread from a silent server. One that is still setting up is left to finish."""
+        if self._reply is not reply:
+            return
+        self._reply, session = None, self.session
+        with suppress(OSError, AttributeError, session.database.driver.Error):
+            if session.ready:
+                with socket.socket(fileno=socket.dup(session.connection.fileno())) as line:
+                    line.shutdown(socket.SHUT_RDWR)
+
+    def stop(self) -> None:
+        """For good, and only while it is idle."""
+        self.session.close()
+        if self._jobs is not None:
+            self._jobs.put(None)
+
+
+class _PostgresPool:
+    """Gives up when the server has been silent for ``timeout``, however long the work takes."""
+
+    def __init__(self, database: Database, timeout: float) -> None:
+        database.options.setdefault("connect_timeout", 10)
+        database.options.setdefault("client_encoding", "utf8")
+        database.options.setdefault("fallback_application_name", "failwell")
+        self.database, self._timeout = database, timeout
+        self._start_process()
+
+    def _start_process(self) -> None:
+        """Both drivers leave a connection open when a forked child drops its copy."""
+        self._idle: queue.LifoQueue[_Runner] = queue.LifoQueue()
+        self._runners = [_Runner(self.database, self._idle) for _ in range(CONNECTIONS)]
+        for runner in self._runners:
+            self._idle.put(runner)
+        self._pid = os.getpid()
+
+    def run(self, work: Callable[[Session], T]) -> T:
+        if self._pid != os.getpid():
+            self._start_process()
+        runner = self._wait(self._idle, self._runners)
+        reply = runner.start(work)
+        try:
+            result, error = self._wait(reply, [runner])
+        except JournalUnavailable:
+            runner.abandon(reply)
+            raise
+        if error is not None:
+            raise error
+        return result  # type: ignore[no-any-return]
+
+    def _wait(self, source: Any, runners: list[_Runner]) -> Any:
+        parts = max(_PARTS, round(self._timeout * 10))
+        silent, heard = 0, None
+        while silent < parts:
+            try:
+                return source.get(timeout=self._timeout / parts)
+            except queue.Empty:
+                before, heard = heard, sum(runner.progress() for runner in runners)
+                silent = silent + 1 if heard == before else 1
+        raise JournalUnavailable(f"no answer in {self._timeout:g} s")
+
+    def disconnect(self) -> None:
+        if self._pid != os.getpid():
+            self._start_process()
+        idle = []
+        with suppress(queue.Empty):
+            while True:
+                idle.append(self._idle.get_nowait())
+        for runner in idle:
+            runner.stop()
+            fresh = self._runners[self._runners.index(runner)] = _Runner(self.database, self._idle)
+            self._idle.put(fresh)

@@ -1,0 +1,125 @@
+"""A worker's presence in SQL: a session's lock on PostgreSQL, and a file's lock beside SQLite."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+import sqlalchemy as sa
+
+from failwell.core.records import dump
+from failwell.core.ticket import digest
+from failwell.errors import JournalUnavailable
+from failwell.store.presence import KEPT_FOR, Presence
+from failwell.store.sql.room import Room
+from failwell.store.sql.schema import notes
+from failwell.store.sql.session import Session
+from failwell.store.sql.store import SqlStore
+
+
+def _lock_number(worker_id: str) -> int:
+    return int(digest("present", worker_id, size=7), 16)
+
+
+class _SqlPresence(Presence):
+    def __init__(self, worker_id: str, store: SqlStore) -> None:
+        super().__init__(worker_id)
+        self._store = store
+        self._own = sa.and_(notes.c.space == store.space, notes.c.kind == "present")
+
+    def _value(self, query: Any) -> Any:
+        rows = self._store.link.run(lambda db: db.execute(query))
+        return rows[0][0] if rows else ""
+
+    def _read(self, name: str) -> str:
+        return str(self._value(sa.select(notes.c.value).where(self._own, notes.c.name == name)))
+
+    def _write(self, name: str, value: str) -> None:
+        store = self._store
+        note = {"kind": "present", "name": name, "value": value, "later": KEPT_FOR * 1000}
+
+        def work(db: Session) -> None:
+            db.execute(notes.delete().where(self._own, notes.c.number <= store.clock))
+            db.ask(db.sql.alone("notes"), {"space": store.space, "notes": dump([note])})
+
+        store.link.run(work)
+
+
+class PostgresPresence(_SqlPresence):
+    def __init__(self, worker_id: str, store: SqlStore) -> None:
+        super().__init__(worker_id, store)
+        self._line, self._room = Session(store.link.database), Room(store.link.database)
+
+    def _has_room(self) -> bool:
+        self._store.now()  # Makes a count if the last is old, which would read as no room.
+        return self._room.allows(new=not self._line.ready)
+
+    def close(self) -> None:
+        self._line.close()
+
+    def _connect(self) -> bool:
+        def lock(db: Session) -> bool:
+            [(pid,)] = db.execute(sa.select(sa.func.pg_backend_pid()))
+            # A pooler makes up the process id that it announces, and lends the session to others.
+            if pid != db.connection.info.backend_pid:
+                return False
+            db.execute(sa.select(sa.func.pg_advisory_lock(_lock_number(self.worker_id))))
+            return True
+
+        if not (held := self._line.run(lock, again=lambda _: False)):
+            self.close()
+        return held
+
+    def _answers(self) -> bool:
+        with suppress(JournalUnavailable):
+            return bool(self._line.run(lambda db: db.execute(sa.select(1)), again=lambda _: False))
+        return False
+
+    def _is_connected(self, worker_id: str) -> bool:
+        free = sa.func.pg_try_advisory_xact_lock_shared(_lock_number(worker_id))
+        return not self._value(sa.select(free))
+
+    def _server_start(self) -> str:
+        return str(self._value(sa.select(sa.extract("epoch", sa.func.pg_postmaster_start_time()))))
+
+
+class SqlitePresence(_SqlPresence):
+    """Each worker locks one byte of an empty file. Forks do not inherit such a lock."""
+
+    def __init__(self, worker_id: str, store: SqlStore, database: str) -> None:
+        super().__init__(worker_id, store)
+        self._path = f"{database}-failwell"
+        self._file: int | None = None
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            os.close(file)
+
+    def _lock(self, command: int, worker_id: str) -> bool:
+        assert self._file is not None
+        try:
+            os.lseek(self._file, _lock_number(worker_id) % 2**31, os.SEEK_SET)
+            os.lockf(self._file, command, 1)
+        except OSError:
+            return False
+        return True
+
+    def _connect(self) -> bool:
+        try:
+            self._file = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError:
+            return False
+        if not (held := self._lock(os.F_TLOCK, self.worker_id)):
+            self.close()
+        return held
+
+    def _answers(self) -> bool:
+        return True
+
+    def _is_connected(self, worker_id: str) -> bool:
+        if self._file is None or worker_id == self.worker_id:
+            return self._file is not None
+        return not self._lock(os.F_TEST, worker_id)
+
+    def _server_start(self) -> str:
+        return ""

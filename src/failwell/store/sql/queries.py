@@ -1,0 +1,267 @@
+"""The journal on PostgreSQL or SQLite: the operations that span runs."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
+
+import sqlalchemy as sa
+
+from failwell.core.records import Head, Record, StepState, dump
+from failwell.store.interface import CAUSE, CauseEntry, Orphan, Usage
+from failwell.store.sql.edit import SEP, read_head, split
+from failwell.store.sql.link import Link
+from failwell.store.sql.schema import entries, ids, metadata, notes, runs, tags
+from failwell.store.sql.session import Session
+from failwell.store.sql.statements import BLOB, HEAD, STEP
+
+_HEAD = [runs.c[name] for name in ("run", *HEAD)]
+_LAST_CHARACTER = "\U0010ffff"
+_NEVER = 2**62
+#: A listing by several tags looks at this many runs one by one.
+WALK = 3000
+
+
+def head_of(row: Sequence[Any]) -> Head:
+    run, state, created, updated, task, summary = row
+    created, updated = (time if isinstance(time, int) else 0 for time in (created, updated))
+    return Head(run, str(state or ""), created, updated, str(task or ""), str(summary or ""))
+
+
+def record_of(row: Sequence[Any]) -> Record:
+    run, now, found, *values = row
+    head = read_head(values)
+    record = Record(
+        head_of([run, *(head[name] for name in HEAD)]),
+        head["version"],
+        head["care"],
+        head["cancelled"],
+        step_states={},
+        fields={},
+        tags=split(head["tags"]),
+        blobs=set(),
+        now=now,
+    )
+    for name, value in json.loads(found or "{}").items():
+        if name.startswith(BLOB):
+            record.blobs.add(name[len(BLOB) :])
+        elif name.startswith(STEP):
+            try:
+                record.step_states[name[len(STEP) :]] = StepState.unpack(str(value))
+            except ValueError:
+                record.damaged = True
+        else:
+            record.fields[name] = str(value)
+    return record
+
+
+def _starts(column: Any, prefix: str) -> Any:
+    return sa.and_(column >= prefix, column <= prefix + _LAST_CHARACTER)
+
+
+@contextmanager
+def writing(db: Session) -> Iterator[None]:
+    with db.transaction():
+        db.check_format()
+        yield
+
+
+class SqlQueries:
+    def __init__(self, link: Link, space: str) -> None:
+        self.link, self.space = link, space
+        self.sql, self.postgres = link.database.sql, link.database.postgres
+        # The upkeep asks the same every second, and building a statement is the dear part.
+        self._kept = lru_cache(maxsize=32)(lambda build, *args: link.database.compile(build(*args)))
+        self.clock = sa.select(sa.literal_column(self.sql.clock, sa.BigInteger)).scalar_subquery()
+
+    def _of(self, table: Any, *where: Any, **equal: Any) -> Any:
+        matches = [table.c[name] == value for name, value in equal.items()]
+        return sa.and_(table.c.space == self.space, *matches, *where)
+
+    def _ask(self, statement: str, **parameters: Any) -> list[Any]:
+        return self.link.run(lambda db: db.ask(statement, {"space": self.space, **parameters}))
+
+    def _query(self, statement: Any) -> list[Any]:
+        return self.link.run(lambda db: db.execute(statement))
+
+    def _write(self, *statements: Any, **parts: Any) -> None:
+        def work(db: Session) -> None:
+            with writing(db):
+                for name, value in parts.items():
+                    db.ask(db.sql.alone(name), {"space": self.space, name: dump(value)})
+                for statement in statements:
+                    db.execute(statement)
+
+        self.link.run(work)
+
+    def find(self, id: str, prefix: bool = False, limit: int = 10) -> list[str]:
+        if not prefix:
+            return [run for (run,) in self._ask(self.sql.find, id=id, limit=limit)]
+        some = (
+            sa.select(ids.c.run)
+            .where(self._of(ids, _starts(ids.c.id, id)))
+            .limit(10_000)
+            .subquery()
+        )
+        return [run for (run,) in self._query(sa.select(some.c.run).distinct().limit(limit))]
+
+    def forbid(self, ids: Sequence[str], forbidden: bool = True) -> None:
+        names = sorted(set(ids))
+        if forbidden:
+            self._write(notes=[{"kind": "forbidden", "name": id, "later": 0} for id in names])
+        else:
+            self._write(allowed=names)
+
+    def beat(self, worker_id: str, info: str, lease: int) -> None:
+        let_go = [] if lease else [self._let_go(worker_id)]
+        self._write(
+            *let_go, notes=[{"kind": "worker", "name": worker_id, "value": info, "later": lease}]
+        )
+
+    def _let_go(self, worker_id: str) -> Any:
+        held = self._of(entries, entries.c.deadline.is_not(None), worker_id=worker_id)
+        return entries.update().where(held).values(deadline=0)
+
+    def _live(self) -> Any:
+        return self._of(notes, notes.c.number > self.clock, kind="worker")
+
+    def workers(self) -> dict[str, str]:
+        rows = self._query(sa.select(notes.c.name, notes.c.value).where(self._live()))
+        return {worker_id: str(info) for worker_id, info in rows}
+
+    def _orphaned(self, limit: int) -> Any:
+        dead = entries.c.boot.not_in(sa.select(notes.c.name).where(self._live()))
+        where = self._of(entries, entries.c.deadline <= self.clock, dead)
+        query = sa.select(entries.c.run, entries.c.name, entries.c.value).where(where)
+        # At random, so that tokens which cannot be reaped do not hide the rest.
+        return query.order_by(sa.func.random()).limit(limit)
+
+    def orphaned(self, limit: int) -> list[Orphan]:
+        return self._owners(self._kept(self._orphaned, limit))
+
+    def _held(self, worker_id: str) -> Any:
+        where = self._of(entries, entries.c.deadline.is_not(None), worker_id=worker_id)
+        return sa.select(entries.c.run, entries.c.name, entries.c.value).where(where)
+
+    def held(self, worker_id: str) -> list[Orphan]:
+        return self._owners(self._kept(self._held, worker_id))
+
+    def _owners(self, query: Any) -> list[Orphan]:
+        rows = self._query(query)
+        return [
+            Orphan(run, name[len(STEP) :], str(value).split("|")[2])
+            for run, name, value in rows
+            if str(value).count("|") == len(StepState._fields) - 1
+        ]
+
+    def _due(self, limit: int, lock: bool) -> Any:
+        query = sa.select(*_HEAD).where(self._of(runs, runs.c.due <= self.clock))
+        query = query.order_by(runs.c.due).limit(limit)
+        return query.with_for_update(skip_locked=True) if lock else query
+
+    def due(self, limit: int, hold: int) -> list[Head]:
+        def work(db: Session) -> list[Head]:
+            if not db.execute(self._kept(self._due, 1, False)):
+                return []
+            with writing(db):
+                heads = [head_of(row) for row in db.execute(self._kept(self._due, limit, True))]
+                db.execute(self._touch([head.id for head in heads]).values(due=self.clock + hold))
+            return heads
+
+        return self.link.run(work)
+
+    def _touch(self, chosen: list[str]) -> Any:
+        """An edit that read one of these runs before now will have to read it again."""
+        where = self._of(runs, runs.c.run.in_(chosen))
+        return runs.update().where(where).values(revision=runs.c.revision + 1)
+
+    def tagged(
+        self, tags: Sequence[str], since: int = 0, limit: int = 50, offset: int = 0
+    ) -> list[Head]:
+        page = self._walk(tags, since, limit, offset)
+        if len(tags) > 1 and len(page) < limit:
+            page = self._intersect(tags, since, limit, offset) or page
+        # Planned afresh, since the best way to join depends on the table's size.
+        rows = self._query(sa.text(self.sql.heads).bindparams(space=self.space, names=dump(page)))
+        heads = {head.id: head for head in map(head_of, rows) if head.state}
+        return [heads[run] for run in page if run in heads]
+
+    def _newest(self, tag: str, since: int) -> Any:
+        query = sa.select(tags.c.run, tags.c.at).where(self._of(tags, tags.c.at >= since, tag=tag))
+        return query.order_by(tags.c.at.desc(), tags.c.run.desc())
+
+    def _walk(self, names: Sequence[str], since: int, limit: int, offset: int) -> list[str]:
+        """Looks up the other tags of the first one's newest runs, until the page is full."""
+        query = self._newest(names[0], since)
+        if len(names) > 1:
+            recent = query.limit(WALK).subquery()
+            query = sa.select(recent).order_by(recent.c.at.desc(), recent.c.run.desc())
+            for name in names[1:]:
+                query = query.where(sa.exists().where(self._of(tags, run=recent.c.run, tag=name)))
+        return [run for run, _ in self._query(query.limit(limit).offset(offset))]
+
+    def _intersect(self, names: Sequence[str], since: int, limit: int, offset: int) -> list[str]:
+        """Where matches are rare, whole indexes are quicker to read. Empty if a walk sees all."""
+        newest = self._newest(names[0], since)
+        if not self._query(newest.offset(WALK).limit(1)):
+            return []
+        found = [run for run, _ in self._query(newest)]
+        joined = (sa.func.string_agg if self.postgres else sa.func.group_concat)(tags.c.run, SEP)
+        for name in names[1:]:
+            [(text,)] = self._query(
+                sa.select(joined).where(self._of(tags, tags.c.at >= 0, tag=name))
+            )
+            members = set(split(text))
+            found = [run for run in found if run in members]
+        return found[offset : offset + limit]
+
+    def count(self, tags: Sequence[str], edges: Sequence[int] = (0,)) -> list[list[int]]:
+        spans = [(tag, *span) for tag in tags for span in pairwise([*edges, _NEVER])]
+        ranges = [
+            {"n": n, "tag": tag, "low": int(low), "high": int(high)}
+            for n, (tag, low, high) in enumerate(spans)
+        ]
+        counts = (number for _, number in sorted(self._ask(self.sql.count, ranges=dump(ranges))))
+        return [[next(counts) for _ in edges] for _ in tags]
+
+    def causes(self) -> list[CauseEntry]:
+        columns = (tags.c.tag, sa.func.count(), sa.func.min(tags.c.at), sa.func.max(tags.c.at))
+        where = self._of(tags, _starts(tags.c.tag, CAUSE), tags.c.at.between(0, _NEVER))
+        rows = self._query(sa.select(*columns).where(where).group_by(tags.c.tag))
+        info = self._notes("cause", notes.c.value)
+        return [
+            CauseEntry(cause := tag[len(CAUSE) :], str(info.get(cause, "")), number, first, last)
+            for tag, number, first, last in rows
+        ]
+
+    def _notes(self, kind: str, column: Any) -> dict[str, Any]:
+        return dict(self._query(sa.select(notes.c.name, column).where(self._of(notes, kind=kind))))
+
+    def counters(self) -> dict[str, int]:
+        totals: Counter[str] = Counter()
+        for name, number in self._notes("counter", notes.c.number).items():
+            totals[name.partition(SEP)[0]] += number if isinstance(number, int) else 0
+        return dict(totals)
+
+    def namespaces(self) -> list[str]:
+        # A running run is always due for a sweep at some time.
+        spaces = sa.select(runs.c.space).where(runs.c.due.is_not(None)).distinct()
+        return sorted(space for (space,) in self._query(spaces))
+
+    def usage(self) -> Usage:
+        if self.postgres:
+            sizes = " + ".join(f"pg_total_relation_size('{name}')" for name in metadata.tables)
+            return Usage(self._ask(f"SELECT {sizes}")[0][0])
+        # The whole file: adding up the journal's rows would read them all.
+        pages = "pragma_page_count, pragma_freelist_count, pragma_page_size"
+        used = "(page_count - freelist_count) * page_size"
+        return Usage(self._ask(f"SELECT {used} FROM {pages}")[0][0])
+
+    def now(self) -> int:
+        return int(self._ask(self.sql.now)[0][0])
+
+    def disconnect(self) -> None:
+        self.link.disconnect()

@@ -1,0 +1,172 @@
+"""Connections to PostgreSQL or SQLite, with the tables in place.
+
+SQLAlchemy compiles the statements and the driver runs them: an engine's own work on a statement
+costs more than the server's.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy.schema import CreateIndex, CreateTable
+
+from failwell.core.records import FORMAT
+from failwell.errors import JournalTooNew, JournalUnavailable
+from failwell.store.sql.schema import metadata
+from failwell.store.sql.statements import Statements
+
+T = TypeVar("T")
+
+
+def check_format(found: object) -> None:
+    if found not in (None, FORMAT):
+        raise JournalTooNew.of(found, FORMAT)
+
+
+class Compiled(NamedTuple):
+    text: str
+    parameters: Mapping[str, Any]
+
+
+class Database:
+    """What all connections to one database share."""
+
+    def __init__(self, url: sa.URL, options: Mapping[str, Any]) -> None:
+        self.postgres = url.get_backend_name() == "postgresql"
+        kind: Any = url.get_dialect()
+        self.driver = kind.import_dbapi()
+        style = "pyformat" if self.postgres else "named"
+        self.dialect = kind(dbapi=self.driver, paramstyle=style)
+        self.args, given = self.dialect.create_connect_args(url)
+        self.options = {**given, **options}
+        # Only SQLAlchemy's own result processing needs its adapters.
+        self.options.pop("context", None)
+        self.sql = Statements(self.postgres)
+        self.compiled: dict[str, str] = {}
+
+    def compile(self, statement: Any) -> Compiled:
+        compiled = statement.compile(
+            dialect=self.dialect, compile_kwargs={"render_postcompile": True}
+        )
+        return Compiled(str(compiled), compiled.params)
+
+
+class Session:
+    """One connection. Outside ``transaction`` each statement commits by itself."""
+
+    def __init__(self, database: Database) -> None:
+        self.database, self.sql = database, database.sql
+        #: Goes up whenever the server answers.
+        self.answers = 0
+        self.connection: Any = None
+        self.ready = False
+        #: It leads to PostgreSQL itself, and not to a pooler.
+        self.direct = False
+        self._cursor: Any = None
+        self._prepare: dict[str, bool] = {}
+
+    def run(self, work: Callable[["Session"], T], again: Callable[[Exception], bool]) -> T:
+        """``again`` says whether an error on a used connection is worth a new one."""
+        driver, used = self.database.driver, self.ready
+        try:
+            if not self.ready:
+                self._open()
+            return work(self)
+        except driver.Error as error:
+            self.close()
+            first_line = str(error).strip().partition("\n")[0]
+            if isinstance(error, driver.DataError):
+                raise ValueError(f"The journal refused a record: {first_line}") from None
+            if not (used and again(error)):
+                raise JournalUnavailable(f"{type(error).__name__}: {first_line}") from error
+        except BaseException:
+            if not self.ready:
+                self.close()
+            raise
+        return self.run(work, again)
+
+    def close(self) -> None:
+        connection, self.connection, self.ready = self.connection, None, False
+        if connection is not None:
+            with suppress(self.database.driver.Error):
+                connection.close()
+
+    def ask(self, statement: str, parameters: Mapping[str, Any]) -> list[Any]:
+        """Runs one of ``self.sql``'s statements."""
+        compiled = self.database.compiled
+        if statement not in compiled:
+            compiled[statement] = str(sa.text(statement).compile(dialect=self.database.dialect))
+        return self._send(compiled[statement], parameters, **self._prepare)
+
+    def execute(self, statement: Any) -> list[Any]:
+        """Runs a Core statement, or one that ``Database.compile`` has made ready."""
+        ready = statement if isinstance(statement, Compiled) else self.database.compile(statement)
+        return self._send(*ready)
+
+    def _send(self, text: str, *parameters: Mapping[str, Any], **options: bool) -> list[Any]:
+        cursor = self._cursor
+        cursor.execute(text, *parameters, **options)
+        self.answers += 1
+        # psycopg's description is dear, and its row number says as much.
+        has_rows = cursor.rownumber is not None if self._prepare else cursor.description
+        return cursor.fetchall() if has_rows else []
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        try:
+            self._send(self.sql.begin)
+            yield
+            self._send("COMMIT")
+        except BaseException:
+            with suppress(self.database.driver.Error):
+                self._send("ROLLBACK")
+            raise
+
+    def check_format(self) -> None:
+        check_format(self.ask(self.sql.format, {})[0][0])
+
+    def _open(self) -> None:
+        database = self.database
+        self.connection = database.driver.connect(*database.args, **database.options)
+        self.answers += 1
+        self._cursor, self._prepare = self.connection.cursor(), {}
+        if database.postgres:
+            self._tune_postgres()
+        else:
+            self.connection.text_factory = lambda data: data.decode(errors="replace")
+        while not self._send(self.sql.has_tables):
+            self._create_tables()
+        self.check_format()
+        self.ready = True
+
+    def _tune_postgres(self) -> None:
+        connection = self.connection
+        connection.autocommit = True
+        can_prepare = hasattr(connection, "prepare_threshold")
+        if can_prepare:
+            connection.prepare_threshold = None
+        # A pooler makes up the process id that it announces, and may not keep a session's state.
+        self.direct = self._send("SELECT pg_backend_pid()")[0][0] == connection.info.backend_pid
+        if not self.direct:
+            return
+        # A plan that was made while a table was small must still do when it has grown.
+        self._send("SET enable_seqscan = off; SET jit = off")
+        self._send("SET default_transaction_isolation = 'read committed'")
+        if can_prepare:
+            connection.prepare_threshold, self._prepare = 2**31, {"prepare": True}
+
+    def _create_tables(self) -> None:
+        """Many workers may get here at once."""
+        with self.transaction():
+            # Asking again and again, unlike waiting for the lock, shows that the server is there.
+            if not self._send(self.sql.set_up_lock)[0][0]:
+                time.sleep(0.05)
+            elif not self._send(self.sql.has_tables):
+                for table in metadata.sorted_tables:
+                    parts: list[Any] = [CreateTable(table, if_not_exists=True)]
+                    parts += [CreateIndex(index, if_not_exists=True) for index in table.indexes]
+                    for part in parts:
+                        self._send(str(part.compile(dialect=self.database.dialect)))
+                self.ask(self.sql.set_format, {"format": FORMAT})

@@ -1,0 +1,192 @@
+"""The SQL that runs for every step. Lists travel as JSON, so each statement has one text."""
+
+from functools import cache
+
+from failwell.core.records import FORMAT
+
+HEAD = ("state", "created", "updated", "task", "summary")
+COLUMNS = (*HEAD, "open", "version", "revision", "care", "cancelled", "due", "tags")
+
+# Prefixes of the entries that are not fields.
+STEP = "t:"
+BLOB = "b:"
+#: Before a token's or a fence's name, it asks for that one's tombstone: a note named RUN~NAME.
+BURIED = "~"
+
+_RUN = "space = :space AND run = :run"
+_BLOBS = f"{_RUN} AND name >= 'b:' AND name < 'b;'"
+_FORMAT = "SELECT max(number) FROM failwell_notes WHERE space = '' AND kind = 'format'"
+_FORBIDDEN = "failwell_notes WHERE space = :space AND kind = 'forbidden'"
+_TOMBSTONES = "failwell_notes WHERE space = :space AND kind = 'tombstone'"
+
+
+class Statements:
+    def __init__(self, postgres: bool) -> None:
+        self.postgres = postgres
+        if postgres:
+            self.clock = "CAST(date_part('epoch', clock_timestamp()) * 1000 AS bigint)"
+            # A worker that is paused inside a transaction must not keep its locks for ever.
+            self.begin = (
+                "BEGIN ISOLATION LEVEL READ COMMITTED; "
+                "SET LOCAL idle_in_transaction_session_timeout = 5000"
+            )
+            self.has_tables = (
+                "SELECT 1 FROM pg_class "
+                "WHERE relname = 'failwell_notes' AND pg_table_is_visible(oid)"
+            )
+            self.set_up_lock = f"SELECT pg_try_advisory_xact_lock({0x6661696C77656C6C})"
+        else:
+            self.clock = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS integer)"
+            self.begin = "BEGIN IMMEDIATE"
+            self.has_tables = "SELECT 1 FROM sqlite_master WHERE name = 'failwell_notes'"
+            self.set_up_lock = "SELECT 1"
+        self.now = f"SELECT {self.clock}"
+        self.format = _FORMAT
+        self.set_format = "INSERT INTO failwell_notes VALUES ('', 'format', '', '', :format)"
+        self._reads()
+        self.parts = self._parts()
+        self.joined = cache(self._joined)
+
+    def _texts(self, name: str) -> str:
+        """A JSON list of strings, as the column ``given.value``."""
+        if self.postgres:
+            return f"json_array_elements_text(CAST(:{name} AS json)) AS given"
+        return f"json_each(:{name}) AS given"
+
+    def _rows(self, name: str, columns: str) -> str:
+        """A JSON list of objects, as the table ``given``."""
+        if self.postgres:
+            return f"json_to_recordset(CAST(:{name} AS json)) AS given({columns})"
+        names = [column.split()[0] for column in columns.split(",")]
+        picked = ", ".join(f"json_extract(value, '$.{one}') AS {one}" for one in names)
+        return f"(SELECT {picked} FROM json_each(:{name})) AS given"
+
+    def _object(self, name: str, value: str) -> str:
+        function = "json_object_agg" if self.postgres else "json_group_object"
+        return f"CAST({function}({name}, CAST({value} AS text)) AS text)"
+
+    def _reads(self) -> None:
+        columns = ", ".join(COLUMNS)
+        # One look-up for each name: given a list, a planner may read all of a wide run instead.
+        entry = f"FROM failwell_entries WHERE {_RUN} AND name = given.value"
+        tombstone = f"FROM {_TOMBSTONES} AND name = :run || given.value"
+        value = f"""CASE WHEN substr(given.value, 1, 1) = '{BURIED}'
+            THEN (SELECT value {tombstone}) ELSE (SELECT value {entry}) END"""
+        self.lock = f"SELECT 1 FROM failwell_runs WHERE {_RUN} FOR UPDATE"
+        self.read = f"""
+            SELECT {self.clock}, ({_FORMAT} AND name = ''),
+                (SELECT {self._object("given.value", value)}
+                    FROM {self._texts("names")}),
+                {columns},
+                (SELECT max((SELECT 1 FROM {_FORBIDDEN} AND name = given.value))
+                    FROM {self._texts("ids")})
+            FROM (SELECT 1) AS one LEFT JOIN failwell_runs ON {_RUN}"""
+        load = f"""
+            SELECT run, {self.clock},
+                (SELECT {self._object("name", "value")} FROM failwell_entries
+                    WHERE space = :space AND run = runs.run),
+                {columns}
+            FROM failwell_runs AS runs WHERE space = :space"""
+        self.load = f"{load} AND run = :run"
+        self.load_many = f"{load} AND run IN (SELECT value FROM {self._texts('names')})"
+        self.blobs = f"SELECT given.value, (SELECT blob {entry}) FROM {self._texts('names')}"
+        self.blob_names = f"SELECT name FROM failwell_entries WHERE {_BLOBS}"
+        self.heads = f"""
+            SELECT run, {", ".join(HEAD)} FROM failwell_runs
+            WHERE space = :space AND run IN (SELECT value FROM {self._texts("names")})"""
+        self.find = """
+            SELECT run FROM failwell_ids AS ids WHERE space = :space AND id = :id
+            ORDER BY coalesce((SELECT created FROM failwell_runs
+                WHERE space = :space AND run = ids.run), 0) DESC, run DESC
+            LIMIT :limit"""
+        tagged = "FROM failwell_tags WHERE space = :space AND tag ="
+        self.unused_tags = f"""
+            SELECT given.value FROM {self._texts("names")}
+            WHERE (SELECT 1 {tagged} given.value AND at >= 0 ORDER BY at DESC LIMIT 1) IS NULL"""
+        self.count = f"""
+            SELECT n, (SELECT count(*) {tagged} given.tag AND at >= low AND at < high)
+            FROM {self._rows("ranges", "n integer, tag text, low bigint, high bigint")}"""
+
+    def _parts(self) -> dict[str, str]:
+        """The writes that an edit may need, by the parameter that each one takes.
+
+        The run's row comes first, and is written only if nobody has changed it since it was read.
+        ``{saved}`` stands for the condition that it was.
+        """
+        entries = "name text, value text, start integer, size integer, deadline bigint, boot text"
+        most = "greatest" if self.postgres else "max"
+        seen = f"""
+            UPDATE failwell_runs SET {", ".join(f"{name} = :{name}" for name in COLUMNS)}
+            WHERE {_RUN} AND revision = :seen"""
+        return {
+            "create": f"""
+                INSERT INTO failwell_runs (space, run, {", ".join(COLUMNS)})
+                VALUES (:space, :run, {", ".join(f":{name}" for name in COLUMNS)})
+                ON CONFLICT DO NOTHING""",
+            "seen": seen,
+            "assumed": f"""{seen} AND ({_FORMAT} AND name = '') = {FORMAT}
+                AND NOT EXISTS (SELECT FROM failwell_entries WHERE {_RUN} AND name = :assumed)""",
+            "puts": f"""
+                INSERT INTO failwell_entries (space, run, name, value, blob, deadline, boot)
+                SELECT :space, :run, name, value, substr(:data, start, size), deadline, boot
+                FROM {self._rows("puts", entries)} WHERE {{saved}}
+                ON CONFLICT (space, run, name) DO UPDATE SET value = excluded.value,
+                    blob = excluded.blob, deadline = excluded.deadline, boot = excluded.boot""",
+            "delete": f"DELETE FROM failwell_entries WHERE {_RUN} AND name = :delete AND {{saved}}",
+            "deletes": f"""
+                DELETE FROM failwell_entries
+                WHERE {_RUN} AND name IN (SELECT value FROM {self._texts("deletes")})
+                AND {{saved}}""",
+            "delete_blobs": f"DELETE FROM failwell_entries WHERE {_BLOBS} AND {{saved}}",
+            "ids": f"""
+                INSERT INTO failwell_ids (space, id, run)
+                SELECT :space, value, :run FROM {self._texts("ids")} WHERE {{saved}}
+                ON CONFLICT DO NOTHING""",
+            "forget_ids": f"""
+                DELETE FROM failwell_ids
+                WHERE {_RUN} AND id IN (SELECT value FROM {self._texts("forget_ids")})
+                AND {{saved}}""",
+            "allowed": f"""
+                DELETE FROM {_FORBIDDEN}
+                AND name IN (SELECT value FROM {self._texts("allowed")}) AND {{saved}}""",
+            "tagged": f"""
+                INSERT INTO failwell_tags (space, run, tag, at)
+                SELECT :space, :run, value, :now FROM {self._texts("tagged")} WHERE {{saved}}
+                ON CONFLICT (space, run, tag) DO UPDATE SET at = excluded.at""",
+            "untagged": f"""
+                DELETE FROM failwell_tags
+                WHERE {_RUN} AND tag IN (SELECT value FROM {self._texts("untagged")})
+                AND {{saved}}""",
+            "notes": f"""
+                INSERT INTO failwell_notes (space, kind, name, value, number)
+                SELECT :space, kind, name, value, {self.clock} + later
+                FROM {self._rows("notes", "kind text, name text, value text, later bigint")}
+                WHERE {{saved}}
+                ON CONFLICT (space, kind, name)
+                DO UPDATE SET value = excluded.value, number = excluded.number""",
+            "tombstones": f"""
+                INSERT INTO failwell_notes AS old (space, kind, name, value, number)
+                SELECT :space, 'tombstone', name, turn, until
+                FROM {self._rows("tombstones", "name text, turn text, until bigint")} WHERE true
+                ON CONFLICT (space, kind, name) DO UPDATE SET
+                    value = {most}(CAST(old.value AS bigint), CAST(excluded.value AS bigint)),
+                    number = {most}(old.number, excluded.number)""",
+            "losses": f"""
+                INSERT INTO failwell_notes AS old (space, kind, name, value, number)
+                VALUES (:space, 'losses', '', :losses, {self.clock})
+                ON CONFLICT (space, kind, name) DO UPDATE SET number = excluded.number,
+                    value = CAST(old.value AS bigint) + CAST(excluded.value AS bigint)""",
+            "counter": """
+                INSERT INTO failwell_notes (space, kind, name, number)
+                SELECT :space, 'counter', :counter, 1 WHERE {saved}
+                ON CONFLICT (space, kind, name) DO UPDATE SET number = failwell_notes.number + 1""",
+        }
+
+    def alone(self, part: str) -> str:
+        return self.parts[part].format(saved="true")
+
+    def _joined(self, first: str, *rest: str) -> str:
+        """The parts as one PostgreSQL statement, which is atomic with no transaction around it."""
+        saved = "EXISTS (SELECT FROM saved)"
+        others = "".join(f", {name}_ AS ({self.parts[name].format(saved=saved)})" for name in rest)
+        return f"WITH saved AS ({self.parts[first]} RETURNING 1){others} SELECT 1 FROM saved"

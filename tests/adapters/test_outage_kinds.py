@@ -1,0 +1,69 @@
+"""Which errors of real servers and drivers are outages, and so worth waiting out."""
+
+import sqlite3
+
+import pytest
+import redis
+import sqlalchemy
+from kombu import Connection
+
+from failwell.core.outcome import is_outage
+from support import Redis
+from support.ports import HOST, free_port
+
+
+def raised_by(call, *args):
+    try:
+        call(*args)
+    except Exception as error:
+        return error
+    raise AssertionError("It did not raise")
+
+
+def query(url, *statements):
+    engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool)
+    with engine.connect() as connection:
+        for statement in statements:
+            connection.execute(sqlalchemy.text(statement))
+
+
+@pytest.mark.parametrize(
+    "name", ["OperationalError", "InterfaceError", "ConnectionError", "TimeoutError"]
+)
+def test_a_class_is_no_outage_for_its_name(name):
+    assert not is_outage(type(name, (Exception,), {})("it will never work"))
+
+
+def test_sqlite(tmp_path):
+    url = f"sqlite:///{tmp_path}/db?timeout=0"
+    assert not is_outage(raised_by(query, url, "SELECT * FROM missing"))
+    other = sqlite3.connect(tmp_path / "db")
+    other.execute("BEGIN EXCLUSIVE")
+    assert is_outage(raised_by(query, url, "CREATE TABLE t (n)"))
+    other.close()
+
+
+def test_postgresql(postgres_server):
+    url = postgres_server.fresh()
+    too_large = raised_by(query, url, "SELECT array_fill(0, ARRAY[1, 1, 1, 1, 1, 1, 1])")
+    assert (type(too_large).__name__, is_outage(too_large)) == ("OperationalError", False)
+    assert is_outage(raised_by(query, url, "SELECT pg_terminate_backend(pg_backend_pid())"))
+    assert is_outage(raised_by(query, url, "SET TRANSACTION READ ONLY", "CREATE TABLE t (n int)"))
+    closed = url.replace(str(postgres_server.port), str(free_port()))
+    assert is_outage(raised_by(query, closed))
+
+
+def test_redis_as_a_broker_and_as_a_backend():
+    def publish():
+        with Connection(server.url) as connection, connection._reraise_as_library_errors():
+            connection.Producer().publish("x", routing_key="jobs")
+
+    with Redis() as server, redis.Redis(HOST, server.port, retry=None) as client:
+        client.set("jobs", "no list")
+        wrong_type = raised_by(publish)
+        assert (type(wrong_type).__name__, is_outage(wrong_type)) == ("OperationalError", False)
+        client.replicaof(HOST, free_port())  # As an old primary is after a failover.
+        assert is_outage(raised_by(client.set, "a", 1))
+        assert is_outage(raised_by(publish))
+        server.kill()
+        assert is_outage(raised_by(client.get, "a"))

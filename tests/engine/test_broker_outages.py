@@ -1,0 +1,128 @@
+"""A broker that takes no message from a worker for a while."""
+
+import pytest
+from celery import chord
+
+from lab import Lab
+from support import Proxy, wait_for
+
+pytestmark = [
+    pytest.mark.worker,
+    pytest.mark.expects_log("the result backend or the broker is away"),
+]
+
+
+@pytest.fixture
+def lab(request, servers, redis_server):
+    """Its worker publishes through ``lab.proxy``, and consumes directly."""
+    broker, backend = servers(getattr(request, "param", "redis"))
+    with Proxy(redis_server) as proxy, Lab(broker, backend) as lab:
+        through = {
+            "broker_write_url": proxy.through(broker),
+            "broker_transport_options": {"max_retries": 1},
+        }
+        if "impatient" in request.fixturenames:
+            through["lab_mishap"] = "lose_patience_early"
+        lab.proxy, lab.main = proxy, lab.worker(settings=through, args=["-Q", "celery"])
+        yield lab
+
+
+@pytest.fixture
+def impatient():
+    """Tells ``lab`` that its worker soon gives up on the broker."""
+
+
+def test_a_step_that_could_not_send_its_successor_goes_on_when_it_is_back(lab):
+    case = lab.case()
+    lab.proxy.cut()
+    result = (case.step("a") | case.step("b")).delay()
+    wait_for(lambda: "is away" in lab.main.log())
+    lab.proxy.heal()
+    assert result.get(timeout=60) == "b(a())"
+    assert case.names("start") == ["a", "b"]
+
+
+@pytest.mark.parametrize("lab", ["redis", "sqlite"], indirect=True)
+def test_a_retry_and_a_chords_poll_wait_for_it(lab):
+    case = lab.case()
+    lab.proxy.cut()
+    header = [case.step("X", "retries") | case.step("a")]
+    result = chord(header, case.step("b")).on_error(case.errback()).delay()
+    # The second time, it was the reaper that could not send it.
+    wait_for(lambda: lab.main.log().count(f"{case.id('X')}] has ended, but") > 1)
+    if "sqlite" in lab.settings["result_backend"]:
+        wait_for(lambda: "chord_unlock[" in lab.main.log())
+    case.mend()
+    lab.proxy.heal()
+    assert result.get(timeout=60) == "b([a(X())])"
+    run = lab.ended(result)
+    assert [attempt.state for attempt in run.steps[0].attempts] == ["retried", "succeeded"]
+    retries = [start["retries"] for start in case.events("start") if start["name"] == "X"]
+    assert (run.state, retries, case.events("errback")) == ("succeeded", [0, 1], [])
+
+
+@pytest.mark.usefixtures("impatient")
+@pytest.mark.parametrize(("fault", "starts"), [(None, ["X", "b"]), ("retries", ["X", "X", "b"])])
+def test_a_step_fails_if_it_stays_away_and_resumes_without_a_needless_repeat(lab, fault, starts):
+    case = lab.case()
+    lab.proxy.cut()
+    result = (case.step("X", fault) | case.step("b")).on_error(case.errback()).delay()
+    run = lab.ended(result)
+    assert "is away" in lab.main.log()
+    assert (run.state, run.cause.error.type) == ("failed", "OperationalError")
+    assert len(case.events("errback")) == 1
+    case.mend()
+    lab.proxy.heal()
+    assert lab.resume(result).get(timeout=30) == "b(X())"
+    assert case.names("start") == starts
+
+
+def test_a_retry_that_does_not_throw_fails_at_once(lab):
+    case = lab.case()
+    lab.proxy.cut()
+    result = case.step("X", "retry_and_go_on").delay()
+    assert (lab.ended(result).cause.error.type, result.state) == ("Reject", "FAILURE")
+
+
+def retry_in_an_outage(case):
+    case.wait("ready")
+    case.lab.proxy.cut()
+    case.open("away")
+
+
+def test_a_member_that_was_added_before_a_waiting_retry_still_counts(lab):
+    case = lab.case()
+    result = chord([case.step("X", "retry_when_away")], case.step("b")).delay()
+    retry_in_an_outage(case)
+    wait_for(lambda: "is away" in lab.main.log())
+    lab.proxy.heal()
+    lab.seen(result, lambda run: case.states(run)["X"] == "succeeded")
+    lab.app.control.add_consumer("slow")
+    # Celery gives the new member the same place, so their ids decide the order.
+    assert result.get(timeout=60) in ("b([X(), extra()])", "b([extra(), X()])")
+    assert lab.ended(result).state == "succeeded"
+
+
+def test_a_retry_whose_arguments_must_not_be_saved_fails_instead(lab):
+    case = lab.case()
+    result = case.step("X", "retry_when_away", secret="hunter2").delay()
+    retry_in_an_outage(case)
+    run = lab.ended(result)
+    assert (run.state, run.cause.error.type) == ("failed", "Reject")
+    store = lab.app.failwell_context.store
+    saved = store.blobs(run.id, list(store.load(run.id).blobs))
+    assert len(saved) == 1
+    assert b"lab.unsaved" not in b"".join(saved.values())
+
+
+def test_an_inner_chord_that_could_not_send_its_body_resumes(lab):
+    case = lab.case()
+    inner = chord([case.step("a", gate="go")], case.step("b"))
+    result = chord([inner, case.step("s")], case.step("c")).on_error(case.errback()).delay()
+    lab.seen(result, lambda run: case.states(run).get("s") == "succeeded")
+    lab.proxy.cut()
+    case.open()
+    assert (lab.ended(result).state, len(case.events("errback"))) == ("failed", 1)
+    lab.proxy.heal()
+    assert lab.resume(result).get(timeout=30) == "c([b([a()]), s()])"
+    assert case.names("start") == ["a", "b", "c", "s"]
