@@ -34,10 +34,11 @@ ONCE := project/test_log_guard.py engine/test_quick_steps.py upgrade/test_side_b
 test-celery-5.6: $(OLD_VENV)/.installed servers ## Run the worker tests on Celery 5.6.3
 	$(OLD_VENV)/bin/python $(PYTEST) -m worker $(ONCE:%=--ignore=tests/%) $(ARGS)
 
-lint: $(VENV)/.installed ## Check style, formatting and types
+lint: $(VENV)/.installed ## Check style, formatting, types and the direction of imports
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 format: $(VENV)/.installed ## Fix what ruff can fix
 	$(VENV)/bin/ruff check --fix-only .

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from failwell.engine.step import running
+from failwell.engine.step import executor
 from failwell.engine.step.attempt import Attempt
 from failwell.maintenance import rescuer
 
@@ -14,18 +14,18 @@ def _swap(owner, name, make):
 
 def reaper():
     """Nobody ends the steps of a dead worker."""
-    _swap(rescuer, "reap", lambda _: lambda *args, **kwargs: None)
+    _swap(rescuer, "rescue", lambda _: lambda *args, **kwargs: None)
 
 
 def fence():
     """A worker that was paused past its lease goes on with its workflows."""
     _swap(Attempt, "commit", lambda _: lambda self, *args, **kwargs: not self.over)
-    _swap(Attempt, "build_claim", lambda real: lambda *a, **k: replace(real(*a, **k), sender=""))
+    _swap(Attempt, "_build_claim", lambda real: lambda *a, **k: replace(real(*a, **k), sender=""))
 
 
 def claim():
     """A message that arrives twice runs twice."""
-    _swap(running, "start", lambda real: lambda attempt, granted: real(attempt, True))
+    _swap(executor, "_claim", lambda real: lambda attempt: (real(attempt)[0], True))
 
 
 GUARDS = {guard.__name__: guard for guard in (reaper, fence, claim)}

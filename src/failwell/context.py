@@ -104,6 +104,9 @@ class AppContext:
         own = exception_classes(getattr(task, "stop_on", ()))
         return own + (read(self.app.conf, "stop_on") or ())
 
+    def add_unsaved_tasks(self, names: set[str]) -> None:
+        self.unsaved_tasks = self.unsaved_tasks | names  # Not in place: other threads read it.
+
     def task(self, name: str) -> Any:
         return compat.registry(self.app).get(name)
 

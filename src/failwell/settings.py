@@ -15,6 +15,8 @@ PREFIX = "failwell_"
 DAY = 86400.0
 #: A worker beats this many times in each lease.
 BEATS_PER_LEASE = 6
+#: How many leases a silent worker gets while nothing shows that it has died.
+LEASES_OF_DOUBT = 8
 
 _SECONDS = {
     **dict.fromkeys(("ms", "millisecond", "milliseconds"), 0.001),

@@ -7,7 +7,7 @@ import redis
 import sqlalchemy
 from kombu import Connection
 
-from failwell.core.outcome import is_outage
+from failwell.adapters.outages import is_outage
 from support import Redis
 from support.ports import HOST, free_port
 

@@ -9,8 +9,8 @@ from celery.exceptions import ChordError
 import failwell
 from failwell.core.message import Message
 from failwell.core.ticket import Ticket
-from failwell.engine import finish, resume
-from failwell.maintenance import rescuer
+from failwell.engine import finish, jobs, resume
+from failwell.engine.step import orphans
 from failwell.store.interface import ALL
 from lab import Boom, Lab
 from support import Proxy, Redis, wait_for
@@ -240,7 +240,7 @@ def test_a_copy_that_began_in_an_outage_leaves_the_step_to_its_holder(servers, r
         other = lab.worker(pool="solo", settings={"failwell_backend": proxy.through(url)})
         record = context.store.load(lab.report(result).id)
         [step_key] = record.step_states
-        message = Message.unpack(rescuer.saved_message(context.store, record.head.id, step_key))
+        message = Message.unpack(orphans.saved_message(context, record.head.id, step_key))
         with lab.app.producer_or_acquire() as producer:
             resume.republish(context, producer, message, Ticket(record.head.id, step_key))
         case.wait("start", 2)
@@ -264,7 +264,7 @@ def test_a_handler_that_has_run_is_not_sent_again(servers):
         with lab.worker(pool="solo"):
             case.wait("ended")
         lab.app.control.purge()
-        finish.send_handlers(context, context.store, unsent, again=True)
+        finish.send_handlers(context, context.store, unsent, *jobs.pending(unsent), again=True)
         assert lab.app.control.purge() == 0
 
 

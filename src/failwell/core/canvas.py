@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 Sig = Mapping[str, Any]
+#: A message's headers and body as Celery hands them to a task.
+Request = Mapping[str, Any]
 
 UNLOCK = "celery.chord_unlock"
 #: The kinds of signature that are made of others.

@@ -5,7 +5,6 @@ import sysconfig
 import traceback
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
 
 from failwell.core.exceptions import message_of
 from failwell.core.redaction.redact import Redactor, shorten
@@ -31,6 +30,14 @@ class Error:
     line: str = ""
     #: Tells the place from others in its function, and survives a deploy that moves it.
     spot: str = ""
+
+    @classmethod
+    def load(cls, stored: object) -> "Error | None":
+        """``None`` for a damaged one."""
+        if not (isinstance(stored, dict) and {"type", "message"} <= stored.keys()):
+            return None
+        known = stored.keys() & cls.__dataclass_fields__.keys()
+        return cls(**{name: stored[name] and str(stored[name]) for name in known})
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
@@ -63,23 +70,20 @@ def describe(
     error: BaseException,
     home: str,
     redactor: Redactor,
-    *,
     trace: str | None = None,
-    **overrides: Any,
+    message: str | None = None,
 ) -> Error:
-    found: dict[str, Any] = {
-        "type": type(error).__name__,
-        "message": message_of(error),
-        "traceback": trace and _keep_ends(redactor.scrub(_keep_ends(trace, 10 * TRACEBACK_LENGTH))),
-    } | overrides
-    found["message"] = shorten(redactor.scrub(found["message"]), MESSAGE_LENGTH)
-    if where := raised_at(error, home):
-        frame, number = where
-        code = frame.f_code
-        found["place"] = f"{frame.f_globals.get('__name__')}.{code.co_name}"
-        found["line"] = f"{code.co_filename}:{number}"
-        found["spot"] = digest("".join(linecache.getline(code.co_filename, number).split()), size=4)
-    return Error(**found)
+    text = shorten(
+        redactor.scrub(message_of(error) if message is None else message), MESSAGE_LENGTH
+    )
+    trace = trace and _keep_ends(redactor.scrub(_keep_ends(trace, 10 * TRACEBACK_LENGTH)))
+    if not (where := raised_at(error, home)):
+        return Error(type(error).__name__, text, trace)
+    frame, number = where
+    code = frame.f_code
+    place = f"{frame.f_globals.get('__name__')}.{code.co_name}"
+    spot = digest("".join(linecache.getline(code.co_filename, number).split()), size=4)
+    return Error(type(error).__name__, text, trace, place, f"{code.co_filename}:{number}", spot)
 
 
 def format_traceback(error: BaseException) -> str:

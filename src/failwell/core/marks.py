@@ -1,6 +1,6 @@
 """``on_end`` and ``allow_failure``: marks that ride in a signature's options."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from celery.canvas import Signature, maybe_signature
@@ -30,6 +30,16 @@ class Scope(NamedTuple):
 def scopes(holder: Mapping[str, Any]) -> list[Scope]:
     """The scopes in a request or in a signature's options, innermost first."""
     return [Scope(*scope) for scope in holder.get(ALLOW) or ()]
+
+
+def scope_to_skip(own: list[Scope], tripped: Container[str]) -> Scope | None:
+    """The outermost of a step's scopes in which an earlier step has failed."""
+    return next((scope for scope in own[::-1] if not scope.first and scope.id in tripped), None)
+
+
+def is_due(when: Container[object] | None, state: object) -> bool:
+    """Whether an ``on_end`` handler is for a run that has ended in this state."""
+    return not when or state in when
 
 
 def allow_failure(signature: Workflow, default: Any = None) -> Workflow:

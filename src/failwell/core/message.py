@@ -51,6 +51,14 @@ def moment(text: object) -> float | None:
         return None
 
 
+#: A message's content type, encoding and body.
+Content = tuple[str, str, bytes | str]
+
+
+def is_redelivered(request: canvas.Request) -> bool:
+    return bool((request.get("delivery_info") or {}).get("redelivered"))
+
+
 @dataclass
 class Message:
     headers: dict[str, Any]
@@ -138,6 +146,10 @@ class Message:
             "correlation_id": self.properties.get("correlation_id"),
             "delivery_info": {**route, "priority": self.properties.get("priority")},
         }
+
+    @property
+    def content(self) -> Content:
+        return self.content_type, self.content_encoding, self.body
 
     @property
     def serializer(self) -> str:

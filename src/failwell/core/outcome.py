@@ -1,17 +1,30 @@
-"""The ways that a step can end badly. This is the table of endings, as code."""
+"""Every way that an attempt can end. ``engine/step/conclusion.py`` has one exit for each."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from celery import states
 from celery.exceptions import TaskRevokedError
 
-from failwell.adapters.outages import is_outage as is_outage
+from failwell.core.attempts import AttemptState
+from failwell.core.causes import Error
+from failwell.core.marks import Scope
 from failwell.errors import Cancelled, Stopped
 
 
-@dataclass
+@dataclass(frozen=True)
+class Succeeded:
+    """What follows it has been sent, and its result is stored."""
+
+    #: Or is yet to be: this closes the attempt and stores the result in one write, if it can.
+    close_with_result: Callable[..., bool | None] | None = None
+
+
+@dataclass(frozen=True)
 class Ending:
+    """It did not succeed, and all that waits for it must be told. See the functions below."""
+
     step: Literal["failed", "lost", "stopped", "cancelled"]
     #: Celery's state for the step, and for every step that can no longer run.
     state: str
@@ -24,10 +37,84 @@ class Ending:
     store_own: bool = True
     #: The broker may bring the message back, from a dead-letter queue for one.
     returnable: bool = False
+    #: False where ``allow_failure`` does not cover it, since the body was not at fault.
+    allowable: bool = True
+    #: What the report says of it, where that is not made from ``error``.
+    description: Error | None = None
 
     @property
     def calls_errbacks(self) -> bool:
         return self.step in ("failed", "lost")
+
+
+@dataclass(frozen=True)
+class Undelivered:
+    """The body has a value, but sending what follows it, or storing it, raised this ending."""
+
+    ending: Ending
+
+
+@dataclass(frozen=True)
+class Retried:
+    """It has asked for another attempt."""
+
+    cause: Ending | None = None
+
+
+@dataclass(frozen=True)
+class HandedOn:
+    """It has sent something that goes on with its workflow."""
+
+    #: The last step of that takes its id.
+    replaced: bool
+
+
+@dataclass(frozen=True)
+class Requeued:
+    """The broker will deliver its message again."""
+
+    crashed: bool = False
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """An allowed failure before it gives the default in its place."""
+
+    scope: Scope
+
+
+@dataclass(frozen=True)
+class Excused:
+    """It had passed on its ``allow_failure`` default when its process died."""
+
+    state: AttemptState
+    error: Error | None
+
+
+@dataclass(frozen=True)
+class Duplicate:
+    """It must not run: it has run already, or its workflow has ended."""
+
+
+@dataclass(frozen=True)
+class Late:
+    """It has run, but by now it is somebody else's, or has been given up."""
+
+
+Outcome = (
+    Succeeded
+    | Ending
+    | Undelivered
+    | Retried
+    | HandedOn
+    | Requeued
+    | Skipped
+    | Excused
+    | Duplicate
+    | Late
+)
+
+# The table of endings
 
 
 def failed(error: BaseException, traceback: str | None = None) -> Ending:
@@ -39,7 +126,8 @@ def lost(error: BaseException, traceback: str | None = None) -> Ending:
 
 
 def expired() -> Ending:
-    return Ending("failed", states.REVOKED, TaskRevokedError("expired"))
+    description = Error("TaskRevokedError", "expired before a worker could start it")
+    return Ending("failed", states.REVOKED, TaskRevokedError("expired"), description=description)
 
 
 def revoked(reason: str) -> Ending:

@@ -2,7 +2,11 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
+
+from failwell.core.attempts import AttemptRecord
+from failwell.core.attempts import dump as dump
 
 FORMAT = 1
 #: A step keeps this many attempts.
@@ -33,6 +37,10 @@ ALLOWED = "d:"  # + token:turn; it failed, so its stored result is only its defa
 HANDLER = "h:"  # + id; an on_end handler
 OUTBOX = "o:"  # + ending; on_end handlers are still to be sent
 GUESSED = "g:"  # + step id digest; a step seen only in the result backend
+# Whole names of fields.
+RESUMED = "resumed"  # how often and when the run was resumed
+ANNOUNCED = "announced"  # the last ending that its on_end handlers were due for
+PARTLY_SENT = "broken"  # publishing its group or chord raised half-way
 
 # Prefixes of a run's blobs, which hold users' data and are never shown.
 MESSAGE = "m:"  # + token
@@ -41,10 +49,6 @@ DEFERRED = "e:"  # + token; an ending or a retry that an outage kept from being 
 JOIN = "j:"  # + chord digest; what a failed chord's join had collected
 RESULTS = "r:"  # final results that a resume may need after they have expired
 CHECKPOINT = "c:"  # + step digest:chunk
-
-Row = dict[str, Any]
-
-dump = json.JSONEncoder(separators=(",", ":"), default=str, check_circular=False).encode
 
 
 def attempt_field(step_key: str, attempt_number: int) -> str:
@@ -67,6 +71,10 @@ class StepState(NamedTuple):
     @property
     def open(self) -> bool:
         return self.status in OPEN
+
+    @property
+    def busy(self) -> bool:
+        return self.status in BUSY
 
     def pack(self) -> str:
         return "|".join(map(str, self))
@@ -129,15 +137,50 @@ class Record:
         names = [name for name in self.fields if name.startswith(prefix)]
         return {name[len(prefix) :]: value for name in names if (value := self.get(name))}
 
-    def row(self, step_key: str) -> Row:
-        """A token's latest attempt."""
-        attempt_number = self.step_states[step_key].attempt_number
-        row = self.get(attempt_field(step_key, attempt_number))
-        if row.get("turn", 0) == attempt_number or not attempt_number:
-            return row
-        # No worker has seen the new turn's message yet.
-        before = self.get(attempt_field(step_key, attempt_number - 1))
-        kept = {key: before[key] for key in ("id", "task", "group", "redo") if key in before}
-        announced = before.get("next")
-        times = announced if isinstance(announced, dict) else {}
-        return times | kept | {"turn": attempt_number, "state": "queued"}
+    def each_name(self, prefix: str) -> set[str]:
+        return {name[len(prefix) :] for name in self.fields if name.startswith(prefix)}
+
+    def note_damage(self) -> None:
+        self.damaged = True
+
+    def _read_attempt(self, name: str) -> AttemptRecord:
+        attempt, whole = AttemptRecord.load(self.get(name), name.split(":")[1])
+        self.damaged = self.damaged or not whole
+        return attempt
+
+    @cached_property
+    def attempts(self) -> dict[str, AttemptRecord]:
+        """By the names of their fields."""
+        return {name: self._read_attempt(name) for name in self.fields if name.startswith(ATTEMPT)}
+
+    def guesses(self) -> list[AttemptRecord]:
+        return [self._read_attempt(name) for name in self.fields if name.startswith(GUESSED)]
+
+    def attempt(self, step_key: str, attempt_number: int) -> AttemptRecord:
+        """Empty if the journal has none. A step's oldest attempts give way to its latest."""
+        return self._read_attempt(attempt_field(step_key, attempt_number))
+
+    def latest(self, step_key: str) -> AttemptRecord:
+        """A step's latest attempt; empty if the journal has none."""
+        number = self.step_states.get(step_key, StepState()).attempt_number
+        attempt = self.attempt(step_key, number)
+        if attempt.attempt_number == number or not number:
+            return attempt
+        # No worker has seen the new attempt's message yet.
+        before = self.attempt(step_key, number - 1)
+        times = before.retry_times or {}
+        return AttemptRecord(
+            id=before.id,
+            task=before.task,
+            state="queued",
+            step_key=step_key,
+            attempt_number=number,
+            group=before.group,
+            redo=before.redo,
+            eta=times.get("eta") or "",
+            expires=times.get("expires") or "",
+        )
+
+    def open_attempts(self) -> list[tuple[StepState, AttemptRecord]]:
+        states = self.step_states.items()
+        return [(state, self.latest(step_key)) for step_key, state in states if state.open]

@@ -5,14 +5,13 @@ from typing import Any
 
 from failwell.adapters import compat
 from failwell.context import AppContext
-from failwell.core import outcome as endings
-from failwell.core import records
+from failwell.core import outcome, records
 from failwell.core.canvas import UNLOCK
 from failwell.core.records import Record
 from failwell.core.report.assemble import assemble
 from failwell.engine import finding, results
-from failwell.engine.step import settle
-from failwell.maintenance import rescuer
+from failwell.engine.step import orphans
+from failwell.engine.step.conclusion import conclude
 from failwell.store.interface import Change
 
 
@@ -32,7 +31,7 @@ def cancel(context: AppContext, reference: Any, terminate: bool = False) -> bool
         return cancel(context, reference, terminate)
     if record.head.state != "running":
         return False
-    ending, steps = endings.cancelled(), assemble(record).run.steps
+    ending, steps = outcome.cancelled(), assemble(record).run.steps
     for step in steps:
         if step.state == "pending":
             results.store_by_id(context, step.id, step.task, ending.state, ending.error)
@@ -52,7 +51,7 @@ def _forbid(context: AppContext, reference: Any) -> Record | None:
     if record := finding.find(store, reference):
         store.forbid(ids, forbidden=False)
         return record
-    ending = endings.cancelled()
+    ending = outcome.cancelled()
     for one in ids:
         results.store_by_id(context, one, "", ending.state, ending.error)
     return None
@@ -60,9 +59,9 @@ def _forbid(context: AppContext, reference: Any) -> Record | None:
 
 def _end_waiting(context: AppContext, record: Record) -> None:
     """The journal has these steps' messages, so they need not wait for their ETA to end."""
-    for name, step_state in record.step_states.items():
-        if step_state.status == records.WAITING and record.row(name).get("task") != UNLOCK:
-            if saved := rescuer.saved_message(context.store, record.head.id, name):
-                attempt = rescuer.revive(context, record, name, saved)
+    for state, waiting in record.open_attempts():
+        if state.status == records.WAITING and waiting.task != UNLOCK:
+            if saved := orphans.saved_message(context, record.head.id, waiting.step_key):
+                attempt = orphans.revive(context, record, waiting.step_key, saved)
                 if attempt.take_over(context.temporary_owner(), ""):
-                    settle.settle(attempt, endings.cancelled())
+                    conclude(attempt, outcome.cancelled())

@@ -75,16 +75,13 @@ def _about_to_end(context: AppContext, record: Record) -> bool:
         or not 0 <= record.now - record.head.updated <= CATCH_UP * 1000
     ):
         return False
-    for name, step_state in record.step_states.items():
-        if not step_state.open:
+    for state, attempt in record.open_attempts():
+        if attempt.task == UNLOCK or attempt.is_publisher or attempt.is_resume:
             continue
-        row = record.row(name)
-        if row.get("task") == UNLOCK or row.get("publisher") or row.get("resumer"):
-            continue
-        if step_state.status not in records.BUSY or "id" not in row or "redo" in row:
+        if not (state.busy and attempt.id) or attempt.redo:
             return False
         try:
-            meta = results.meta_of(results.backend_for(context, row.get("task", "")), row["id"])
+            meta = results.meta_of(results.backend_for(context, attempt.task), attempt.id)
         except Exception:
             return False  # The report comes from the journal, and needs no result.
         if meta["status"] not in states.READY_STATES:
@@ -101,9 +98,7 @@ def view(context: AppContext, record: Record) -> Run:
 
 def report(context: AppContext, reference: Any) -> Run:
     record = require(context, reference)
-    rows = (record.get(name) for name in record.fields if name.startswith(records.ATTEMPT))
-    if record.step_states and all(
-        row.get("publisher") or row.get("state") == "queued" for row in rows
-    ):
+    attempts = record.attempts.values()
+    if record.step_states and all(one.is_publisher or one.state == "queued" for one in attempts):
         raise unknown(context, reference)
     return view(context, record)

@@ -4,17 +4,19 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+
+from celery.canvas import Signature
 
 from failwell.context import AppContext
 from failwell.core import causes, records
 from failwell.core import ticket as tickets
-from failwell.core.records import Row, dump
+from failwell.core.attempts import AttemptRecord, changed
+from failwell.core.canvas import Request
 from failwell.core.redaction.redact import Redactor
 from failwell.core.ticket import Ticket
 from failwell.engine import finish
 from failwell.engine.containment import Contained
-from failwell.engine.sending import Outgoing, Parent, Sender, now, sender_for, sending_as
+from failwell.engine.sending import Children, Outgoing, Sender, now, sender_for, sending_as
 from failwell.errors import JournalUnavailable
 from failwell.retention import pruner
 from failwell.store.guard import Journal, send
@@ -24,72 +26,84 @@ from failwell.store.interface import Claim, Close, Write, key
 LEASE = 60
 
 
-class Publisher(Parent):
+class Publisher(Sender):
     def __init__(self, outer: Sender) -> None:
-        super().__init__(outer.context, outer.new_run(), outer.context.temporary_owner())
-        self.parent = outer.parent
-        self.row: Row = {"id": self.ticket.run, "task": "celery.group", "publisher": True}
-        self.groups: dict[str, None] = {}
-        self.claim: Claim | None = None
-        self.recorded = False
-        self.renewed = 0.0
+        super().__init__(outer.context, outer.parent)
+        self.ticket = ticket = outer.new_run()
+        self._step = (ticket.run, ticket.step_key, 0, self.context.temporary_owner())
+        self._record = AttemptRecord(id=ticket.run, task="celery.group", is_publisher=True)
+        self._children = Children(self.context, ticket)
+        self._groups: dict[str, None] = {}
+        self._finish_by = records.CLEAN
+        self._claim: Claim | None = None
+        self._recorded = False
+        self._renewed = 0.0
 
-    def covers(self, canvas: Any, options: dict[str, Any]) -> bool:
+    def covers(self, canvas: Signature, options: Request) -> bool:
         return True
 
     def ticket_for(self, message: Outgoing) -> Ticket:
         self._hold()
         if group := message.headers.get("group"):
-            self.groups[key(str(group))] = None
-        flags = tickets.PLAN + ("" if self.recorded else tickets.UNTRACKED)
-        return self.child(message, self.ticket.step_key, flags, parent=self.parent)
+            self._groups[key(str(group))] = None
+        own, flags = self.ticket, tickets.PLAN + ("" if self._recorded else tickets.UNTRACKED)
+        return self._children.ticket_for(message, own.step_key, flags, own.key, self.parent)
+
+    def sent(self, ticket: Ticket, message: Outgoing) -> None:
+        self._children.add(ticket, message)
+
+    def lose_track(self, step_id: str) -> None:
+        self._finish_by = records.SWEEP
 
     def _hold(self) -> None:
-        journal, ticket = self.context.journal, self.ticket
-        if journal is None or time.monotonic() - self.renewed < LEASE / 6:
+        journal = self.context.journal
+        if journal is None or time.monotonic() - self._renewed < LEASE / 6:
             return
-        self.renewed = time.monotonic()
-        if self.recorded:
-            renew = (ticket.run, ticket.step_key, 0, self.owner, LEASE * 1000)
+        self._renewed = time.monotonic()
+        if self._recorded:
             with journal.in_background():
-                journal.ask(lambda store: store.begin_ending(*renew))
+                journal.ask(lambda store: store.begin_ending(*self._step, LEASE * 1000))
             return
-        self.row["start"] = now()
-        row = dump(self.row | {"state": "running"})
-        self.claim = claim = Claim(
-            ticket.run, ticket.step_key, 0, self.owner, row, lease=LEASE * 1000
-        )
-        if self.parent:
-            claim.fields["parent"] = self.parent
-        self.recorded = journal.ask(lambda store: store.claim(claim)) is not None
+        self._record = changed(self._record, start=now(), state="running")
+        fields = {"parent": self.parent} if self.parent else {}
+        self._claim = claim = Claim(*self._step, self._record.dump(), fields, lease=LEASE * 1000)
+        self._recorded = journal.ask(lambda store: store.claim(claim)) is not None
 
-    def close(self, error: Exception | None) -> None:
-        journal, ticket = self.context.journal, self.ticket
-        if journal is None or self.claim is None:
-            return
-        row = self.row | {"state": "succeeded", "end": now()}
-        close = Close(ticket.run, ticket.step_key, 0, self.owner, "", children=self.children)
-        close.ids, close.blobs = [*self.child_ids, *self.groups], self.blobs
-        close.finish_by = self.finish_by
+    def _build_close(self, error: Exception | None) -> Close:
+        record, children = changed(self._record, state="succeeded", end=now()), self._children
         if error is not None:
             redactor = Redactor(self.context.settings.redact)
-            described = causes.describe(error, "", redactor, trace=causes.format_traceback(error))
+            described = causes.describe(error, "", redactor, causes.format_traceback(error))
             note = "Sending the workflow failed part-way; the members already sent still run."
-            row |= {"state": "failed", "error": vars(described), "notes": [note]}
-            close.finish_by, close.fields["broken"] = max(self.finish_by, records.FINISH), "{}"
-        close.row = dump(row)
-        writes: list[Write] = [close] if self.recorded else [self.claim, close]
+            record = changed(record, state="failed", error=described, notes=[note])
+            self._finish_by = max(self._finish_by, records.FINISH)
+        return Close(
+            *self._step,
+            record.dump(),
+            fields={} if error is None else {records.PARTLY_SENT: "{}"},
+            blobs=children.messages,
+            ids=[*children.ids, *self._groups],
+            finish_by=self._finish_by,
+            children=children.records,
+        )
+
+    def close(self, error: Exception | None) -> None:
+        context, journal, run = self.context, self.context.journal, self.ticket.run
+        if journal is None or self._claim is None:
+            return
+        close = self._build_close(error)
+        writes: list[Write] = [close] if self._recorded else [self._claim, close]
         must_finish = journal.ask(lambda store: send(store, writes))
         if must_finish is None:
             journal.keep(writes)
             _replay_when_back(journal)
-        elif error is not None and not self.children:
-            journal.ask(lambda store: store.drop(ticket.run))
+        elif error is not None and not close.children:
+            journal.ask(lambda store: store.drop(run))
         elif must_finish:
-            journal.ask(lambda store: finish.finish(self.context, store, ticket.run))
+            journal.ask(lambda store: finish.finish(context, store, run))
         else:
             with journal.in_background():
-                journal.ask(lambda store: pruner.prune_unattended(self.context, store))
+                journal.ask(lambda store: pruner.prune_unattended(context, store))
 
 
 def _replay_when_back(journal: Journal) -> None:
@@ -109,7 +123,7 @@ def _replay_when_back(journal: Journal) -> None:
 
 
 @contextmanager
-def publishing(context: AppContext, canvas: Any, options: dict[str, Any]) -> Iterator[None]:
+def publishing(context: AppContext, canvas: Signature, options: Request) -> Iterator[None]:
     """Makes one run of all the messages that a group or chord sends."""
     outer = sender_for(context)
     covered = False

@@ -58,7 +58,7 @@ def plan(context: AppContext, record: Record, options: Options) -> Plan:
             "Start the workflow again if you need that step's result."
         )
     step_keys = {assembly.step_keys.get(step.id, ""): step for step in steps}
-    polling = [name for name in record.step_states if record.row(name).get("state") == "broken"]
+    polling = [name for name in record.step_states if record.latest(name).state == "broken"]
     blobs = blobs_of(context.store, record)
     chosen = Plan(assembly, [*step_keys, *polling], blobs, {}, redo)
     done = _done_by_step(options.done, [] if redo else steps, refuse)
@@ -102,9 +102,9 @@ def _problem(
     done: dict[str, Any],
 ) -> str | None:
     """Why one step stands in the way, if it does."""
-    row = record.row(step_key) if step_key in record.step_states else {}
+    attempt = record.latest(step_key)
     again = "Start the workflow again."
-    if chosen.redo and not (row.get("loops") or {}).get("checkpoint", True):
+    if chosen.redo and attempt.loops and not attempt.loops.get("checkpoint", True):
         return (
             "has failed items, but its loop keeps no checkpoints, so every item would run again. "
             "Use each(..., checkpoint=True) to redo only the failed ones."
@@ -124,10 +124,10 @@ def _problem(
         except EncodeError as error:
             return f"cannot pass on the value given in done: {error}."
     runs_again = chosen.redo or not (step.id in done or records.VALUE + step_key in chosen.blobs)
-    if row.get("unsaved") == "all" or (runs_again and row.get("unsaved")):
-        by_hand = "Do it by hand and pass done={id: value}." if row["unsaved"] == "own" else again
-        return f"has no saved message. {row.get('notes', [''])[0]} {by_hand}"
-    if runs_again and step.state == "lost" and not (options.rerun_lost or row.get("repeatable")):
+    if attempt.unsaved == "all" or (runs_again and attempt.unsaved):
+        by_hand = "Do it by hand and pass done={id: value}." if attempt.unsaved == "own" else again
+        return f"has no saved message. {''.join(attempt.notes[:1])} {by_hand}"
+    if runs_again and step.state == "lost" and not (options.rerun_lost or attempt.repeatable):
         return (
             "was lost, so it may already have done its work. Pass rerun_lost=True to run it again, "
             "or done={id: value} if it has."

@@ -2,24 +2,23 @@
 
 import base64
 import inspect
-from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
 
 from failwell.context import AppContext
 from failwell.core import canvas, marks, outline, records
 from failwell.core import ticket as tickets
-from failwell.core.canvas import Node, Walk
+from failwell.core.attempts import AttemptRecord, changed
+from failwell.core.canvas import Node, Request, Walk
 from failwell.core.exceptions import EXTRA
 from failwell.core.message import EMBEDDED, Message, pack_value
-from failwell.core.records import Row, dump
+from failwell.core.records import dump
 from failwell.core.redaction import reprs
 from failwell.core.redaction.redact import MASK, SUMMARY_LENGTH, Parameters, Redactor, shorten
 from failwell.core.ticket import Ticket, digest
 from failwell.errors import FailwellError
 from failwell.store.interface import TASK, Claim, key
-
-Request = Mapping[str, Any]
 
 
 @lru_cache(maxsize=4096)
@@ -132,19 +131,20 @@ def _may_name(message: Message, tasks: set[str]) -> bool:
     return any(not name.isascii() or name.encode() in message.body for name in tasks)
 
 
-def message_to_keep(context: AppContext, message: Message, request: Request) -> tuple[bytes, Row]:
-    """The message or its outline, and what the step's row must say about that."""
+def keep_message(
+    context: AppContext, message: Message, request: Request, record: AttemptRecord
+) -> tuple[bytes, AttemptRecord]:
+    """The message or its outline, and the attempt's record with what it must say about that."""
     if outline.UNSAVED.encode() in message.body:
-        # Not in place: other threads are reading it.
-        context.unsaved_tasks = context.unsaved_tasks | outline.marked_tasks(dict(request))
+        context.add_unsaved_tasks(outline.marked_tasks(dict(request)))
     if _may_name(message, context.unsaved_tasks):
         # From its bytes, since a task may have changed its arguments in place.
         request = message.request({message.content_type})
     elif len(message.body) <= context.settings.max_message_bytes and not missing_arguments(request):
-        return message.pack(), {}
+        return message.pack(), record
     why = why_not_to_keep(context, request, len(message.body))
     if why is None:
-        return message.pack(), {}
+        return message.pack(), record
     tasks, limit = context.unsaved_tasks, context.settings.max_message_bytes
     private = partial(outline.holds_arguments_for, tasks)
     embed = {name: request.get(name) for name in EMBEDDED}
@@ -163,7 +163,7 @@ def message_to_keep(context: AppContext, message: Message, request: Request) -> 
         rest = outline.without(embed, lambda call: bool(outline.own_arguments(call)), private)
         saved, complete = outline.outline(message, *call, rest), False
     note = f"Its message was not saved, so it cannot be run again: {why}."
-    return saved.pack(), {"unsaved": "own" if complete else "all", "notes": [note]}
+    return saved.pack(), changed(record, unsaved="own" if complete else "all", notes=[note])
 
 
 def ending_to_keep(redactor: Redactor, ending: dict[str, Any]) -> bytes:
@@ -177,54 +177,65 @@ def ending_to_keep(redactor: Redactor, ending: dict[str, Any]) -> bytes:
     return dump(kept).encode()
 
 
-def add_plan(
-    context: AppContext, claim: Claim, request: Request, message: Message
-) -> list[tuple[str, str]]:
-    """Adds what follows the step to its claim. Returns the chords that this covers."""
+@dataclass(frozen=True)
+class Plan:
+    """What follows a step, as a claim tells it."""
+
+    fields: dict[str, str] = field(default_factory=dict)
+    ids: list[str] = field(default_factory=list)
+    tags: list[str] = field(default_factory=list)
+    finish_by: int = records.CLEAN
+
+
+def plan_of(context: AppContext, ticket: Ticket, request: Request, message: Message) -> Plan:
     step_id, task = str(request["id"]), request["task"]
     ids, tasks = {step_id}, {task}
-    _add_handlers(context, claim, request, message)
+    handlers = _handlers(context, request, message)
+    plans: dict[str, str] = {}
 
-    def record(name: str, walk: Walk, first: list[Node]) -> list[canvas.ChordSlot]:
-        in_chords = [leaf for leaf in walk.leaves if leaf.chord_slot]
-        ends = [
-            Node(canvas.join_id(leaf.chord_slot.group), None, [leaf.id])
-            for leaf in in_chords
-            if leaf.chord_slot
-        ]
+    def add(name: str, walk: Walk, first: Node) -> list[canvas.ChordSlot]:
+        slots = [(leaf.id, leaf.chord_slot) for leaf in walk.leaves if leaf.chord_slot]
+        ends = [Node(canvas.join_id(slot.group), None, [member]) for member, slot in slots]
         if walk.nodes:
-            plan = {"by": claim.step_key, "nodes": [*first, *walk.nodes, *ends]}
-            claim.fields[records.PLAN + name] = dump(plan)
+            plan = {"by": ticket.step_key, "nodes": [first, *walk.nodes, *ends]}
+            plans[records.PLAN + name] = dump(plan)
         ids.update(walk.ids)
         for leaf in walk.leaves:
             tasks.add(leaf.task)
-            _add_handlers(context, claim, leaf.options, message)
-        return canvas.joins([leaf.chord_slot for leaf in in_chords])
+            handlers.update(_handlers(context, leaf.options, message))
+        return canvas.joins([slot for _, slot in slots])
 
-    chord_slots = record(
-        claim.step_key, canvas.following(step_id, request), [Node(step_id, task, ())]
-    )
+    chords = add(ticket.step_key, canvas.following(step_id, request), Node(step_id, task, ()))
     if own := canvas.chord_slot_of(request.get("group"), None, request.get("chord")):
-        chord_slots.append(own)
+        chords.append(own)
     elif request.get("group"):
         ids.add(str(request["group"]))
-    covered = []
-    while chord_slots:
-        group, _, body = chord_slots.pop()
-        if (claim.run, group) not in context.planned:
-            covered.append((claim.run, group))
+    while chords:
+        group, _, body = chords.pop()
+        if (ticket.run, records.PLAN + digest(group)) not in context.planned:
             ids.add(group)
             join = Node(canvas.join_id(group), None, ())
-            chord_slots += record(digest(group), canvas.body_of(group, body), [join])
-    claim.ids = [key(one) for one in ids]
-    claim.tags = [key(TASK + name) for name in tasks if name != canvas.UNLOCK]
-    return covered
+            chords += add(digest(group), canvas.body_of(group, body), join)
+    tags = [key(TASK + name) for name in tasks if name != canvas.UNLOCK]
+    finish_by = records.FINISH if handlers else records.CLEAN
+    return Plan(plans | handlers, [key(one) for one in ids], tags, finish_by)
 
 
-def _add_handlers(context: AppContext, claim: Claim, holder: Request, message: Message) -> None:
-    for name, signature, when in marks.handlers(holder, message.headers):
+def note_planned(context: AppContext, claim: Claim) -> None:
+    """Spares the other members of a chord the writing of its plan."""
+    own = records.PLAN + claim.step_key
+    for name in claim.fields:
+        if name.startswith(records.PLAN) and name != own:
+            if len(context.planned) > 1000:
+                context.planned.clear()
+            context.planned.add((claim.run, name))
+
+
+def _handlers(context: AppContext, options: Request, message: Message) -> dict[str, str]:
+    found = {}
+    for name, signature, when in marks.handlers(options, message.headers):
         private = partial(outline.holds_arguments_for, context.unsaved_tasks)
         kept = outline.without(signature, private, private) if context.unsaved_tasks else signature
         packed = base64.b64encode(pack_value(kept, message.serializer)).decode()
-        claim.fields[records.HANDLER + name] = dump({"when": when, "signature": packed})
-        claim.finish_by = max(claim.finish_by, records.FINISH)
+        found[records.HANDLER + name] = dump({"when": when, "signature": packed})
+    return found

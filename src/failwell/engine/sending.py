@@ -2,17 +2,19 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from celery.canvas import Signature
+
 from failwell.context import AppContext
 from failwell.core import records
 from failwell.core import ticket as tickets
-from failwell.core.canvas import UNLOCK
+from failwell.core.attempts import AttemptRecord, changed
+from failwell.core.canvas import UNLOCK, Request
 from failwell.core.message import Message
-from failwell.core.records import Row, dump
 from failwell.core.ticket import Ticket, digest, fresh
 from failwell.engine import saving
 from failwell.store.interface import key
@@ -26,17 +28,9 @@ class Outgoing:
     #: The chain, callbacks, errbacks and chord that it carries.
     embed: dict[str, Any]
     #: Its task, args and kwargs.
-    call: dict[str, Any]
+    call: Request
     #: Builds the message; given only if the broker may drop it when it expires.
     perishable: Callable[[], Message] | None = None
-
-
-_FLAGS = {
-    "linked": tickets.LINKED,
-    "own_repr": tickets.OWN_REPR,
-    "redo": tickets.REDO,
-    "reused": tickets.REUSED,
-}
 
 
 def now() -> int:
@@ -57,9 +51,8 @@ class Sender:
 
     def new_run(self) -> Ticket:
         step_key = digest(*self.seed) if self.seed else fresh()
-        return Ticket(
-            tickets.run_id(*self.seed), step_key, 0, fresh(4), "", tickets.PLAN, self.parent
-        )
+        run = tickets.run_id(*self.seed)
+        return Ticket(run, step_key, 0, fresh(4), "", tickets.PLAN, self.parent)
 
     def ticket_for(self, message: Outgoing) -> Ticket:
         return self.new_run()
@@ -70,87 +63,98 @@ class Sender:
     def lose_track(self, step_id: str) -> None:
         """Called in place of ``sent`` if the message could not be given a ticket, or be noted."""
 
-    def covers(self, canvas: Any, options: dict[str, Any]) -> bool:
+    def covers(self, canvas: Signature, options: Request) -> bool:
         """Whether a group or chord that is about to be sent belongs to this sender's run."""
         return False
 
-    @contextmanager
-    def handing_on(self) -> Iterator[None]:
+    def handing_on(self) -> AbstractContextManager[None]:
         """While a canvas that this sender covers is sent."""
-        yield
+        return nullcontext()
 
 
-class Parent(Sender):
-    """A sender that holds a token, and opens its children's tokens when it closes its own."""
+class Children:
+    """The steps that a sender has published into its own run. Its close opens them."""
 
-    def __init__(self, context: AppContext, ticket: Ticket, owner: str) -> None:
-        super().__init__(context, ticket.run)
-        self.ticket, self.owner = ticket, owner
-        self.children: dict[str, str] = {}
-        self.child_ids: list[str] = []
-        self.blobs: dict[str, bytes] = {}
-        self.finish_by = records.SWEEP if tickets.UNTRACKED in ticket.flags else records.CLEAN
+    def __init__(self, context: AppContext, ticket: Ticket) -> None:
+        self._context, self._ticket = context, ticket
+        #: The stored record of each, by its step key.
+        self.records: dict[str, str] = {}
+        self.ids: list[str] = []
+        #: Those of their messages that the broker may drop.
+        self.messages: dict[str, bytes] = {}
         self._sends: dict[str, int] = {}
 
-    def lose_track(self, step_id: str) -> None:
-        self.finish_by = records.SWEEP
-
-    def child(self, message: Outgoing, seed: object, flags: str, **more: Any) -> Ticket:
-        own = self.ticket
+    def ticket_for(
+        self,
+        message: Outgoing,
+        seed: object,
+        flags: str,
+        sender: str,
+        parent: str = "",
+        skip: str = "",
+        join: str = "",
+    ) -> Ticket:
+        own = self._ticket
         # Celery gives these a new id each time that they are sent.
         unfrozen = tickets.LINKED in flags or message.task == UNLOCK
         name = message.task if unfrozen else message.id
         self._sends[name] = count = self._sends.get(name, 0) + 1
-        step_key = digest(seed, name, count)
         flags += "".join(flag for flag in tickets.INHERITED if flag in own.flags)
-        more.setdefault("sender", own.key)
-        more.update(flags=flags, resumed=own.resumed, position=len(self.children))
-        return Ticket(own.run, step_key, 0, fresh(4), **more)
+        step_key, position = digest(seed, name, count), len(self.records)
+        return Ticket(
+            own.run, step_key, 0, fresh(4), sender, flags, parent, own.resumed, skip, join, position
+        )
 
-    def sent(self, ticket: Ticket, message: Outgoing) -> None:
-        if ticket.run != self.ticket.run or ticket.step_key == self.ticket.step_key:
-            return
-        task = self.context.task(message.task)
+    def add(self, ticket: Ticket, message: Outgoing) -> None:
+        task = self._context.task(message.task)
         if task is not None and not hasattr(task, "failwell_base"):
-            return  # It has its own Strategy, so no worker would close its token.
-        row = first_row(ticket, message.id, message.task, message.headers, message.embed)
-        # The token first: it keeps the run open even if the message cannot be saved.
-        self.children[ticket.step_key] = dump(row | {"state": "queued"})
-        if tickets.PLAN in ticket.flags or len(self.children) > 1:
-            self.child_ids.append(key(message.id))
+            return  # It has its own Strategy, so no worker would close it.
+        record = first_record(ticket, message.id, message.task, message.headers, message.embed)
+        # First, since it keeps the run open even if the message cannot be saved.
+        self.records[ticket.step_key] = record.dump()
+        if tickets.PLAN in ticket.flags or len(self.records) > 1:
+            self.ids.append(key(message.id))
         if message.perishable:
-            row["expires"] = message.headers.get("expires")
             request = message.embed | {"task": message.task}
-            saved, remarks = saving.message_to_keep(self.context, message.perishable(), request)
-            self.blobs[records.MESSAGE + ticket.step_key] = saved
-            self.children[ticket.step_key] = dump(row | remarks | {"state": "queued"})
+            record = changed(record, expires=message.headers.get("expires") or "")
+            saved, record = saving.keep_message(
+                self._context, message.perishable(), request, record
+            )
+            self.messages[records.MESSAGE + ticket.step_key] = saved
+            self.records[ticket.step_key] = record.dump()
 
 
-def first_row(ticket: Ticket, step_id: str, task: str, headers: Any, embed: Any) -> Row:
+def first_record(
+    ticket: Ticket, step_id: str, task: str, headers: Request, embed: Request
+) -> AttemptRecord:
     """What a message says about its step."""
-    row: Row = {"id": step_id, "task": task}
-    if ticket.sender:
-        row["sender"] = ticket.sender
-    if ticket.attempt_number:
-        row["turn"] = ticket.attempt_number
-    if ticket.position:
-        row["n"] = ticket.position
-    if group := headers.get("group"):
-        row["seat" if embed.get("chord") else "group"] = str(group)
-    if depth := headers.get("replaced_task_nesting"):
-        row["depth"] = int(depth)
-    if eta := headers.get("eta"):
-        row["eta"] = eta
-    if ticket.join:
-        row["join"] = ticket.join
-    if ticket.flags:
-        row.update({name: True for name, flag in _FLAGS.items() if flag in ticket.flags})
-    return row
+    group, in_chord, flags = str(headers.get("group") or ""), embed.get("chord"), ticket.flags
+    return AttemptRecord(
+        id=step_id,
+        task=task,
+        state="queued",
+        sender=ticket.sender,
+        attempt_number=ticket.attempt_number,
+        position=ticket.position,
+        chord=group if in_chord else "",
+        group="" if in_chord else group,
+        join=ticket.join,
+        depth=int(headers.get("replaced_task_nesting") or 0),
+        eta=headers.get("eta") or "",
+        linked=tickets.LINKED in flags,
+        masked_repr=tickets.OWN_REPR in flags,
+        redo=tickets.REDO in flags,
+        ids_reused=tickets.REUSED in flags,
+    )
 
 
-def flags_of(row: Row) -> str:
-    """The flags that a step's ticket had, as far as they hold for its later turns too."""
-    return "".join(flag for name, flag in _FLAGS.items() if row.get(name) and name != "redo")
+def flags_of(record: AttemptRecord) -> str:
+    """The flags that a step's ticket had, as far as they hold for its later attempts too."""
+    return (
+        tickets.LINKED * record.linked
+        + tickets.OWN_REPR * record.masked_repr
+        + tickets.REUSED * record.ids_reused
+    )
 
 
 current: ContextVar[Sender | None] = ContextVar("failwell_sender", default=None)

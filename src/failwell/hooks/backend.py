@@ -4,6 +4,7 @@ import json
 import pickle
 import sys
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from celery import states
@@ -16,15 +17,20 @@ from failwell.adapters import compat
 from failwell.context import AppContext
 from failwell.core import exceptions
 from failwell.core.exceptions import EXTRA
+from failwell.core.outcome import Succeeded
 from failwell.core.redaction.redact import Redactor
 from failwell.engine import errbacks, results
 from failwell.engine.containment import Contained
-from failwell.engine.step import chords, retrying, running, settle
+from failwell.engine.step import chords, classify, retrying
 from failwell.engine.step.attempt import Attempt
-from failwell.engine.step.step_sender import Phase
+from failwell.engine.step.conclusion import conclude
+from failwell.engine.step.outbox import Phase
 from failwell.errors import TaskFailed
 from failwell.hooks import eager
 from failwell.hooks.mixing import mix_into
+
+#: The ``Request`` that the worker's main process is handling an event of.
+in_main_process: ContextVar[Any] = ContextVar("failwell_main_request", default=None)
 
 
 def adopt(context: AppContext, backend: Any) -> Any:
@@ -72,10 +78,10 @@ class Endings(Backend):
         **kwargs: Any,
     ) -> None:
         if attempt := attempt_of(task_id, request):
-            if attempt.main_request:
-                attempt.main_request.failwell_failed(attempt, exc, traceback)
+            if main := in_main_process.get():
+                main.failwell_failed(exc, traceback)
             else:
-                running.failed(attempt, exc, traceback)
+                conclude(attempt, classify.failed(attempt, exc, traceback))
         elif not (isinstance(exc, NotRegistered) and compat.is_unknown_task_call(request)):
             if getattr(request, "is_eager", False):
                 exc = eager.original_error() or exc
@@ -84,9 +90,8 @@ class Endings(Backend):
     def mark_as_revoked(
         self, task_id: str, reason: str = "", request: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        attempt = attempt_of(task_id, request)
-        if attempt and attempt.main_request:
-            attempt.main_request.failwell_revoked(attempt, reason)
+        if attempt_of(task_id, request) and (main := in_main_process.get()):
+            main.failwell_revoked(reason)
         elif request or results.meta_of(self, task_id)["status"] not in states.READY_STATES:
             super().mark_as_revoked(task_id, reason, request, *args, **kwargs)
 
@@ -120,11 +125,11 @@ class BackendHooks:
     ) -> None:
         attempt = attempt_of(task_id, request)
         if attempt:
-            attempt.storing = True
+            attempt.outbox.note_dispatched()
         super().mark_as_done(task_id, result, request, *args, **kwargs)  # type: ignore[misc]
-        if attempt and attempt.phase is Phase.ONWARD:
+        if attempt and attempt.outbox.phase is Phase.ONWARD:
             with Contained("record the success of", attempt.name, attempt.id):
-                settle.succeed(attempt)
+                conclude(attempt, Succeeded())
 
     def _call_task_errbacks(self, request: Any, exc: BaseException, traceback: Any) -> None:
         errbacks.call(self.failwell_context, self, request, exc, traceback)
@@ -160,7 +165,11 @@ class BackendHooks:
 
     def _failwell_prepare(self, exc: BaseException, serializer: str | None, prepare: Any) -> Any:
         attempt = Attempt.current()
-        redactor = attempt.redactor if attempt else Redactor(self.failwell_context.settings.redact)
+        redactor = (
+            attempt.delivery.redactor
+            if attempt
+            else Redactor(self.failwell_context.settings.redact)
+        )
         if (serializer or self.serializer) not in EXCEPTION_ABLE_CODECS:
             return exceptions.flatten(exc, redactor, prepare)
         copy = _pickled_copy(exc)

@@ -1,6 +1,5 @@
 """Stops, ``allow_failure`` and ``on_end`` for ``.apply()`` and eager mode, with no journal."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,10 +13,10 @@ from celery.utils import uuid
 from failwell.context import logger
 from failwell.core import causes, marks
 from failwell.core.report.run import Step
+from failwell.core.report.verdict import summarise
 from failwell.core.states import worst
-from failwell.engine import saving
-from failwell.engine.step import running
-from failwell.engine.step.running import Halt
+from failwell.engine import saving, stops
+from failwell.engine.stops import Halt
 from failwell.errors import Stopped
 
 
@@ -59,14 +58,9 @@ def _running(app: Any) -> Iterator[_Run]:
 def _send_handlers(app: Any, run: _Run) -> None:
     state = worst(step.outcome for step in run.steps)
     step = next((one for one in run.steps if one.outcome == state != "succeeded"), None)
-    cause = step and {"id": step.id, "task": step.task, "state": step.state}
-    if cause and step and step.error:
-        cause |= {"type": step.error.type, "message": step.error.message}
-    counts = dict(Counter(one.state for one in run.steps))
     for signature, when in run.handlers.values():
-        if when is None or state in when:
-            summary = {"id": run.steps[0].id, "state": state, "cause": cause, "counts": counts}
-            app.signature(signature).apply((summary,))
+        if marks.is_due(when, state):
+            app.signature(signature).apply((summarise(run.steps[0].id, state, run.steps, step),))
 
 
 def apply_canvas(signature: Any, apply: Callable[[], Any]) -> Any:
@@ -116,18 +110,16 @@ def run(task: Any, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     call.started = True
     step = call.step = Step(str(task.request.id), task.name, "succeeded")
     call.run.steps.append(step)
-    for scope in call.scopes:
-        if scope.first:
-            call.run.tripped.discard(scope.id)
-        elif scope.id in call.run.tripped:
-            step.state = "skipped"
-            return scope.default
+    call.run.tripped.difference_update(scope.id for scope in call.scopes if scope.first)
+    if scope := marks.scope_to_skip(call.scopes, call.run.tripped):
+        step.state = "skipped"
+        return scope.default
     # What the body applies is a run of its own.
     reset = _run.set(None)
     try:
         return body(*args, **kwargs)
     except BaseException as error:
-        if not call.scopes or running.is_celerys(error):
+        if not call.scopes or stops.is_celerys(error):
             raised(task, error)
         if not _note(call, task, error):
             logger.error("Task %s[%s] failed, as allowed", task.name, step.id, exc_info=error)
@@ -142,10 +134,10 @@ def _note(call: _Call | None, task: Any, error: BaseException) -> bool:
     """Records an error. True if it is a stop."""
     context, request = task.failwell_context, task.request
     redactor = saving.redactor_for(context, task, vars(request))
-    if stop := running.as_stop(context, task, error):
-        running.log_stop(stop, task, request.id, redactor)
+    if stop := stops.as_stop(context, task, error):
+        stops.log_stop(stop, task, request.id, redactor)
     if call:
-        call.error = Stopped(stop.reason) if stop else running.as_failure(error) or error
+        call.error = Stopped(stop.reason) if stop else stops.as_failure(error) or error
         if call.step:
             call.step.state = "stopped" if stop else "failed"
             call.step.error = causes.describe(error, type(task).__module__, redactor)
@@ -154,7 +146,7 @@ def _note(call: _Call | None, task: Any, error: BaseException) -> bool:
 
 def raised(task: Any, error: BaseException) -> NoReturn:
     call = _call.get()
-    if call is None or running.is_celerys(error):
+    if call is None or stops.is_celerys(error):
         raise error
     is_stop = _note(call, task, error)
     assert call.error is not None

@@ -12,7 +12,7 @@ from celery import Celery
 from failwell.adapters import compat
 from failwell.context import AppContext
 from failwell.engine.step.chords import is_quiet
-from failwell.engine.step.running import Halt
+from failwell.engine.stops import Halt
 from failwell.hooks import backend, publishing, task, tracer
 from failwell.hooks.mixing import mix_into
 

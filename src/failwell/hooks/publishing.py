@@ -17,7 +17,7 @@ from failwell.core import ticket as tickets
 from failwell.core.message import Message
 from failwell.engine.containment import Contained
 from failwell.engine.publisher import publishing
-from failwell.engine.sending import Outgoing, Parent, sender_for
+from failwell.engine.sending import Outgoing, Sender, sender_for
 from failwell.hooks import eager
 from failwell.store.locate import HOW_TO_TURN_ON
 
@@ -52,7 +52,7 @@ def with_tickets(context: AppContext, send: Callable[..., Any]) -> Callable[...,
             own = sender.ticket_for(outgoing)
             if options.get("argsrepr") is not None or options.get("kwargsrepr") is not None:
                 own = own._replace(flags=own.flags + tickets.OWN_REPR)
-            if isinstance(sender, Parent) and _needs_no_declaring(producer.connection, options):
+            if type(sender) is not Sender and _needs_no_declaring(producer.connection, options):
                 options.setdefault("declare", [])
             headers[tickets.HEADER], ticket = own.header(context.namespace, outgoing.id), own
         answer = send(producer, name, message, **options)
@@ -78,10 +78,9 @@ def _outgoing(
     if isinstance(body, dict):
         return Outgoing(str(body["id"]), name, body, body, body)
     call = {"task": name, "args": body[0], "kwargs": body[1]}
-    outgoing = Outgoing(str(headers["id"]), name, headers, body[2], call)
-    if "expiration" in options and producer.connection.transport.driver_type == "amqp":
-        outgoing.perishable = partial(_as_sent, context, message, options)
-    return outgoing
+    may_drop = "expiration" in options and producer.connection.transport.driver_type == "amqp"
+    perishable = partial(_as_sent, context, message, options) if may_drop else None
+    return Outgoing(str(headers["id"]), name, headers, body[2], call, perishable)
 
 
 def _needs_no_declaring(connection: Any, options: dict[str, Any]) -> bool:

@@ -11,9 +11,11 @@ from celery.result import AsyncResult
 from redis.exceptions import RedisError, ResponseError
 
 from failwell.adapters import compat
+from failwell.core.outcome import Succeeded
 from failwell.engine import results
 from failwell.engine.step.attempt import Attempt
-from failwell.engine.step.step_sender import Phase
+from failwell.engine.step.conclusion import conclude
+from failwell.engine.step.outbox import Phase
 from failwell.hooks.backend import BackendHooks, attempt_of
 from failwell.store.redis.link import Link, Script
 from failwell.store.redis.store import RedisStore
@@ -78,12 +80,12 @@ class RedisHooks(BackendHooks):
     def _failwell_first(self, attempt: Attempt) -> bool:
         """Whether this is most likely the first result under its id."""
         if (
-            attempt.ticket.attempt_number
-            or attempt.task.track_started
+            attempt.record.attempt_number
+            or getattr(attempt.delivery.task, "track_started", False)
             or attempt.live_request.ignore_result
         ):
             return False
-        return attempt.phase is Phase.ONWARD and self._failwell_link is not None
+        return attempt.outbox.phase is Phase.ONWARD and self._failwell_link is not None
 
     def _failwell_success(self, attempt: Attempt, result: Any) -> tuple[bytes, bytes, int]:
         backend: Any = self
@@ -100,7 +102,7 @@ class RedisHooks(BackendHooks):
         write = partial(
             RedisStore.close_with_result, result=self._failwell_success(attempt, result)
         )
-        return attempt.succeed_by(write)
+        return conclude(attempt, Succeeded(write))
 
     def _failwell_store_and_count(self, attempt: Attempt, result: Any) -> None:
         """Celery's own code goes on to the script below, which takes the result along."""

@@ -1,6 +1,9 @@
 """A message in the worker's main process: its arrival, and the endings that only it can see."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
@@ -10,22 +13,24 @@ from celery.worker import state as worker_state
 
 from failwell.adapters import compat, sentry
 from failwell.context import AppContext, delivery_of
-from failwell.core import canvas
-from failwell.core import outcome as endings
+from failwell.core import outcome
 from failwell.core import ticket as tickets
+from failwell.core.canvas import UNLOCK
 from failwell.core.message import Message
-from failwell.core.outcome import Ending
+from failwell.core.outcome import Ending, Requeued, Retried
 from failwell.core.ticket import HEADER, Ticket
-from failwell.engine import results
+from failwell.engine import arrival, results
 from failwell.engine.containment import Contained
 from failwell.engine.sending import sending_as
-from failwell.engine.step import arrival, running, settle
+from failwell.engine.step import orphans
 from failwell.engine.step.attempt import Attempt
-from failwell.engine.step.running import Halt
-from failwell.engine.step.step_sender import Phase
+from failwell.engine.step.conclusion import conclude, run_hooks
+from failwell.engine.step.delivery import Delivery
+from failwell.engine.step.outbox import Phase
+from failwell.engine.stops import Halt
+from failwell.hooks.backend import in_main_process
 from failwell.hooks.databases import fresh_connections
-from failwell.maintenance import rescuer
-from failwell.store.interface import CRASHED, RELEASED
+from failwell.hooks.tracer import new_attempt
 
 
 class RequestHooks:
@@ -42,7 +47,7 @@ class RequestHooks:
     send_event: Any
 
     _failwell_attempt: Attempt | None = None
-    #: Its packed ticket, its holder, its content, and its queue if others may have a copy.
+    #: Its packed ticket, its owner, its content, and its queue if others may have a copy.
     _failwell_delivery: tuple[str, str, Any, str]
     _failwell_requeued = False
     _failwell_holding = False
@@ -78,7 +83,7 @@ class RequestHooks:
         content = (message.content_type, message.content_encoding, body) if raw else None
         queue = context.delivering if (message.delivery_info or {}).get("exchange") else ""
         self._failwell_delivery = fields[HEADER] = (ticket, context.new_owner(self), content, queue)
-        if self.eta and self.task.name != canvas.UNLOCK:
+        if self.eta and self.task.name != UNLOCK:
             self.failwell_note()
 
     def _failwell_place(self) -> str:
@@ -87,7 +92,7 @@ class RequestHooks:
         return Ticket(tickets.run_id(), tickets.fresh(), flags=tickets.REUSED).pack()
 
     def _failwell_put_down(self) -> int:
-        """It has ended, so a token that it still holds shows that its close was lost."""
+        """It has ended, so a step that it still holds shows that its close was lost."""
         number = delivery_of(self._failwell_delivery[1])
         self.failwell_context.in_hand.pop(number, None)
         return number
@@ -96,29 +101,34 @@ class RequestHooks:
         return self.request_dict | (compat.payload_of(self)[2] or {})
 
     def _failwell_new_attempt(self) -> Attempt:
-        ticket, owner, content, queue = self._failwell_delivery
-        if self.worker_pid and self.failwell_context.handshake:
-            owner = f"{owner}.{self.worker_pid}"
         fields = self._failwell_fields()
-        return Attempt(self.failwell_context, fields, Ticket.unpack(ticket), owner, content, queue)
+        return new_attempt(self.failwell_context, self._failwell_delivery, fields, self.worker_pid)
 
     def _failwell_main(self) -> Attempt:
         """The attempt as this process sees it, for endings that the pool never reports."""
         if self._failwell_attempt is None:
-            self._failwell_attempt = attempt = self._failwell_new_attempt()
-            if self.time_start:
-                attempt.row["start"] = int(self.time_start * 1000)
-            attempt.main_request = self
+            self._failwell_attempt = self._failwell_new_attempt()
+            self._failwell_attempt.note(start=int((self.time_start or 0) * 1000))
         return self._failwell_attempt
+
+    @contextmanager
+    def _failwell_watching(self) -> Iterator[Attempt]:
+        """Has the result backend tell this request of any ending that Celery stores meanwhile."""
+        reset = in_main_process.set(self)
+        try:
+            with fresh_connections(), sending_as(attempt := self._failwell_main()):
+                yield attempt
+        finally:
+            in_main_process.reset(reset)
 
     def failwell_note(self) -> None:
         """Tells the journal of a message that waits here, for its ETA or for a free process."""
         self.failwell_noted = True
         with Contained("record the arrival of", self.task.name, self.id):
             attempt = self._failwell_new_attempt()
-            if running.claim(attempt, waiting=True, keep=False) and attempt.cancelled:
-                if attempt.name != canvas.UNLOCK and attempt.take_over(attempt.owner + "c", ""):
-                    settle.settle(attempt, endings.cancelled())
+            if attempt.claim(waiting=True, spool=False) and attempt.cancelled:
+                if attempt.name != UNLOCK and attempt.take_over(attempt.owner + "c", ""):
+                    conclude(attempt, outcome.cancelled())
 
     def on_accepted(self, *args: Any, **kwargs: Any) -> None:
         """The journal must have the message before the broker is told to forget it."""
@@ -128,7 +138,7 @@ class RequestHooks:
             if context.handshake is None:
                 with Contained("record the start of", self.task.name, self.id):
                     attempt = self._failwell_new_attempt()
-                    running.claim(attempt)
+                    attempt.claim()
                     if HEADER in self.request_dict:
                         self.request_dict[HEADER] = attempt
             elif not context.handshake.given(self._failwell_delivery[1]):
@@ -146,7 +156,7 @@ class RequestHooks:
             handshake = self.failwell_context.handshake
             if not (claimed or handshake.given(self._failwell_delivery[1])):
                 with Contained("record the start of", self.task.name, self.id):
-                    running.claim(self._failwell_new_attempt(), keep=False)
+                    self._failwell_new_attempt().claim(spool=False)
             self._failwell_holding = False
             handshake.held.discard(self)
             self.acknowledge()
@@ -158,7 +168,6 @@ class RequestHooks:
             return self._failwell_check_revoked(Ticket.unpack(self._failwell_delivery[0]))
         return bool(super().revoked())  # type: ignore[misc]
 
-    @fresh_connections()
     def _failwell_check_revoked(self, resumed: Ticket) -> bool:
         if resumed.resumed and self.id in worker_state.revoked and self._revoked_before(resumed):
             worker_state.revoked.discard(self.id)
@@ -166,13 +175,14 @@ class RequestHooks:
         if tickets.REVOKE_LIFTED in resumed.flags:
             self.request_dict["stamped_headers"] = None
         try:
-            with sending_as(self._failwell_main()):
+            with self._failwell_watching():
                 return bool(super().revoked())  # type: ignore[misc]
         finally:
             self.request_dict["stamped_headers"] = stamps
             if not self._failwell_main().over:
                 self._failwell_attempt = None
 
+    @fresh_connections()
     def _revoked_before(self, ticket: Ticket) -> bool:
         """Workers remember a revoked id for hours. A resume forgets the stored REVOKED."""
         backend = self.task.backend
@@ -181,14 +191,13 @@ class RequestHooks:
         age = time.monotonic() - compat.revoked_at(worker_state.revoked, self.id)
         return time.time() - age < ticket.resumed / 1000
 
-    @fresh_connections()
     def terminate(self, *args: Any, **kwargs: Any) -> None:
         self._failwell_terminated = True
-        with sending_as(self._failwell_main()):
+        with self._failwell_watching():
             super().terminate(*args, **kwargs)  # type: ignore[misc]
 
     def cancel(self, *args: Any, **kwargs: Any) -> None:
-        """A cold shutdown, or a lost connection. The reaper sees to an acknowledged step."""
+        """A cold shutdown, or a lost connection. The rescuer sees to an acknowledged step."""
         self.failwell_let_go()
         if not self.task.acks_late:
             self.failwell_context.cut_off.append(self)
@@ -196,22 +205,19 @@ class RequestHooks:
             super().cancel(*args, **kwargs)  # type: ignore[misc]
         finally:
             if self.time_start and self.task.acks_late and not self.acknowledged:
-                self._failwell_main().close("requeued", RELEASED, keep_message=True)
+                conclude(self._failwell_main(), Requeued())
 
     def reject(self, requeue: bool = False) -> None:
         self._failwell_requeued = requeue and not self.acknowledged
         super().reject(requeue)  # type: ignore[misc]
 
-    @fresh_connections()
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if soft:
             super().on_timeout(soft, timeout)  # type: ignore[misc]
             return
-        attempt = self._failwell_main()
-        acks = getattr(self.task, "acks_on_timeout", None)
-        if self.task.acks_late and acks is False and not attempt.over:
-            attempt.close("requeued", CRASHED, keep_message=True)
-        with sending_as(attempt):
+        with self._failwell_watching() as attempt:
+            if self.task.acks_late and getattr(self.task, "acks_on_timeout", None) is False:
+                conclude(attempt, Requeued(crashed=True))
             super().on_timeout(soft, timeout)  # type: ignore[misc]
 
     def on_failure(
@@ -235,24 +241,20 @@ class RequestHooks:
             return_ok and not isinstance(error, Reject | WorkerLostError)
         ):
             return handle(exc_info, send_failed_event, return_ok)
-        attempt = self._failwell_main()
-        # The pool process has seen to whatever the task itself raised.
-        attempt.over = attempt.over or return_ok or isinstance(error, Reject)
-        attempt.retry_cause = [error]  # For retry_on_worker_lost.
-        with fresh_connections(), sending_as(attempt), attempt.during(Phase.RETRY):
-            answer = handle(exc_info, send_failed_event, return_ok)
-        if not return_ok and attempt.row.get("state") in ("failed", "lost"):
-            sentry.capture(exc_info.exc_info)
-        if attempt.over:
-            return answer
-        if attempt.retried:
-            attempt.row["error"] = vars(settle.describe(attempt, endings.lost(error)))
-            settle.retried(attempt)
-        elif self._failwell_requeued:
-            attempt.close("requeued", CRASHED, keep_message=True)
-        elif self.acknowledged and isinstance(error, WorkerLostError):
-            with fresh_connections():
-                rescuer.interrupt(attempt, endings.lost(error))
+        with self._failwell_watching() as attempt:
+            if return_ok or isinstance(error, Reject):
+                attempt.abandon()  # The pool process has seen to whatever the task itself raised.
+            # As a retry, for retry_on_worker_lost.
+            with attempt.outbox.during(Phase.RETRY), attempt.body.retrying(error):
+                answer = handle(exc_info, send_failed_event, return_ok)
+            if not return_ok and attempt.record.state in ("failed", "lost"):
+                sentry.capture(exc_info.exc_info)
+            if attempt.outbox.retried:
+                conclude(attempt, Retried(outcome.lost(error)))
+            elif self._failwell_requeued:
+                conclude(attempt, Requeued(crashed=True))
+            elif self.acknowledged and isinstance(error, WorkerLostError):
+                orphans.interrupt(attempt, outcome.lost(error))
         return answer
 
     def _failwell_announce(self, event: str) -> None:
@@ -263,36 +265,27 @@ class RequestHooks:
         elif event == "succeeded":
             self.send_event("task-succeeded", result=None, runtime=0)
 
-    def failwell_failed(self, attempt: Attempt, error: BaseException, trace: str | None) -> None:
+    def failwell_failed(self, error: BaseException, trace: str | None) -> None:
         lost = not isinstance(error, Exception) or isinstance(error, WorkerLostError)
-        ending = (endings.lost if lost else endings.failed)(error, trace)
+        ending = (outcome.lost if lost else outcome.failed)(error, trace)
         timed_out = isinstance(error, TimeLimitExceeded)
-        if self._failwell_end(attempt, ending) and not (timed_out and compat.TIME_LIMIT_RUNS_HOOKS):
+        if self._failwell_end(ending) and not (timed_out and compat.TIME_LIMIT_RUNS_HOOKS):
             try:
                 raise error
             except BaseException:
                 einfo = ExceptionInfo()
-            running.run_hooks(attempt, ending, einfo)
+            run_hooks(self._failwell_main(), ending, einfo)
 
-    def failwell_revoked(self, attempt: Attempt, reason: str) -> None:
-        ending = endings.expired() if reason == "expired" else endings.revoked(reason)
+    def failwell_revoked(self, reason: str) -> None:
+        ending = outcome.expired() if reason == "expired" else outcome.revoked(reason)
         if reason == "terminated" and not self._failwell_terminated:
             # Celery says so too of a shutdown, and of a signal that came too late for another task.
-            ending = endings.lost(WorkerLostError("Its process was shut down while it ran."))
-        self._failwell_end(attempt, ending)
+            ending = outcome.lost(WorkerLostError("Its process was shut down while it ran."))
+        self._failwell_end(ending)
 
-    def _failwell_end(self, attempt: Attempt, ending: Ending) -> bool:
-        if self.time_start:
-            return rescuer.interrupt(attempt, ending)
-        return end_unstarted(attempt, ending)
-
-
-def end_unstarted(attempt: Attempt, ending: Ending) -> bool:
-    """A copy of the message that is running elsewhere is left to finish."""
-    if attempt.over or not running.claim(attempt, waiting=True, keep=False):
-        attempt.over = True
-        return False
-    return attempt.take_over(attempt.owner, "") and settle.settle(attempt, ending)
+    def _failwell_end(self, ending: Ending) -> bool:
+        end = orphans.interrupt if self.time_start else orphans.end_unstarted
+        return end(self._failwell_main(), ending)
 
 
 def undeliverable(context: AppContext, message: Any, error: Exception) -> None:
@@ -303,16 +296,14 @@ def undeliverable(context: AppContext, message: Any, error: Exception) -> None:
     fields = saved.bare_request()
     try:
         fields |= saved.request(context.accept)
-        blind = False
+        unreadable = False
     except Exception:
-        blind = True
+        unreadable = True
     if "id" not in fields or "task" not in fields:
         return
     packed = tickets.packed_in(headers.get(HEADER), context.namespace, str(fields["id"]))
     ticket = Ticket.unpack(packed) if packed else arrival.ticket_for(context, fields)
-    attempt = Attempt(context, fields, ticket, context.new_owner(saved), content)
-    if blind:
-        attempt.row["blind"] = True
-    ending = endings.failed(NotRegistered(fields["task"]) if isinstance(error, KeyError) else error)
-    ending.returnable = True
-    end_unstarted(attempt, ending)
+    attempt = Attempt(Delivery(context, ticket, fields, content), context.new_owner(saved))
+    attempt.note(unreadable=unreadable)
+    ending = outcome.failed(NotRegistered(fields["task"]) if isinstance(error, KeyError) else error)
+    orphans.end_unstarted(attempt, replace(ending, returnable=True))

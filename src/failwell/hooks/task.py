@@ -1,20 +1,20 @@
 """The mixin that every task of an installed app gets."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from celery.canvas import group
 from celery.exceptions import Ignore, ImproperlyConfigured, Retry
 
 from failwell.adapters import compat
-from failwell.context import AppContext, logger
+from failwell.context import AppContext
 from failwell.core import canvas, marks, outline
-from failwell.engine import saving
+from failwell.engine import saving, stops
 from failwell.engine.containment import Contained
-from failwell.engine.step import chords, deferring, retrying, running
+from failwell.engine.step import deferring, executor, retrying
 from failwell.engine.step.attempt import Attempt
-from failwell.engine.step.running import Halt
-from failwell.engine.step.step_sender import Phase
+from failwell.engine.step.outbox import Phase
 from failwell.errors import Stopped
 from failwell.hooks import backend, eager, request
 from failwell.hooks.mixing import mixed
@@ -39,7 +39,7 @@ def adopt(context: AppContext, task: Any) -> None:
     if tracer := vars(task).pop("__trace__", None):
         task.__trace__ = tracer
     if not getattr(task, "resumable", True):
-        context.unsaved_tasks.add(task.name)
+        context.add_unsaved_tasks({task.name})
 
 
 def _before_start(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -49,7 +49,8 @@ def _before_start(self: Any, *args: Any, **kwargs: Any) -> Any:
         attempt = self._failwell_attempt()
         if attempt is None:
             eager.raised(self, error)
-        raise _instead_of(attempt, error) or error  # noqa: B904
+        attempt.body.begin(self.request)
+        executor.raise_for(attempt, error)
 
 
 class TaskHooks:
@@ -96,70 +97,51 @@ class TaskHooks:
         call = super().__call__  # type: ignore[misc]
         live_request = self.request
         attempt = backend.attempt_of(live_request.id, live_request)
-        if attempt is None or attempt.phase is not Phase.BEFORE:
+        if attempt is None or attempt.outbox.phase is not Phase.BEFORE:
             if eager.is_starting(self):
                 own_call = compat.overrides(self.failwell_base, "__call__")
                 return eager.run(self, call if own_call else self.run, args, kwargs)
             return _call_directly(self, call, args, kwargs)
         # As Celery would have chosen without our __call__.
         body = call if self._failwell_own_call else self.run
-        attempt.live_request, attempt.phase = live_request, Phase.BODY
-        try:
-            if self.name == canvas.UNLOCK:
-                with chords.join_of(attempt.context, args[0], args[1], kwargs.get("result")):
-                    value = body(*args, **kwargs)
-            else:
-                value = body(*args, **kwargs)
-        except BaseException as error:
-            if other := _instead_of(attempt, error):
-                raise other from other.__cause__
-            raise
-        _check_swallowed(attempt)
-        running.returned(attempt, value)
-        return value
+        attempt.body.begin(live_request)
+        return executor.run_body(attempt, partial(body, *args, **kwargs))
 
     def retry(self, *args: Any, **options: Any) -> Any:
         named = dict(zip(("args", "kwargs", "exc", "throw"), args, strict=False)) | options
         error = named.get("exc")
         if isinstance(error, BaseException):
-            if stop := running.as_stop(self.failwell_context, self, error):
+            if stop := stops.as_stop(self.failwell_context, self, error):
                 raise stop
-        attempt, throw = self._failwell_attempt(), named.get("throw", True)
-        if attempt is None or attempt.ended_here:
+        if (attempt := _about_to_hand_on(self)) is None:
             return super().retry(*args, **options)  # type: ignore[misc]
-        _check_still_ours(attempt)
-        phase = Phase.RETRY if throw else Phase.HANDING_ON
-        joining, attempt.joining = attempt.joining, ""
-        attempt.retry_cause = [error if isinstance(error, BaseException) else None]
+        outbox, cause = attempt.outbox, error if isinstance(error, BaseException) else None
+        phase = Phase.RETRY if named.get("throw", True) else Phase.HANDING_ON
         try:
-            with attempt.during(phase):
+            with outbox.in_join(""), outbox.during(phase), attempt.body.retrying(cause):
                 return super().retry(*args, **options)  # type: ignore[misc]
         except Retry as retry:
-            if attempt.retried:
-                attempt.replacement = retry
-                attempt.raised = error
+            if outbox.retried:
+                attempt.body.must_end_with(retry)
+                attempt.body.raised(error)
             raise
-        finally:
-            attempt.joining, attempt.retry_cause = joining, []
 
     def replace(self, sig: Any) -> Any:
-        attempt = self._failwell_attempt()
-        if attempt is None or attempt.ended_here:
+        if (attempt := _about_to_hand_on(self)) is None:
             return super().replace(sig)  # type: ignore[misc]
-        _check_still_ours(attempt)
-        if attempt.scopes:
+        if scopes := attempt.delivery.scopes:
             last = sig.tasks[-1] if isinstance(sig, compat.Chain) and sig.tasks else sig
             if isinstance(last, group):
                 sig |= self.app.tasks["celery.accumulate"].s(index=0)
-            sig = marks.within(sig, attempt.scopes)
+            sig = marks.within(sig, scopes)
         try:
-            with attempt.during(Phase.HANDING_ON):
+            with attempt.outbox.during(Phase.HANDING_ON):
                 return super().replace(sig)  # type: ignore[misc]
         except Ignore as ignore:
             walk = canvas.Walk()
             with Contained("read the replacement of", attempt.name, attempt.id):
                 walk.visit(sig, [], None)
-            attempt.replacement, attempt.keeps_id = ignore, attempt.id in walk.ids
+            attempt.body.must_end_with(ignore, replaced=attempt.id in walk.ids)
             raise
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
@@ -170,13 +152,13 @@ class TaskHooks:
             return super().apply_async(args, kwargs, *more, **options)  # type: ignore[misc]
         except TypeError:
             attempt = Attempt.current()
-            onward = attempt and (attempt.phase is Phase.ONWARD or attempt.joining)
+            onward = attempt and (attempt.outbox.phase is Phase.ONWARD or attempt.outbox.joining)
             if not onward or _fits(self, args, kwargs):
                 raise
         except Exception as error:
             attempt = Attempt.current()
-            if attempt and attempt.is_retry(options.get("task_id")):
-                with Contained("put off the retry of", attempt.name, attempt.id):
+            if attempt and attempt.outbox.is_retry(options.get("task_id")):
+                with Contained("defer the retry of", attempt.name, attempt.id):
                     if deferring.keep_retry(attempt, error, [args, kwargs, options]):
                         return self.app.AsyncResult(attempt.id)
             raise
@@ -189,7 +171,7 @@ class TaskHooks:
 
     def on_failure(self, exc: BaseException, *args: Any, **kwargs: Any) -> Any:
         attempt = self._failwell_attempt()
-        original = attempt.raised if attempt else None
+        original = attempt.body.error if attempt else None
         return super().on_failure(original or exc, *args, **kwargs)  # type: ignore[misc]
 
 
@@ -202,37 +184,19 @@ def _fits(task: Any, args: Any, kwargs: Any) -> bool:
     return True
 
 
-def _check_still_ours(attempt: Attempt) -> None:
-    """Before the body sends its heir: at most one, and none from a step that was given up."""
-    _check_swallowed(attempt)
-    running.insist(attempt)
+def _about_to_hand_on(task: TaskHooks) -> Attempt | None:
+    """Before a retry or a replacement: at most one, and none from a step that was given up.
+
+    ``None`` if it starts a new run, as it does from ``on_failure``.
+    """
+    attempt = task._failwell_attempt()
+    if attempt is None or (attempt.over and attempt.record.state != "late"):
+        return None
+    executor.insist(attempt)
     if attempt.tally.checkpoints:
         with Contained("save the checkpoints of", attempt.name, attempt.id):
             attempt.tally.checkpoints.flush()  # The retry may start before this attempt has ended.
-
-
-def _check_swallowed(attempt: Attempt) -> None:
-    """The body may have caught what was meant to end it."""
-    if compat.pool_told_us_to_exit():
-        raise SystemExit(1)
-    if attempt.replacement:
-        raise attempt.replacement
-
-
-def _instead_of(attempt: Attempt, error: BaseException) -> BaseException | None:
-    """What Celery must see in place of what the body raised, if anything."""
-    if isinstance(error, Halt) or (running.is_celerys(error) and not isinstance(error, Exception)):
-        return None
-    if attempt.replacement and error is not attempt.replacement:
-        names = (attempt.name, attempt.id, type(error).__name__)
-        logger.warning("Task %s[%s] raised %s after it had retried or replaced itself.", *names)
-    _check_swallowed(attempt)
-    attempt.live_request = attempt.task.request
-    if stop := running.as_stop(attempt.context, attempt.task, error):
-        return running.stopped(attempt, stop)
-    failure = running.as_failure(error)
-    attempt.raised = failure or error
-    return failure
+    return attempt
 
 
 def _call_directly(task: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -240,11 +204,11 @@ def _call_directly(task: Any, call: Callable[..., Any], args: Any, kwargs: Any) 
         return call(*args, **kwargs)
     except BaseException as error:
         context = task.failwell_context
-        stop = running.as_stop(context, task, error)
+        stop = stops.as_stop(context, task, error)
         if stop is None:
             raise
         if isinstance(compat.calling_task(), TaskHooks):
             raise stop from stop.__cause__
         redactor = saving.redactor_for(context, task, {"args": args, "kwargs": kwargs})
-        running.log_stop(stop, task, "called directly", redactor)
+        stops.log_stop(stop, task, "called directly", redactor)
         raise Stopped(stop.reason) from error

@@ -232,7 +232,7 @@ class Keeper:
             if self.journal.down:
                 self.journal.ask(lambda store: store.now(), probe=True)
             if not self.journal.down and self._replay_all():
-                rescuer.release_finished(self.context, self.context.store)
+                rescuer.release_finished(self.context)
                 if not cold and not worker_state.active_requests:
                     self.heartbeat.beat(self.journal.quick, last=True)
         if not self.threads[-1].is_alive():

@@ -22,8 +22,8 @@ class Checkpoints:
     """One for each attempt, shared by its loops."""
 
     def __init__(self, attempt: Attempt, journal: Journal) -> None:
-        self._journal, self._run = journal, attempt.ticket.run
-        step = digest(attempt.id, attempt.request.get("replaced_task_nesting") or 0)
+        self._journal, self._run = journal, attempt.delivery.ticket.run
+        step = digest(attempt.id, attempt.delivery.request.get("replaced_task_nesting") or 0)
         self._prefix = f"{records.CHECKPOINT}{step}:"
         self._earlier: dict[str, Counter[Key]] = defaultdict(Counter)
         self._pending: deque[tuple[str, Key]] = deque()

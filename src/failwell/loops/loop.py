@@ -18,11 +18,10 @@ from failwell.context import AppContext, logger
 from failwell.core import causes
 from failwell.core.exceptions import message_of
 from failwell.core.redaction.redact import Redactor, one_line, shorten
+from failwell.core.tally import Tally
 from failwell.core.ticket import digest
-from failwell.engine import saving
-from failwell.engine.step import running
+from failwell.engine import saving, stops
 from failwell.engine.step.attempt import Attempt
-from failwell.engine.step.tally import Tally
 from failwell.errors import TooManyFailures
 from failwell.loops.checkpoints import Checkpoints
 from failwell.loops.limit import Limit
@@ -214,13 +213,13 @@ class Loop(Generic[T]):
         if error is None:
             self.succeeded += 1
             self._in_a_row = 0
-        elif running.is_celerys(error) or compat.pool_told_us_to_exit():
+        elif stops.is_celerys(error) or compat.pool_told_us_to_exit():
             return False
-        elif stop := running.as_stop(self._context, self._task, error):
+        elif stop := stops.as_stop(self._context, self._task, error):
             self.stopped += 1
             task_id = self._task and self._task.request.id
             label = self._redactor().scrub(item._label())
-            running.log_stop(stop, self._task, task_id, self._redactor(), f"item {label} stopped")
+            stops.log_stop(stop, self._task, task_id, self._redactor(), f"item {label} stopped")
         elif isinstance(error, Exception) and not isinstance(error, MemoryError):
             self._fail(item, error)
             return True
@@ -236,7 +235,7 @@ class Loop(Generic[T]):
 
     def _redactor(self) -> Redactor:
         if self._attempt:
-            return self._attempt.redactor
+            return self._attempt.delivery.redactor
         request = vars(self._task.request) if self._task else {}
         return saving.redactor_for(self._context, self._task, request)
 

@@ -6,37 +6,26 @@ from collections.abc import Iterable
 from celery import states
 
 from failwell.context import AppContext
-from failwell.core import outcome as endings
-from failwell.core import records
+from failwell.core import outcome, records
 from failwell.core.message import moment
 from failwell.core.records import Record
-from failwell.engine import addons, results
-from failwell.engine.step import settle
-from failwell.maintenance import rescuer
-from failwell.store.interface import Store
+from failwell.engine import results
+from failwell.engine.step import orphans
+from failwell.engine.step.conclusion import conclude
+from failwell.maintenance.complaints import Complaints
 
 
 def waits(context: AppContext, record: Record) -> dict[str, int]:
-    """For each queued token that expires, the milliseconds until it is overdue."""
-    queued = (
-        name
-        for name, step_state in record.step_states.items()
-        if step_state.status == records.QUEUED
-    )
-    rows = {name: row for name in queued if "id" in (row := record.row(name)) and "task" in row}
+    """For each queued step that expires, by its key, the milliseconds until it is overdue."""
     grace = context.lease // 5
     return {
-        name: int((expires - time.time()) * 1000) + grace
-        for name, row in rows.items()
-        if (expires := moment(row.get("expires"))) is not None
+        attempt.step_key: int((expires - time.time()) * 1000) + grace
+        for state, attempt in record.open_attempts()
+        if state.status == records.QUEUED and attempt.id and (expires := moment(attempt.expires))
     }
 
 
-def overdue(context: AppContext, record: Record) -> list[str]:
-    return [name for name, wait in waits(context, record).items() if wait <= 0]
-
-
-def at_workers(context: AppContext, ids: Iterable[str]) -> set[str]:
+def _at_workers(context: AppContext, ids: Iterable[str]) -> set[str]:
     """A step may have started in time on a worker that has no failwell, or cannot tell it."""
     with context.app.connection_for_write() as broker:
         if "fanout" not in broker.transport.implements.exchange_type:
@@ -45,11 +34,19 @@ def at_workers(context: AppContext, ids: Iterable[str]) -> set[str]:
     return {step_id for found in replies.values() for step_id in found}
 
 
-def end_overdue(context: AppContext, store: Store, record: Record, name: str) -> None:
-    attempt = rescuer.revive(
-        context, record, name, rescuer.saved_message(store, record.head.id, name)
-    )
-    with addons.schema_of(context, attempt.request):
-        meta = results.meta_of(attempt.backend, attempt.id)
-    if meta["status"] in (states.PENDING, states.RETRY) and rescuer.take(attempt, ""):
-        settle.settle(attempt, endings.expired())
+def end_overdue(context: AppContext, quiet: list[Record], complaints: Complaints) -> None:
+    overdue = [
+        (record, record.latest(step_key))
+        for record in quiet
+        for step_key, wait in waits(context, record).items()
+        if wait <= 0
+    ]
+    taken = _at_workers(context, [step.id for _, step in overdue]) if overdue else set()
+    for record, step in overdue:
+        if step.id not in taken:
+            with complaints.about(record.head.id):
+                meta = results.meta_of(results.backend_for(context, step.task), step.id)
+                if meta["status"] in (states.PENDING, states.RETRY):
+                    attempt = orphans.revive(context, record, step.step_key)
+                    if orphans.take(attempt, ""):
+                        conclude(attempt, outcome.expired())

@@ -6,10 +6,8 @@ The lease alone proves nothing: the store's clock may have stepped, or the worke
 import time
 from collections.abc import Collection
 
+from failwell.settings import LEASES_OF_DOUBT
 from failwell.store.presence import Presence
-
-#: How many leases a silent worker gets while nothing shows that it has died.
-PATIENCE = 8
 
 
 class LivenessCheck:
@@ -29,7 +27,7 @@ class LivenessCheck:
         }
 
     def _is_dead(self, worker_id: str, watched: float) -> bool:
-        if watched >= (PATIENCE - 1) * self._lease:
+        if watched >= (LEASES_OF_DOUBT - 1) * self._lease:
             return True
         # Time for two beats, in case it is only connecting again.
         return watched >= self._lease / 3 and self._presence.is_gone(worker_id)

@@ -4,13 +4,14 @@ from celery import states
 
 from failwell.context import AppContext, logger
 from failwell.core import causes, records
-from failwell.core.records import Head, Record, Row, dump
+from failwell.core.attempts import AttemptRecord, AttemptState, changed
+from failwell.core.records import Head, Record
 from failwell.core.redaction.redact import Redactor
 from failwell.core.report.assemble import assemble
 from failwell.core.ticket import digest
-from failwell.engine import finish, results, resume
+from failwell.engine import finish, jobs, results
 from failwell.errors import Stopped
-from failwell.maintenance import expiry
+from failwell.maintenance import expiry, job_runner
 from failwell.retention import eviction, pruner
 from failwell.store.interface import Change, Close, Store
 
@@ -19,7 +20,7 @@ LOOKUPS = 200
 #: In milliseconds.
 SETTLING = 400
 LONGEST_PAUSE = 3_600_000
-#: In leases: the same while a step runs, since its holder may have dropped out of the index.
+#: In leases: the same while a step runs, since its owner may have dropped out of the index.
 LONGEST_BUSY_PAUSE = 4
 
 _GAP = "The journal missed a step; what it shows of that step comes from the result backend."
@@ -38,13 +39,7 @@ def sweep(context: AppContext, store: Store, head: Head, trusted: bool) -> Recor
     if record is None:
         store.drop(head.id)
         return None
-    finish.send_handlers(context, store, record, again=True)
-    if record.head.state != "running":
-        if not record.each(records.OUTBOX):
-            store.update(head.id, Change(due=-1))
-            # A resume may have come in between, and needs its sweeps.
-            if (latest := store.load(head.id)) and latest.head.state == "running":
-                store.update(head.id, Change(due=context.lease))
+    if not _is_running_on(context, store, record):
         return None
     silence = record.now - record.head.updated
     if finish.finish(context, store, head.id, record):
@@ -53,7 +48,7 @@ def sweep(context: AppContext, store: Store, head: Head, trusted: bool) -> Recor
         min(max(silence // 2, context.lease // 3), LONGEST_PAUSE) if trusted else context.lease // 3
     )
     # Until a resume has cleared the old results, they say nothing about its steps.
-    trusted = trusted and not resume.job_under_way(record)
+    trusted = trusted and not jobs.resume_under_way(record)
     if trusted and silence >= context.lease:
         if pruner.is_abandoned(context, record) and eviction.give_up(context, store, record):
             logger.warning("Run %s has been silent for too long, and is dropped.", head.id)
@@ -68,55 +63,62 @@ def sweep(context: AppContext, store: Store, head: Head, trusted: bool) -> Recor
     return record if trusted else None
 
 
-def _open_rows(record: Record) -> list[tuple[str, Row]]:
-    rows = (
-        (name, record.row(name))
-        for name, step_state in record.step_states.items()
-        if step_state.open
+def _is_running_on(context: AppContext, store: Store, record: Record) -> bool:
+    """Does the run's jobs, and sweeps no more one that has ended and has none."""
+    run, due = record.head.id, [job for job in jobs.pending(record) if job.state is None]
+    for job in due:
+        job_runner.run(context, job)
+    if record.head.state != "running" and not due:
+        store.update(run, Change(due=-1))
+        # A resume may have come in between, and needs its sweeps.
+        if (latest := store.load(run)) and latest.head.state == "running":
+            store.update(run, Change(due=context.lease))
+    return record.head.state == "running"
+
+
+def close_by_guess(context: AppContext, run: Record, guess: AttemptRecord) -> None:
+    """A wrong guess keeps no message from running, and the step's own close still counts."""
+    step = (run.head.id, guess.step_key, guess.attempt_number, "sweep", guess.dump())
+    keep = guess.state != "succeeded"
+    context.store.close(
+        Close(*step, finish_by=records.SWEEP, status=records.RETURNABLE, keep_message=keep)
     )
-    return [(name, row) for name, row in rows if "id" in row and "task" in row]
 
 
 def _look_for_results(context: AppContext, store: Store, record: Record) -> bool:
     """Closes the steps that ended unrecorded: in an outage, or on a worker without failwell."""
-    run, found = record.head.id, False
-    for name, row in _open_rows(record)[:LOOKUPS]:
-        step_state = record.step_states[name]
-        if step_state.status in records.BUSY or "redo" in row:
-            continue
-        if ended := _from_backend(context, row, record.head.created):
-            # Returnable, so that a wrong guess keeps no message from running.
-            close = Close(
-                run, name, step_state.attempt_number, "sweep", dump(ended), finish_by=records.SWEEP
-            )
-            close.status, close.keep_message = records.RETURNABLE, ended["state"] != "succeeded"
-            store.close(close)
-            found = True
+    found = False
+    for state, attempt in record.open_attempts()[:LOOKUPS]:
+        if attempt.id and attempt.task and not (state.busy or attempt.redo):
+            if ended := _from_backend(context, attempt, record.head.created):
+                close_by_guess(context, record, ended)
+                found = True
     if record.open:
         return found
     pending = [step for step in assemble(record).run.steps if step.state == "pending"]
-    rows = ({"id": step.id, "task": step.task} for step in pending[:LOOKUPS])
     guessed: dict[str, str | None] = {}
-    for row in rows:
-        if ended := _from_backend(context, row, record.head.created):
-            guessed[records.GUESSED + digest(row["id"])] = dump(ended)
-            if ended["state"] != "succeeded":
+    for step in pending[:LOOKUPS]:
+        unseen = AttemptRecord(id=step.id, task=step.task)
+        if ended := _from_backend(context, unseen, record.head.created):
+            guessed[records.GUESSED + digest(step.id)] = ended.dump()
+            if ended.state != "succeeded":
                 break  # Celery stores the same failure for the steps that it skipped.
-    return bool(guessed and store.update(run, Change(fields=guessed)))
+    return bool(guessed and store.update(record.head.id, Change(fields=guessed)))
 
 
-def _from_backend(context: AppContext, row: Row, since: int) -> Row | None:
-    meta = results.meta_of(results.backend_for(context, row["task"]), row["id"])
+def _from_backend(context: AppContext, attempt: AttemptRecord, since: int) -> AttemptRecord | None:
+    meta = results.meta_of(results.backend_for(context, attempt.task), attempt.id)
     if not results.stored_since(meta, since):
         return None
     if meta["status"] == states.SUCCESS:
-        return row | {"state": "succeeded", "gap": _GAP}
-    ended, state = meta["result"], "failed"
+        return changed(attempt, state="succeeded", gap=_GAP)
+    ended = meta["result"]
+    state: AttemptState = "failed"
     # A cancel also stores REVOKED for a step whose message is still to come.
-    if meta["status"] == states.REVOKED and "start" in row:
+    if meta["status"] == states.REVOKED and attempt.start:
         state = "stopped" if isinstance(ended, Stopped) else "cancelled"
     elif meta["status"] != states.FAILURE or not isinstance(ended, BaseException):
         return None
     # Without the step's arguments, its secrets could not be kept out of the message.
     error = causes.describe(ended, "", Redactor(), message="see the result backend")
-    return row | {"state": state, "gap": _GAP, "error": vars(error)}
+    return changed(attempt, state=state, gap=_GAP, error=error)

@@ -10,8 +10,8 @@ from failwell.context import AppContext
 from failwell.core.records import Head, Record
 from failwell.core.report.assemble import when
 from failwell.core.report.run import jsonable
+from failwell.core.report.verdict import EXPECTED
 from failwell.core.states import RUN_STATES, run_state
-from failwell.engine.finish import EXPECTED
 from failwell.store.interface import ALL, CAUSE, STATE, TASK, UNSUCCESSFUL, CauseEntry, key
 
 KINDS = ("failed", "lost", "item", "allowed", *EXPECTED)

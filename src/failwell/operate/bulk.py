@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from failwell.adapters import outages
 from failwell.context import AppContext, logger
-from failwell.core import outcome as endings
 from failwell.core.records import Record
-from failwell.engine import cancel, resume, resume_plan
+from failwell.engine import cancel, jobs, resume, resume_plan
 from failwell.engine.resume_plan import Options
 from failwell.errors import CannotResume, FailwellError, JournalUnavailable
 from failwell.operate import dismiss
@@ -60,7 +60,7 @@ def rate(typed: str) -> float:
 
 
 def is_outage(error: BaseException) -> bool:
-    return isinstance(error, JournalUnavailable) or endings.is_outage(error)
+    return isinstance(error, JournalUnavailable) or outages.is_outage(error)
 
 
 def runs_of(context: AppContext, cause: str, verb: Verb) -> list[str]:
@@ -122,7 +122,7 @@ def _why_needless(action: Action, record: Record) -> str | None:
         return "no longer has this cause"
     if state == "running" and action.verb != "cancel":
         # Whoever was resuming it may have been killed, and another resume completes that.
-        if action.verb == "dismiss" or not resume.job_under_way(record):
+        if action.verb == "dismiss" or not jobs.resume_under_way(record):
             return "is still running. Wait for it to end, or cancel it first"
     if action.verb == "dismiss" and "dismissed" in record.fields:
         return "has already been dismissed"

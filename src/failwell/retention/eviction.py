@@ -142,12 +142,10 @@ def _only_waits(record: Record) -> bool:
         for step_state in record.step_states.values()
     ):
         return False
-    rows = {name: record.row(name) for name in record.step_states}
-    if any(row.get("state") not in _WELL or "loops" in row for row in rows.values()):
+    if any(one.state not in _WELL or one.loops for one in map(record.latest, record.step_states)):
         return False
     # The next step to end would be taken for the last, unless it says that it is one of a group.
-    waiting = [rows[name] for name, step_state in record.step_states.items() if step_state.open]
-    return sum("group" not in row and "seat" not in row for row in waiting) <= 1
+    return sum(not (one.group or one.chord) for _, one in record.open_attempts()) <= 1
 
 
 def _give_up(store: Store, record: Record, tombstones_of: TombstoneMaker) -> bool:

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from failwell.core import records
-from failwell.core.records import Record, Row, dump
+from failwell.core.attempts import AttemptRecord, changed
+from failwell.core.records import Record
 
 _WELL = ("succeeded", "replaced", "handed")
 
@@ -23,22 +24,20 @@ class Fold:
 
 
 def fold(record: Record) -> Fold:
-    rows: dict[str, dict[str, Row]] = defaultdict(dict)
-    for name, row in record.each(records.ATTEMPT).items():
-        if (step_key := name.partition(":")[0]) in record.step_states:
-            rows[step_key][records.ATTEMPT + name] = row
-    tree = _Tree(record, rows)
+    attempts: dict[str, list[AttemptRecord]] = defaultdict(list)
+    for attempt in record.attempts.values():
+        if attempt.step_key in record.step_states:
+            attempts[attempt.step_key].append(attempt)
+    tree = _Tree(record, attempts)
     anchors = tree.spent_rounds()
     found = Fold(set(anchors))
-    for step_key, own in rows.items():
-        anchor = anchors.get(tree.sender[step_key])
-        for name, row in own.items():
-            if step_key in anchors:
-                found.fields[name] = None
-            elif anchor and row.get("sender", "").partition(":")[0] in anchors:
-                found.fields[name] = dump(
-                    row | {"sender": f"{anchor}:{record.step_states[anchor].attempt_number}"}
-                )
+    for name, attempt in record.attempts.items():
+        anchor = anchors.get(tree.sender.get(attempt.step_key, ""))
+        if attempt.step_key in anchors:
+            found.fields[name] = None
+        elif anchor and attempt.sender_key in anchors:
+            sender = f"{anchor}:{record.step_states[anchor].attempt_number}"
+            found.fields[name] = changed(attempt, sender=sender).dump()
     planned = {True: set[str](), False: set[str]()}
     for name, plan in record.each(records.PLAN).items():
         if goes := plan.get("by") in anchors:
@@ -47,29 +46,29 @@ def fold(record: Record) -> Fold:
     for name in record.fields:
         if name.startswith((records.FENCE, records.LATE)) and name.split(":")[1] in anchors:
             found.fields[name] = None
-    gone = _ids(row for step_key in anchors for row in rows[step_key].values())
-    kept = _ids(row for step_key in rows.keys() - anchors.keys() for row in rows[step_key].values())
+    gone = _ids(one for step_key in anchors for one in attempts[step_key])
+    kept = _ids(one for step_key in attempts.keys() - anchors.keys() for one in attempts[step_key])
     found.ids = sorted(gone - kept - planned[False] - {record.head.id})
     return found
 
 
-def _ids(rows: Iterable[Row]) -> set[str]:
-    return {str(row[key]) for row in rows for key in ("id", "group", "seat") if key in row}
+def _ids(attempts: Iterable[AttemptRecord]) -> set[str]:
+    return {id for one in attempts for id in (one.id, one.group, one.chord) if id}
 
 
 class _Tree:
     """Who sent whom."""
 
-    def __init__(self, record: Record, rows: dict[str, dict[str, Row]]) -> None:
+    def __init__(self, record: Record, attempts: dict[str, list[AttemptRecord]]) -> None:
         self.record = record
         self.sender: dict[str, str] = {}
         self.sent: dict[str, list[str]] = defaultdict(list)
         self.by_id: dict[str, set[str]] = defaultdict(set)
-        for step_key, own in rows.items():
-            senders = {str(row.get("sender", "")).partition(":")[0] for row in own.values()}
+        for step_key, own in attempts.items():
+            senders = {one.sender_key for one in own}
             self.sender[step_key] = sender = min(senders - {step_key, ""}, default="")
             self.sent[sender].append(step_key)
-            self.by_id[str(next(iter(own.values())).get("id"))].add(step_key)
+            self.by_id[own[0].id].add(step_key)
 
     def spent_rounds(self) -> dict[str, str]:
         """Each token that can go, and the first round of its step, which stays."""
@@ -110,8 +109,8 @@ class _Tree:
 
     def is_spent(self, step_key: str) -> bool:
         """It went well, and no step that it sent will write its name again."""
-        step_keys, row = self.record.step_states, self.record.row(step_key)
-        well = row.get("state") in _WELL and "cut" not in row
+        step_keys, attempt = self.record.step_states, self.record.latest(step_key)
+        well = attempt.state in _WELL and not attempt.cut
         well = well and records.MESSAGE + step_key not in self.record.blobs
         return well and all(
             step_keys[one].status == records.CLOSED for one in [step_key, *self.sent[step_key]]

@@ -135,6 +135,5 @@ def _drop_silent(context: AppContext, store: Store) -> int:
 def is_abandoned(context: AppContext, record: Record) -> bool:
     if any(step_state.status in records.BUSY for step_state in record.step_states.values()):
         return False
-    rows = (record.row(name) for name, step_state in record.step_states.items() if step_state.open)
-    etas = [1000 * (moment(row.get("eta")) or 0) for row in rows]
+    etas = [1000 * (moment(one.eta) or 0) for _, one in record.open_attempts()]
     return record.now - max([record.head.updated, *etas]) > context.settings.keep_silent_for * 1000

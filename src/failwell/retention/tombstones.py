@@ -54,17 +54,15 @@ class TombstoneMaker:
             if attempt_number >= 0 and until > record.now:
                 yield Tombstone(run, name, attempt_number, until)
                 if '"queue"' in record.fields.get(records.attempt_field(name, attempt_number), ""):
-                    row = record.get(records.attempt_field(name, attempt_number))
-                    if "queue" in row and row.get("start"):
-                        for mark in (_ran(name, ""), _ran(name, row["queue"])):
+                    attempt = record.attempt(name, attempt_number)
+                    if attempt.queue and attempt.start:
+                        for mark in (_ran(name, ""), _ran(name, attempt.queue)):
                             yield Tombstone(run, mark, attempt_number, until)
 
 
 def _latest_eta(record: Record, step_key: str) -> int:
-    rows = (
-        record.get(records.attempt_field(step_key, slot)) for slot in range(records.KEPT_ATTEMPTS)
-    )
-    return max(int(1000 * (moment(row.get("eta")) or 0)) for row in rows)
+    attempts = (record.attempt(step_key, number) for number in range(records.KEPT_ATTEMPTS))
+    return max(int(1000 * (moment(attempt.eta) or 0)) for attempt in attempts)
 
 
 def _ran(step_key: str, queue: object) -> str:

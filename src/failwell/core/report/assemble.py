@@ -6,9 +6,10 @@ from datetime import datetime, timezone
 from typing import Any
 
 from failwell.core import records
+from failwell.core.attempts import AttemptRecord
 from failwell.core.canvas import UNLOCK
 from failwell.core.causes import Error
-from failwell.core.records import Record, Row
+from failwell.core.records import Record
 from failwell.core.report.graph import Graph
 from failwell.core.report.history import DAMAGE, History
 from failwell.core.report.run import Attempt, Branch, FailedItem, Run, Step, steps_in
@@ -103,7 +104,7 @@ class _Assembler:
     def __init__(self, record: Record, live: Container[str] | None) -> None:
         self.record, self.live = record, live
         self.history = history = History(record)
-        self.graph, self.rows, self.gaps = history.graph, history.attempts, history.gaps
+        self.graph, self.recorded, self.gaps = history.graph, history.attempts, history.gaps
         self.running = record.head.state == "running"
 
     def build(self) -> Assembly:
@@ -111,61 +112,65 @@ class _Assembler:
         tree = self.graph.tree(steps, self.history.rank)
         ordered = list(steps_in(tree))
         self._skip(ordered, steps)
-        step_keys = {name: rows[-1]["token"] for name, rows in self.rows.items() if rows}
+        step_keys = {
+            name: recorded[-1].step_key for name, recorded in self.recorded.items() if recorded
+        }
         return Assembly(self._run(ordered, tree), self.graph, step_keys)
 
     def _step(self, step_id: str, task: str) -> Step:
         step = Step(step_id, task)
         try:
-            if rows := self.rows.get(step_id):
-                self._fill(step, rows)
+            if recorded := self.recorded.get(step_id):
+                self._fill(step, recorded)
         except DAMAGE:
-            self.record.damaged = True
+            self.record.note_damage()
         return step
 
-    def _fill(self, step: Step, rows: list[Row]) -> None:
-        last = rows[-1]
+    def _fill(self, step: Step, recorded: list[AttemptRecord]) -> None:
+        last = recorded[-1]
         step_state = self.record.step_states.get(
-            last["token"], records.StepState(status=records.CLOSED)
+            last.step_key, records.StepState(status=records.CLOSED)
         )
-        crashes = [Attempt(last["task"], "lost") for _ in step_state.deaths.split()]
-        attempts = [_attempt(row) for row in rows if row.get("start")]
-        if step_state.status == records.QUEUED or last.get("crashed_out"):
+        crashes = [Attempt(last.task, "lost") for _ in step_state.deaths.split()]
+        attempts = [_attempt(attempt) for attempt in recorded if attempt.start]
+        if step_state.status == records.QUEUED or last.crashed_out:
             attempts = attempts[:-1] + crashes if crashes else attempts
         else:
             attempts[-1:-1] = crashes
         step.attempts = attempts[-records.KEPT_ATTEMPTS :]
-        if last["state"] == "replaced":
-            step.notes.append(f"Takes the id of {last['task']}, which replaced itself.")
+        if last.state == "replaced":
+            step.notes.append(f"Takes the id of {last.task}, which replaced itself.")
             return
-        step.task, step.arguments = last["task"], str(last.get("args", ""))
-        shown = next((row for row in reversed(rows) if not _failed_redo(row)), last)
+        step.task, step.arguments = last.task, last.arguments
+        shown = next((attempt for attempt in reversed(recorded) if not _failed_redo(attempt)), last)
         step.state = self._state(shown, step_state)
         if step.state != "pending":
             latest = _attempt(shown)
             step.worker, step.started, step.ended = latest.worker, latest.started, latest.ended
             step.error = latest.error
-            step.allowed, step.cut = bool(shown.get("allowed")), bool(shown.get("cut"))
+            step.allowed, step.cut = shown.allowed, shown.cut
         _add_items(step, shown)
-        step.notes += [str(note) for note in shown.get("notes", ())]
-        step.notes += self._notes(last, step_state, rows)
+        step.notes += [str(note) for note in shown.notes]
+        step.notes += self._notes(last, step_state, recorded)
 
-    def _state(self, row: Row, step_state: records.StepState) -> Any:
+    def _state(self, attempt: AttemptRecord, step_state: records.StepState) -> Any:
         if step_state.open:
             return "running" if step_state.status in records.BUSY else "pending"
-        state = row["state"]
+        state = attempt.state
         if state == "handed":
             return "succeeded"
         if state in _NOT_YET or state == "running":
             return "pending"
         return state if state in STEP_STATES else "failed"
 
-    def _notes(self, last: Row, step_state: records.StepState, rows: list[Row]) -> list[str]:
+    def _notes(
+        self, last: AttemptRecord, step_state: records.StepState, recorded: list[AttemptRecord]
+    ) -> list[str]:
         notes = []
         orphan = self.live is not None and records.worker_of(step_state.owner) not in self.live
         if step_state.owner and step_state.status == (records.WAITING if orphan else None):
             step_state = step_state._replace(status=records.QUEUED)
-        if step_state.owner and step_state.status == records.QUEUED and not last.get("gap"):
+        if step_state.owner and step_state.status == records.QUEUED and not last.gap:
             notes.append(
                 "Waiting for the broker to redeliver it; on Redis, after a worker's death, that "
                 "takes until the visibility timeout."
@@ -173,7 +178,8 @@ class _Assembler:
         if _failed_redo(last):
             notes.append(f"Redoing its failed items ended early: {_attempt(last).error}")
         if any(
-            records.LATE + f"{r['token']}:{r.get('turn', 0)}" in self.record.fields for r in rows
+            records.LATE + f"{r.step_key}:{r.attempt_number}" in self.record.fields
+            for r in recorded
         ):
             notes.append("It finished late, after it had been given up; that continued nothing.")
         return notes
@@ -190,8 +196,8 @@ class _Assembler:
 
         poll_failed = any(step.task == UNLOCK and step.halts for step in ordered)
         for step in ordered:
-            rows = self.rows.get(step.id)
-            step_state = self.record.step_states.get(rows[-1]["token"]) if rows else None
+            recorded = self.recorded.get(step.id)
+            step_state = self.record.step_states.get(recorded[-1].step_key) if recorded else None
             doomed = any(map(is_blocked, self.graph.before(step.id)))
             if (doomed or poll_failed) and step.state == "failed" and step_state is None:
                 # Guessed from the result backend, where a skipped step looks like a failed one.
@@ -209,7 +215,8 @@ class _Assembler:
         try:
             state = run_state(head.state)
         except ValueError:
-            state, record.damaged = verdict, True
+            state = verdict
+            record.note_damage()
         # Dismissing a run updates it, so it notes when the run had ended.
         ended = record.get("dismissed").get("ended")
         if record.damaged:
@@ -237,28 +244,23 @@ def _ended(step: Step) -> float:
     return step.ended.timestamp() if step.ended else float("inf")
 
 
-def _failed_redo(row: Row) -> bool:
-    return bool(row.get("redo")) and row["state"] != "succeeded" and "error" in row
+def _failed_redo(attempt: AttemptRecord) -> bool:
+    return attempt.redo and attempt.state != "succeeded" and attempt.error is not None
 
 
-def _attempt(row: Row) -> Attempt:
+def _attempt(attempt: AttemptRecord) -> Attempt:
     return Attempt(
-        task=row["task"],
-        state="replaced" if row["state"] == "handed" else row["state"],
-        worker=row.get("worker") and str(row["worker"]),
-        started=when(row.get("start")),
-        ended=when(row.get("end")),
-        error=_error(row["error"]) if "error" in row else None,
+        task=attempt.task,
+        state="replaced" if attempt.state == "handed" else attempt.state,
+        worker=attempt.worker or None,
+        started=when(attempt.start),
+        ended=when(attempt.end),
+        error=attempt.error,
     )
 
 
-def _error(data: dict[str, Any]) -> Error:
-    known = Error.__dataclass_fields__
-    return Error(**{key: value and str(value) for key, value in data.items() if key in known})
-
-
-def _add_items(step: Step, row: Row) -> None:
-    if loops := row.get("loops"):
-        errors = [_error(error) for error in loops["errors"]]
+def _add_items(step: Step, attempt: AttemptRecord) -> None:
+    if loops := attempt.loops:
+        errors = list(filter(None, map(Error.load, loops["errors"])))
         step.items = {str(name): int(count) for name, count in loops["counts"].items()}
         step.failed_items = [FailedItem(str(key), errors[index]) for key, index in loops["failed"]]

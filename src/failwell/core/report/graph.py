@@ -26,6 +26,10 @@ class Graph:
         if node.linked:
             self.linked.add(node.id)
 
+    def add_plan(self, nodes: Iterable[Node], depth: int) -> None:
+        for name, task, after, linked in nodes:
+            self.add(Node(str(name), task and str(task), after, linked), depth)
+
     def drop_idle_joins(self) -> None:
         """Those of chords that a replacement has given new ids."""
         used = {name for before in self.after.values() for name in before}

@@ -1,357 +1,392 @@
-"""One attempt at one step, and its token in the journal: claim, commit, close."""
+"""One attempt at one step, and its side of the journal: claim, commit, close."""
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
 
-from kombu import serialization
+from celery.app.task import Context
+from celery.canvas import Signature
 from kombu.exceptions import EncodeError
 
 from failwell import points
-from failwell.context import AppContext
 from failwell.core import canvas, records
 from failwell.core import ticket as tickets
-from failwell.core.message import EMBEDDED, Message, pack_value
-from failwell.core.records import dump
-from failwell.core.redaction.redact import Redactor
+from failwell.core.attempts import AttemptRecord, AttemptState, changed, taking_fields_of
+from failwell.core.canvas import Request
+from failwell.core.message import is_redelivered, pack_value
+from failwell.core.records import Record
+from failwell.core.tally import Tally
 from failwell.core.ticket import Ticket
-from failwell.engine import finish, results, saving
+from failwell.engine import finish, saving
 from failwell.engine.containment import Contained
-from failwell.engine.sending import current, now
-from failwell.engine.step import arrival
-from failwell.engine.step.step_sender import Phase, StepSender
-from failwell.engine.step.tally import Tally
-from failwell.store.guard import Journal, send
-from failwell.store.interface import OVERTAKEN, RETRIED, Claim, Close, Write, key
+from failwell.engine.sending import Outgoing, Sender, current, first_record, now
+from failwell.engine.step.body import Body
+from failwell.engine.step.delivery import Delivery
+from failwell.engine.step.outbox import Outbox, Phase
+from failwell.store.guard import send
+from failwell.store.interface import (
+    OVERTAKEN,
+    RETRIED,
+    Change,
+    Claim,
+    Close,
+    Store,
+    Verdict,
+    Write,
+    key,
+)
 
 #: A step this quick cannot have been given up or cancelled unseen, so it skips one round trip.
 QUICK_STEP = 0.05
+#: After these, the store can tell by itself that the run has succeeded.
+_UNTROUBLED = ("succeeded", "retried", "replaced", "handed", "requeued")
 
-#: A message's content type, encoding and body; ``None`` where the worker has only its contents.
-Content = tuple[str, str, Any] | None
 
+class Attempt(Sender):
+    """Only this class changes its attributes."""
 
-class Attempt(StepSender):
-    def __init__(
-        self,
-        context: AppContext,
-        request: dict[str, Any],
-        ticket: Ticket,
-        owner: str,
-        content: Content,
-        queue: str = "",
-    ) -> None:
-        """``queue`` is given for a message that an exchange may have put on several."""
-        super().__init__(context, request, ticket, owner)
-        if queue:
-            self.row["queue"] = queue
-        self.task, self.journal, self.content = context.task(self.name), context.journal, content
-        #: Celery's ``Request``, in the worker's main process.
-        self.main_request: Any = None
-        self.tally = Tally()
-        #: When it last knew that the step was its own.
-        self.confirmed = time.monotonic()
-        #: It has won the right to end the step.
-        self.committed = False
+    def __init__(self, delivery: Delivery, owner: str, verdict: Verdict | None = None) -> None:
+        ticket, request = delivery.ticket, delivery.request
+        super().__init__(delivery.context, ticket.run)
+        self.delivery, self.id, self.name = delivery, delivery.id, delivery.name
+        self.body, self.outbox, self.tally = Body(), Outbox(delivery), Tally()
+        self.record = first_record(ticket, self.id, self.name, request, request)
+        #: Names the delivery that holds the step in the journal.
+        self.owner = owner
+        #: The journal's answer to its claim; ``None`` if there has been none.
+        self.verdict = verdict
         #: It has been ended, here or elsewhere.
         self.over = False
-        #: What the body raised, before Celery made it picklable.
-        self.raised: BaseException | None = None
-        #: What the body returned, as a list of one.
-        self.returned: list[Any] = []
-        #: The ``Retry`` or ``Ignore`` with which the body should have ended, having sent its heir.
-        self.replacement: Exception | None = None
-        #: While it may send a retry, the exception to blame, as a list of one.
-        self.retry_cause: list[BaseException | None] = []
-        self.stored_retry = False
-        #: The call of a retry that the broker did not take, packed.
-        self.unsent_retry = b""
-        #: The last step of its replacement takes its id.
-        self.keeps_id = False
-        #: What follows it has been sent, so only its result is left to store.
-        self.storing = False
-        #: Why a chord whose members all succeeded could not send its body.
-        self.join_error: BaseException | None = None
-        #: The holder that it took the step from with no answer, whom the journal may still name.
-        self.unconfirmed_from = ""
+        #: It is being ended by somebody other than the process that ran it.
+        self.outside = False
+        self.journal = delivery.context.journal
         self._claim: Claim | None = None
-        self._chords_planned: list[tuple[str, str]] = []
+        #: The owners that it took the step from with no answer, whom the journal may still name.
+        self._unconfirmed: tuple[str, ...] = ()
+        #: Whether it has won the right to end the step, and when it last knew that it held it.
+        self._committed, self._confirmed = False, time.monotonic()
+        self._finish_by = records.SWEEP if tickets.UNTRACKED in ticket.flags else records.CLEAN
+        self._blobs: dict[str, bytes] = {}
 
     @staticmethod
     def current() -> "Attempt | None":
         sender = current.get()
         return sender if isinstance(sender, Attempt) else None
 
-    @property
-    def message(self) -> Message:
-        request = self.request
-        if self.content is None:
-            embed = {name: request.get(name) for name in EMBEDDED}
-            body = (request["args"], request["kwargs"], embed)
-            self.content = serialization.dumps(body, self.context.app.conf.task_serializer)
-        properties = request.get("properties") or {}
-        return Message.of(request, properties, request.get("delivery_info") or {}, self.content)
-
-    @cached_property
-    def as_arrived(self) -> dict[str, Any]:
-        """From the message, since the task may have changed its arguments in place."""
-        with suppress(Exception):
-            return self.request | self.message.request(self.context.accept)
-        return self.request
-
-    @cached_property
-    def redactor(self) -> Redactor:
-        return saving.redactor_for(self.context, self.task, self.as_arrived, self.ticket)
+    # What is known of it
 
     @property
-    def backend(self) -> Any:
-        return results.backend_for(self.context, self.name)
+    def live_request(self) -> Context:
+        """Celery's own once the task runs; until then one like it."""
+        if self.body.request is None:
+            self.body.begin(self.delivery.celery_request(self.record.worker))
+        return self.body.request
 
     @property
-    def home(self) -> str:
-        """The module of the task's code."""
-        return type(self.task).__module__ if self.task is not None else ""
+    def chord_slot(self) -> canvas.ChordSlot | None:
+        live = self.live_request
+        return canvas.chord_slot_of(live.group, live.group_index, live.chord)
 
-    @property
-    def acks_late(self) -> bool:
-        return bool(self.task is not None and self.task.acks_late)
-
-    @property
-    def ended_here(self) -> bool:
-        """As in ``on_failure``. A retry from there is a new run, with the same ids."""
-        return self.over and self.row.get("state") != "late"
-
-    @property
-    def retries_if_lost(self) -> bool:
-        """Celery's polling task does no work of its own, so polling again is always safe."""
-        return self.name == canvas.UNLOCK or bool(getattr(self.task, "retry_on_worker_lost", False))
-
-    @property
-    def redelivered(self) -> bool:
-        return arrival.is_redelivered(self.request) or bool(self.verdict and self.verdict.deaths)
-
-    @property
-    def is_repeat(self) -> bool:
-        """Whether an earlier attempt at this step may have done some of its work."""
-        unsure = self.verdict is None or self.redelivered
-        return bool(self.ticket.attempt_number or self.request.get("retries") or unsure)
-
-    @property
-    def may_have_stood_still(self) -> bool:
-        """Whether it may have been given up since it last asked."""
-        return time.monotonic() - self.confirmed > self.context.settings.lease / 2
+    def following(self) -> canvas.Walk:
+        return canvas.following(self.id, vars(self.live_request))
 
     @property
     def cancelled(self) -> bool:
         return bool(self.verdict and self.verdict.cancelled)
 
     @property
-    def chord_slot(self) -> canvas.ChordSlot | None:
-        live_request = self.live_request
-        return canvas.chord_slot_of(
-            live_request.group, live_request.group_index, live_request.chord
+    def deaths(self) -> list[str]:
+        return self.verdict.deaths.split() if self.verdict else []
+
+    @property
+    def redelivered(self) -> bool:
+        return is_redelivered(self.delivery.request) or bool(self.deaths)
+
+    @property
+    def is_repeat(self) -> bool:
+        """Whether an earlier attempt at this step may have done some of its work."""
+        again = self.record.attempt_number or self.delivery.request.get("retries")
+        return bool(again or self.verdict is None or self.redelivered)
+
+    @property
+    def may_have_stood_still(self) -> bool:
+        """Whether it may have been given up since it last asked."""
+        return time.monotonic() - self._confirmed > self.context.settings.lease / 2
+
+    # What its close will say
+
+    @taking_fields_of(AttemptRecord)
+    def note(self, **changes: object) -> None:
+        self.record = changed(self.record, **changes)  # type: ignore[arg-type]
+
+    def needs(self, finish_by: int) -> None:
+        self._finish_by = max(self._finish_by, finish_by)
+
+    def keep(self, name: str, blob: bytes) -> None:
+        self._blobs[name] = blob
+
+    def keep_value(self) -> bool:
+        """Saves what the body returned, so that a resume goes on from it without running it."""
+        if self.body.has_value and not self.delivery.is_poll:
+            with suppress(EncodeError):
+                packed = pack_value(self.body.value, self.delivery.message.serializer)
+                self.keep(records.VALUE + self.delivery.ticket.step_key, packed)
+                return True
+        return False
+
+    # As a sender
+
+    def ticket_for(self, message: Outgoing) -> Ticket:
+        sender = self.delivery.ticket.key + (":x" if self.outside else "")
+        ticket = self.outbox.ticket_for(message, sender, self.live_request, bool(self.verdict))
+        return ticket or self.new_run()
+
+    def sent(self, ticket: Ticket, message: Outgoing) -> None:
+        self.outbox.sent(ticket, message)
+
+    def lose_track(self, step_id: str) -> None:
+        self.needs(records.SWEEP)
+        self.outbox.sent_unnoted(step_id)
+
+    def covers(self, canvas: Signature, options: Request) -> bool:
+        return self.outbox.covers(canvas, options)
+
+    def handing_on(self) -> AbstractContextManager[None]:
+        phase = self.outbox.phase
+        return self.outbox.during(
+            Phase.HANDING_ON if phase in (Phase.BEFORE, Phase.BODY) else phase
         )
 
-    def following(self) -> canvas.Walk:
-        return canvas.following(self.id, vars(self.live_request))
+    # The journal
 
-    def keep_value(self) -> None:
-        """Saves what the body returned, so that a resume goes on from it without running it."""
-        if self.returned and self.name != canvas.UNLOCK:
-            with suppress(EncodeError):
-                packed = pack_value(self.returned[0], self.message.serializer)
-                self.blobs[records.VALUE + self.ticket.step_key] = packed
+    def load_run(self) -> Record | None:
+        run = self.delivery.ticket.run
+        return self.journal.ask(lambda store: store.load(run)) if self.journal else None
 
-    def claim(self, waiting: bool = False, keep: bool = True) -> bool:
-        """False if the step must not run. With no journal at hand, it may."""
-        journal = self.journal
-        if journal is None:
+    def update_run(self, change: Change) -> bool:
+        run = self.delivery.ticket.run
+        return bool(self.journal and self.journal.ask(lambda store: store.update(run, change)))
+
+    def claim(self, waiting: bool = False, spool: bool = True) -> bool:
+        """False if the step must not run. With no journal at hand, or a fault of ours, it may."""
+        if self.verdict:
+            return self.verdict.granted
+        with Contained("record the start of", self.name, self.id):
+            points.reach("before claiming")
+            if self.journal:
+                self._claim = self._claim or self._build_claim(waiting)
+            return self._send_claim(spool)
+        self.journal = None
+        return True
+
+    def claim_as_redelivery(self) -> bool:
+        """After a refusal, once it is known that the owner's message came from the same queue."""
+        if self._claim is None or not self.delivery.acks_late:
+            return False
+        self._claim = replace(self._claim, redeliverable=True)
+        return self._send_claim(spool=True)
+
+    def _send_claim(self, spool: bool) -> bool:
+        journal, claim, planned = self.journal, self._claim, self.context.planned
+        if journal is None or claim is None:
             return True
-        points.reach("before claiming")
-        claim = self._claim = self._claim or self.build_claim(waiting)
         self.verdict = journal.ask(lambda store: store.claim(claim))
         if self.verdict is None:
-            if keep:
-                # By the time of its replay, any other holder is a later one, not a dead one.
+            if spool:
+                # By the time of its replay, any other owner is a later one, not a dead one.
                 journal.keep([replace(claim, redeliverable=False)])
             return True
         if self.verdict.unplanned:
             # A full journal gave up the run while this step waited.
-            self.context.planned.clear()
-            saving.add_plan(self.context, claim, self.request, self.message)
-            self.verdict = journal.ask(lambda store: store.claim(claim)) or self.verdict
+            planned.clear()
+            self._claim = full = self._build_claim(claim.waiting, with_plan=True)
+            self.verdict = journal.ask(lambda store: store.claim(full)) or self.verdict
         # A full journal does not write a waiting claim.
-        if self.verdict.granted and self._chords_planned and not waiting:
-            if len(self.context.planned) > 1000:
-                self.context.planned.clear()
-            self.context.planned.update(self._chords_planned)
+        if self.verdict.granted and claim.fields and not claim.waiting:
+            saving.note_planned(self.context, claim)
         return self.verdict.granted
 
-    def claim_as_redelivery(self) -> bool:
-        """After a refusal, once it is known that the holder's message came from the same queue."""
-        if self._claim is None or not self.acks_late:
-            return False
-        self._claim = replace(self._claim, redeliverable=True)
-        return self.claim()
-
-    def build_claim(self, waiting: bool = False) -> Claim:
-        context, ticket, request, row = self.context, self.ticket, self.request, self.row
-        message = self.message
-        saved, remarks = saving.message_to_keep(context, message, request)
-        row.update(remarks)
-        row.setdefault("args", saving.arguments(context, self.task, request, ticket))
-        if not waiting:
-            row.setdefault("worker", request.get("hostname"))
-            row.setdefault("start", now())
-        if late := self.acks_late:
-            row["late"] = True
-        if late or self.retries_if_lost:
-            row["repeatable"] = True
-        if request.get("expires"):
-            row["expires"] = request["expires"]
-        claim = Claim(
+    def _build_claim(self, waiting: bool = False, with_plan: bool = False) -> Claim:
+        context, delivery = self.context, self.delivery
+        ticket, request, message = delivery.ticket, delivery.request, delivery.message
+        saved, record = saving.keep_message(context, message, request, self.record)
+        acks_late = delivery.acks_late
+        self.record = changed(
+            record,
+            state="waiting" if waiting else "running",
+            arguments=record.arguments or saving.arguments(context, delivery.task, request, ticket),
+            worker=record.worker or ("" if waiting else request.get("hostname") or ""),
+            start=record.start or (0 if waiting else now()),
+            acks_late=acks_late or record.acks_late,
+            repeatable=acks_late or record.repeatable or delivery.retries_if_lost,
+            expires=request.get("expires") or record.expires,
+            queue=delivery.queue or record.queue,
+        )
+        plan = saving.Plan()
+        if with_plan or tickets.PLAN in ticket.flags:
+            plan = saving.plan_of(context, ticket, request, message)
+        return Claim(
             ticket.run,
             ticket.step_key,
             ticket.attempt_number,
             self.owner,
-            dump(row | {"state": "waiting" if waiting else "running"}),
+            self.record.dump(),
+            fields=plan.fields | {"parent": ticket.parent} if ticket.parent else plan.fields,
             blobs={records.MESSAGE + ticket.step_key: saved},
-            finish_by=self.finish_by,
+            ids=plan.ids,
+            tags=plan.tags,
+            finish_by=max(self._finish_by, plan.finish_by),
             lease=context.lease,
-            task="" if self.name == canvas.UNLOCK else key(self.name),
+            task="" if delivery.is_poll else key(self.name),
             nonce=ticket.nonce,
             sender=ticket.sender,
             waiting=waiting,
             # Of a message that may be on several queues, that is known only after a refusal.
-            redeliverable=late and "queue" not in row,
+            redeliverable=acks_late and not self.record.queue,
         )
-        if ticket.parent:
-            claim.fields["parent"] = ticket.parent
-        if tickets.PLAN in ticket.flags:
-            self._chords_planned = saving.add_plan(context, claim, request, message)
-        return claim
 
     def commit(self) -> bool:
-        """Whether the step is still this attempt's to end."""
-        if self.over or self.committed or self.journal is None:
+        """Whether the step is still this attempt's to end. A fault of ours proves nothing."""
+        if self.over or self._committed or self.journal is None:
             return not self.over
-        if self.verdict is None and not self.claim(keep=False):
+        if not self.claim(spool=False):
             return False
-        contested = self.verdict is not None and self.verdict.deaths
-        if contested or time.monotonic() - self.confirmed > QUICK_STEP:
-            self.confirmed = time.monotonic()
-            self.committed = self.begin_ending()
-            return self.committed
+        if self.deaths or time.monotonic() - self._confirmed > QUICK_STEP:
+            self._confirmed = time.monotonic()
+            self._committed = self._begin_ending()
+            return self._committed
         return True
 
-    def begin_ending(self, take_from: str | None = None) -> bool:
-        journal, (run, step_key, attempt_number, *_) = self.journal, self.ticket
-        if journal is None:
-            return True
-        verdict = journal.ask(
-            lambda store: store.begin_ending(
-                run, step_key, attempt_number, self.owner, self.context.lease, take_from
-            )
-        )
-        if verdict is None and take_from:
-            self.unconfirmed_from = take_from
-        if verdict and self.verdict is not None:
+    def _begin_ending(self, take_from: str | None = None) -> bool:
+        run, step_key, number, *_ = self.delivery.ticket
+        call = (run, step_key, number, self.owner, self.context.lease, take_from)
+        verdict = self.journal and self.journal.ask(lambda store: store.begin_ending(*call))
+        if not verdict and take_from:
+            self._unconfirmed += (take_from,)
+        if verdict and self.verdict:
             self.verdict = verdict
-        return verdict is None or verdict.granted
+        return not verdict or verdict.granted
 
     def take_over(self, owner: str, take_from: str) -> bool:
         """Makes this process the one to end the step, and voids what the last one sent."""
         self.hold_as(owner)
-        self.over = self.over or not self.begin_ending(take_from)
+        self.over = self.over or not self._begin_ending(take_from)
         return not self.over
 
-    def hold_as(self, owner: str) -> None:
-        self.owner = owner
-        self.outside = self.committed = True
+    def hold_as(self, owner: str, verdict: Verdict | None = None, outside: bool = True) -> None:
+        """The journal has given that owner the right to end the step."""
+        self.owner, self.verdict = owner, verdict or self.verdict
+        self.outside, self._committed = outside, True
         if self._claim:
             self._claim = replace(self._claim, owner=owner)
 
-    def close(self, state: str, status: str = records.CLOSED, keep_message: bool = False) -> None:
-        """Records how the attempt ended, and finishes the run if nothing else is left of it."""
-        self.over, self.phase = True, Phase.AFTER
+    def hand_over(self, lease: int) -> None:
+        """To an owner with no heartbeat, so that any worker takes it up after ``lease``."""
+        assert self.journal is not None
         self.tally.wind_up()
-        if self.journal:
-            with self._contained():
-                self._send(self.journal, self._closing(state, status, keep_message))
+        children, dispatched = self.outbox.children, self.outbox.dispatched
+        self.needs(records.SWEEP if dispatched else records.CLEAN)
+        loops = self.tally.summary() or self.record.loops
+        self.note(loops=loops, sent=(children.records, children.ids), dispatched=dispatched)
+        owner, self.owner = self.owner, self.context.temporary_owner()
+        claim = self._build_claim()
+        blobs = claim.blobs | children.messages | self._blobs
+        claim = replace(claim, blobs=blobs, redeliverable=False, sender="", lease=lease)
+        # From those owners alone, since a replay may repeat this when a rescuer has the step.
+        claims = [replace(claim, take_from=one) for one in (owner, *self._unconfirmed)]
+        if self.journal.ask(lambda store: send(store, claims)) is None:
+            self.journal.keep(claims)
+        self.over = True
 
-    def succeed_by(self, write: Callable[[Any, Close], bool | None]) -> bool:
+    def take_up(self) -> None:
+        """Goes on from where ``hand_over`` left off, once the job is this process's own."""
+        record, children = self.record, self.outbox.children
+        if record.sent:
+            children.records.update(record.sent[0])
+            children.ids.extend(record.sent[1])
+        if record.dispatched:
+            self.outbox.note_dispatched()
+        self.note(deferred="", sent=None, dispatched=False)
+        self.hold_as(self.owner)
+
+    def abandon(self) -> None:
+        """Somebody else has ended it."""
+        self.over = True
+
+    def close(
+        self, state: AttemptState, status: str = records.CLOSED, keep_message: bool = False
+    ) -> None:
+        """Records how the attempt ended, and finishes the run if nothing else is left of it."""
+        self._end()
+        if journal := self.journal:
+            with Contained("record the end of", self.name, self.id):
+                close = self._build_close(state, status, keep_message)
+                writes: list[Write] = [close]
+                if self.verdict is None and (claim := self._claim):
+                    writes.insert(0, claim if close.keep_message else replace(claim, blobs={}))
+                must_finish = journal.ask(lambda store: send(store, writes))
+                if must_finish is None:
+                    journal.keep(writes)
+                elif must_finish:
+                    journal.ask(self._finish_run)
+
+    def close_by(self, write: Callable[[Store, Close], bool | None]) -> bool:
         """Closes as succeeded with a write that also stores the result. False if it did neither."""
-        self.tally.wind_up()
         journal, must_finish = self.journal, None
-        with self._contained():
-            close = self._closing("succeeded", records.CLOSED, "cut" in self.row)
+        self.tally.wind_up()
+        with Contained("record the end of", self.name, self.id):
+            close = self._build_close("succeeded", records.CLOSED, self.record.cut)
             must_finish = journal.ask(lambda store: write(store, close)) if journal else None
         if journal is None or must_finish is None:
             return False
-        self.over, self.phase = True, Phase.AFTER
+        self._end()
         if must_finish:
-            self._finish(journal)
+            journal.ask(self._finish_run)
         return True
 
-    def _closing(self, state: str, status: str, keep_message: bool) -> Close:
+    def _end(self) -> None:
+        self.over = True
+        self.outbox.enter(Phase.AFTER)
+        self.tally.wind_up()
+
+    def _build_close(self, state: AttemptState, status: str, keep_message: bool) -> Close:
         points.reach("before closing")
-        ticket, row = self.ticket, self.row
-        row.update(state=state, end=now())
-        if loops := self.tally.as_row():
-            row["loops"] = loops
-        if self.retried and status != OVERTAKEN:
+        delivery, outbox, tally = self.delivery, self.outbox, self.tally
+        loops = tally.summary() or self.record.loops
+        self.record = record = changed(
+            self.record, state=state, end=now(), loops=loops, retry_times=outbox.retry_times
+        )
+        if outbox.retried and status != OVERTAKEN:
             status = RETRIED
-        troubled = state not in ("succeeded", "retried", "replaced", "handed", "requeued")
-        if troubled or self.tally.failed or "cut" in row or "redo" in row:
-            self.finish_by = max(self.finish_by, records.FINISH)
+        if state not in _UNTROUBLED or tally.failed or record.cut or record.redo:
+            self.needs(records.FINISH)
+        # If this is the run's last open step, its chord should have sent the body.
+        unsure = state == "succeeded" and not outbox.children.records
+        unsure = unsure and bool(delivery.request.get("chord"))
+        if unsure and (self.redelivered or record.queue):
+            # An earlier delivery, or another queue's copy, may have sent it unseen by this run.
+            self.needs(records.SWEEP)
         final = status in (records.CLOSED, records.RETURNABLE)
-        counted = final and self.name != canvas.UNLOCK and state not in ("replaced", "handed")
-        close = Close(
-            ticket.run,
-            ticket.step_key,
-            ticket.attempt_number,
+        counted = final and not delivery.is_poll and state not in ("replaced", "handed")
+        return Close(
+            delivery.ticket.run,
+            delivery.ticket.step_key,
+            record.attempt_number,
             self.owner,
-            dump(row),
-            blobs=self.blobs,
-            ids=self.child_ids,
-            finish_by=self.finish_by,
+            record.dump(),
+            blobs=outbox.children.messages | self._blobs,
+            ids=outbox.children.ids,
+            finish_by=self._finish_by,
             lease=self.context.lease,
             status=status,
-            children=self.children,
-            keep_message=keep_message or self.retried or self.tally.resumable or "redo" in row,
+            children=outbox.children.records,
+            keep_message=keep_message or outbox.retried or tally.resumable or record.redo,
             count=key(f"{state} {self.name}") if counted else "",
+            unsure=unsure,
         )
-        # If this is the run's last token, its chord should have sent the body.
-        close.unsure = (
-            state == "succeeded" and not self.children and bool(self.request.get("chord"))
-        )
-        if close.unsure and (self.redelivered or "queue" in row):
-            # An earlier delivery, or another queue's copy, may have sent it unseen by this run.
-            close.finish_by = records.SWEEP
-        return close
 
-    def _send(self, journal: Journal, close: Close) -> None:
-        writes: list[Write] = [close]
-        if self.verdict is None and self._claim:
-            if not close.keep_message:
-                self._claim.blobs = {}
-            writes.insert(0, self._claim)
-        must_finish = None
-        with self._contained():
-            must_finish = journal.ask(lambda store: send(store, writes))
-        if must_finish is None:
-            journal.keep(writes)
-        elif must_finish:
-            self._finish(journal)
-
-    def _finish(self, journal: Journal) -> None:
-        run, body = self.ticket.run, self.request.get("chord")
-        with self._contained():
-            journal.ask(lambda store: finish.finish(self.context, store, run, None, body))
-
-    def _contained(self) -> Contained:
-        """The upkeep has another go."""
-        return Contained("record the end of", self.name, self.id)
+    def _finish_run(self, store: Store) -> bool:
+        """If this fails, the sweeper has another go."""
+        run, body = self.delivery.ticket.run, self.delivery.request.get("chord")
+        return finish.finish(self.context, store, run, None, body)

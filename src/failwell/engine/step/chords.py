@@ -5,7 +5,7 @@ member is reported to it. What it had collected by then is saved, for a resume t
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ from failwell.core.ticket import digest
 from failwell.engine import errbacks, results
 from failwell.engine.containment import Contained
 from failwell.engine.step.attempt import Attempt
-from failwell.engine.step.step_sender import Phase
+from failwell.engine.step.outbox import Phase
 from failwell.errors import Cancelled, Stopped
 from failwell.store.interface import Change
 
@@ -54,15 +54,16 @@ def join_of(context: AppContext, group: str, body: Sig, header: Any = None) -> I
         errbacks.leave_to_outer_chord(context, body)
     attempt = Attempt.current()
     reset = joining.set(Join(group, header))
-    before = attempt.joining if attempt else ""
-    if attempt:
-        attempt.joining = group
     try:
-        yield
+        with attempt.outbox.in_join(group) if attempt else nullcontext():
+            yield
     finally:
         joining.reset(reset)
-        if attempt:
-            attempt.joining = before
+
+
+def polled_by(poll: Attempt) -> AbstractContextManager[None]:
+    live = poll.live_request
+    return join_of(poll.context, live.args[0], live.args[1], live.kwargs.get("result"))
 
 
 def is_quiet(error: BaseException | None) -> bool:
@@ -140,7 +141,7 @@ def _report(
         counter = compat.django_counter(request.group).first()
         if counter and not backend.restore_group(request.group, cache=False):
             backend.save_group(request.group, counter.group_result(app=context.app))
-    if (attempt := Attempt.current()) and attempt.outside and "start" in attempt.row:
+    if (attempt := Attempt.current()) and attempt.outside and attempt.record.start:
         compat.before_recount(backend, request)
     backend.on_chord_part_return(request, state, error)
 
@@ -193,7 +194,9 @@ def fail(context: AppContext, backend: Any, body: Sig, error: BaseException) -> 
         worst = next((part for part in bad if not is_quiet(part.result)), bad[0])
         state, error = _for_body(worst.id, worst.result, body)
     if join and attempt:
-        _note_failure(attempt, None if bad else error)
+        attempt.needs(records.FINISH)
+        attempt.body.could_not_join(None if bad else error)
+        attempt.note(chord_failed=attempt.delivery.is_poll)
         with Contained("save the join of", "chord", join.group):
             if collected:
                 _save(attempt, backend, join.group, header, parts, complete=not bad)
@@ -208,18 +211,18 @@ def fail(context: AppContext, backend: Any, body: Sig, error: BaseException) -> 
         if state == states.FAILURE and not cancelled and _first_to_tell(attempt, join):
             errbacks.call_for_body(context, backend, body, error)
         pass_on(context, [leaf for leaf in leaves if leaf.chord_slot], state, error, trace)
-    if attempt and attempt.name == canvas.UNLOCK:
-        attempt.row["chord_ended"] = True  # Until here, an outage makes the poll start over.
+    if attempt and attempt.delivery.is_poll:
+        attempt.note(chord_ended=True)  # Until here, an outage makes the poll start over.
 
 
 def _first_to_tell(attempt: Attempt | None, join: Join | None) -> bool:
-    """An ending that was put off starts over, and must not call the errbacks again."""
+    """An ending that was deferred starts over, and must not call the errbacks again."""
     if attempt is None or join is None:
         return True
-    told = attempt.row.setdefault("told", [])
-    if attempt.cancelled or join.group in told:
+    called = attempt.record.errbacks_called
+    if attempt.cancelled or join.group in called:
         return False
-    told.append(join.group)
+    attempt.note(errbacks_called=[*called, join.group])
     return True
 
 
@@ -228,21 +231,10 @@ def _aside(attempt: Attempt | None) -> Iterator[None]:
     """What an errback publishes or waits for is no part of the join."""
     reset = joining.set(None)
     try:
-        if attempt is None:
+        with attempt.outbox.during(Phase.AFTER) if attempt else nullcontext():
             yield
-        else:
-            with attempt.during(Phase.AFTER):
-                yield
     finally:
         joining.reset(reset)
-
-
-def _note_failure(attempt: Attempt, own_fault: BaseException | None) -> None:
-    attempt.finish_by = max(attempt.finish_by, records.FINISH)
-    # The chords around one that could not send its body fail next, in the same attempt.
-    attempt.join_error = attempt.join_error or own_fault
-    if attempt.name == canvas.UNLOCK:
-        attempt.row["broken"] = True
 
 
 def _save(
@@ -258,13 +250,12 @@ def _save(
         "parts": [(part.id, part.position, part.result) for part in good],
     }
     try:
-        blob = {records.JOIN + digest(group): pack_value(saved, backend.serializer)}
+        name, blob = records.JOIN + digest(group), pack_value(saved, backend.serializer)
     except EncodeError:
         return
     # At once, since an errback comes next, and this process may not outlive it.
-    change, journal = Change(blobs=dict(blob)), attempt.journal
-    if not (journal and journal.ask(lambda store: store.update(attempt.ticket.run, change))):
-        attempt.blobs |= blob
+    if not attempt.update_run(Change(blobs={name: blob})):
+        attempt.keep(name, blob)
 
 
 def restore(context: AppContext, saved: dict[str, Any], tick: Callable[[], None]) -> None:

@@ -1,27 +1,20 @@
-"""Hands a step to the reaper, because the result backend or the broker is away.
+"""Turns what is left of an attempt into a job, because the result backend or the broker is away."""
 
-The step's token goes to a holder that has no heartbeat, with what is left to do. When that one's
-short lease runs out, any worker tries again (``reap.py``).
-"""
-
-from dataclasses import replace
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 from kombu.exceptions import EncodeError
 
+from failwell.adapters.outages import is_outage
 from failwell.context import logger
 from failwell.core import records
 from failwell.core.exceptions import flatten
 from failwell.core.message import pack_value
-from failwell.core.outcome import Ending, is_outage
+from failwell.core.outcome import Ending
 from failwell.core.redaction.redact import one_line
 from failwell.engine import saving
 from failwell.engine.sending import now
 from failwell.engine.step.attempt import Attempt
-from failwell.store.guard import send
-
-#: What is left to pass on.
-Left = Literal["ending", "value", "retry"]
 
 #: In milliseconds: when to try again.
 LATER = 2000
@@ -30,78 +23,62 @@ LATEST = 60_000
 BROKER_PATIENCE = 300_000
 #: Nothing waits for longer, since what looks like an outage may be a refusal that never ends.
 PATIENCE = 86_400_000
+#: The parts of an ending that are stored.
+_STORED = ("step", "state", "traceback", "store_own", "returnable")
 
 
-def put_off_ending(attempt: Attempt, ending: Ending) -> bool:
+def defer_ending(attempt: Attempt, ending: Ending) -> bool:
     """False if there is no journal to hand it to, or it has waited for long enough."""
-    if attempt.context.journal is None or _waited(attempt) > PATIENCE:
+    if not _may_wait(attempt, PATIENCE):
         return False
-    error = flatten(ending.error, attempt.redactor, attempt.backend.plain_exception)
-    saved = vars(ending) | {"error": error, "raised": None}
-    kept = saving.ending_to_keep(attempt.redactor, saved)
-    attempt.blobs[records.DEFERRED + attempt.ticket.step_key] = kept
-    _hand_over(attempt, "ending")
+    delivery = attempt.delivery
+    error = flatten(ending.error, delivery.redactor, delivery.backend.plain_exception)
+    stored = {name: getattr(ending, name) for name in _STORED} | {"error": error}
+    _defer(attempt, "ending", saving.ending_to_keep(delivery.redactor, stored))
     return True
 
 
-def put_off_success(attempt: Attempt) -> bool:
-    """False if the step must fail instead."""
-    patience = PATIENCE if attempt.storing else BROKER_PATIENCE
-    if attempt.context.journal is None or _waited(attempt) > patience:
-        return False
-    attempt.keep_value()
-    if records.VALUE + attempt.ticket.step_key not in attempt.blobs:
-        return False
-    _hand_over(attempt, "value")
-    return True
+def defer_value(attempt: Attempt) -> bool:
+    """For a value that the attempt has kept. False if the step must fail instead."""
+    if waits := _may_wait(attempt, PATIENCE if attempt.outbox.dispatched else BROKER_PATIENCE):
+        _defer(attempt, "value")
+    return waits
 
 
-def keep_retry(attempt: Attempt, error: Exception, call: list[Any]) -> bool:
+def keep_retry(attempt: Attempt, error: Exception, call: Sequence[object]) -> bool:
     """Takes on a retry that could not be sent. False if the step must fail instead."""
-    if attempt.journal is None or not is_outage(error) or _waited(attempt) > BROKER_PATIENCE:
+    if not (is_outage(error) and _may_wait(attempt, BROKER_PATIENCE)):
         return False
     try:
-        packed = pack_value(call, attempt.message.serializer)
+        packed = pack_value(call, attempt.delivery.message.serializer)
     except EncodeError:
         return False
     outgoing = dict(zip(("args", "kwargs", "options"), call, strict=True), task=attempt.name)
     if saving.why_not_to_keep(attempt.context, outgoing, len(packed)):
         return False
-    attempt.unsent_retry = packed
-    attempt.retried = True
+    attempt.outbox.keep_retry(packed)
     return True
 
 
-def put_off_retry(attempt: Attempt) -> None:
-    attempt.blobs[records.DEFERRED + attempt.ticket.step_key] = attempt.unsent_retry
-    _hand_over(attempt, "retry")
+def defer_retry(attempt: Attempt) -> None:
+    _defer(attempt, "retry", attempt.outbox.unsent_retry)
 
 
 def _waited(attempt: Attempt) -> int:
-    return now() - int(attempt.row.setdefault("put_off", now()))
+    return now() - (attempt.record.deferred_since or now())
 
 
-def _hand_over(attempt: Attempt, left: Left) -> None:
-    journal, row = attempt.context.journal, attempt.row
-    assert journal is not None
-    lease = min(max(LATER, _waited(attempt) // 4), LATEST)
-    attempt.tally.wind_up()
-    if loops := attempt.tally.as_row():
-        row["loops"] = loops
-    row |= {"unsettled": left, "children": [attempt.children, attempt.child_ids]}
-    if attempt.storing:
-        row["dispatched"], attempt.finish_by = True, records.SWEEP
-    owner, attempt.owner = attempt.owner, attempt.context.temporary_owner()
-    claim = attempt.build_claim()
-    claim.blobs |= attempt.blobs
-    # From that holder alone, since a replay may repeat this when a reaper has the step.
-    claim.take_from, claim.redeliverable, claim.sender, claim.lease = owner, False, "", lease
-    claims = [claim]
-    if attempt.unconfirmed_from:
-        claims.append(replace(claim, take_from=attempt.unconfirmed_from))
-    if journal.ask(lambda store: send(store, claims)) is None:
-        journal.keep(claims)
-    attempt.over = True
+def _may_wait(attempt: Attempt, patience: int) -> bool:
+    return attempt.journal is not None and _waited(attempt) <= patience
+
+
+def _defer(
+    attempt: Attempt, kind: Literal["ending", "value", "retry"], payload: bytes = b""
+) -> None:
+    if payload:
+        attempt.keep(records.DEFERRED + attempt.delivery.ticket.step_key, payload)
+    attempt.note(deferred=kind, deferred_since=attempt.record.deferred_since or now())
+    attempt.hand_over(min(max(LATER, _waited(attempt) // 4), LATEST))
     logger.warning(
         "Task %s[%s] has ended, but the result backend or the broker is away. A worker will pass "
         "that on when it is back.",

@@ -14,22 +14,25 @@ from failwell.core import causes, records
 from failwell.core.redaction.redact import one_line
 from failwell.engine import results
 from failwell.engine.step.attempt import Attempt
-from failwell.engine.step.step_sender import Phase
+from failwell.engine.step.outbox import Phase
 
 
 def store_first(attempt: Attempt) -> None:
     """Just before the retry is sent. The retry matters more than its state, so this may fail."""
-    context, backend = attempt.context, attempt.backend
-    if not (attempt.retry_cause and results.stores_errors(context, attempt.name, attempt.request)):
+    context, backend = attempt.context, attempt.delivery.backend
+    if not (
+        attempt.body.retry_causes
+        and results.stores_errors(context, attempt.name, attempt.delivery.request)
+    ):
         return
     if compat.is_django(backend) and any(one.in_atomic_block for one in django_connections()):
         return  # The Retry is about to roll that back.
-    cause, attempt.stored_retry = attempt.retry_cause.pop(), True
+    cause = attempt.body.take_retry_cause()
     trace = None if cause is None else causes.format_traceback(cause)
     try:
         backend.store_result(attempt.id, cause, states.RETRY, trace, request=attempt.live_request)
     except Exception as error:
-        if isinstance(error, SoftTimeLimitExceeded) and attempt.phase is not Phase.RETRY:
+        if isinstance(error, SoftTimeLimitExceeded) and attempt.outbox.phase is not Phase.RETRY:
             raise  # With throw=False the body goes on, and its time is up.
         names = map(one_line, (attempt.name, attempt.id, repr(error)))
         logger.warning("Task %s[%s] retries, but could not store the state RETRY: %s", *names)
@@ -39,9 +42,9 @@ def is_too_late(backend: object, step_id: str, error: object) -> bool:
     """Whether to leave out the RETRY that Celery is about to store."""
     attempt = Attempt.current()
     if attempt and attempt.id == str(step_id):
-        if attempt.stored_retry:
+        if attempt.body.stored_retry:
             return True
-        overtaken = attempt.retried or attempt.handed_on
+        overtaken = attempt.outbox.retried or attempt.outbox.handed_on
     else:
         # A cold shutdown says this of each task that it cuts off, even one that has just ended.
         overtaken = attempt is None and isinstance(error, Retry)
@@ -50,16 +53,13 @@ def is_too_late(backend: object, step_id: str, error: object) -> bool:
 
 def restore_ending(attempt: Attempt) -> None:
     """A worker that was given up in a pause may since have stored RETRY over the failure."""
-    own, journal = attempt.ticket, attempt.journal
-    if journal is None or not attempt.may_have_stood_still:
-        return
-    record = journal.ask(lambda store: store.load(own.run))
-    if record is None or records.LATE + own.key not in record.fields:
-        return
-    if (
-        record.step_states[own.step_key].attempt_number == own.attempt_number
-        and record.row(own.step_key).get("state") == "lost"
-    ):
-        error = WorkerLostError("Its worker stood still for longer than failwell_lease.")
-        context, live_request = attempt.context, attempt.live_request
-        results.store_by_id(context, attempt.id, attempt.name, states.FAILURE, error, live_request)
+    own = attempt.delivery.ticket
+    run = attempt.may_have_stood_still and attempt.load_run()
+    if run and records.LATE + own.key in run.fields:
+        latest = run.latest(own.step_key)
+        if (latest.attempt_number, latest.state) == (own.attempt_number, "lost"):
+            error = WorkerLostError("Its worker stood still for longer than failwell_lease.")
+            request = attempt.live_request
+            results.store_by_id(
+                attempt.context, attempt.id, attempt.name, states.FAILURE, error, request
+            )

@@ -1,22 +1,18 @@
 """Tells which step a message is: one that the journal expects, or the first of a run."""
 
-from typing import Any
-
 from failwell.context import AppContext
 from failwell.core import canvas, records
 from failwell.core import ticket as tickets
-from failwell.core.ticket import Ticket, digest, fresh
-from failwell.retention import tombstones
+from failwell.core.attempts import AttemptRecord
+from failwell.core.canvas import Request
+from failwell.core.message import is_redelivered
+from failwell.core.ticket import Ticket, fresh
 from failwell.store.interface import Store, key
 
 _UNTICKETED = tickets.PLAN + tickets.FOREIGN + tickets.REUSED
 
 
-def is_redelivered(request: dict[str, Any]) -> bool:
-    return bool((request.get("delivery_info") or {}).get("redelivered"))
-
-
-def ticket_for(context: AppContext, request: dict[str, Any]) -> Ticket:
+def ticket_for(context: AppContext, request: Request) -> Ticket:
     """For a message that has none."""
     may_be_known = is_redelivered(request) or request.get("parent_id") or request.get("retries")
     if context.journal and may_be_known:
@@ -33,7 +29,7 @@ def ticket_for(context: AppContext, request: dict[str, Any]) -> Ticket:
     )
 
 
-def _expected(store: Store, request: dict[str, Any]) -> Ticket | None:
+def _expected(store: Store, request: Request) -> Ticket | None:
     """A redelivery of a message that had no ticket, or a step sent by a worker without failwell."""
     step_id = str(request["id"])
     for run in store.find(key(step_id)):
@@ -41,8 +37,8 @@ def _expected(store: Store, request: dict[str, Any]) -> Ticket | None:
         if record is None:
             continue
         for name, step_state in record.step_states.items():
-            row = record.row(name)
-            if row.get("id") == step_id and _stands_for(request, step_state, row):
+            attempt = record.latest(name)
+            if attempt.id == step_id and _stands_for(request, step_state, attempt):
                 return Ticket(
                     run, name, step_state.attempt_number, step_state.nonce, flags=_UNTICKETED
                 )
@@ -51,15 +47,15 @@ def _expected(store: Store, request: dict[str, Any]) -> Ticket | None:
     return None
 
 
-def _stands_for(request: dict[str, Any], step_state: records.StepState, row: records.Row) -> bool:
-    """The same id is no proof: of two messages that share a token, one is dropped."""
+def _stands_for(request: Request, step_state: records.StepState, attempt: AttemptRecord) -> bool:
+    """The same id is no proof: of two messages that share a step key, one is dropped."""
     if is_redelivered(request) and step_state.owner:
-        return step_state.open or row.get("state") == "lost"
-    replaces_it = int(request.get("replaced_task_nesting") or 0) > row.get("depth", 0)
+        return step_state.open or attempt.state == "lost"
+    replaces_it = int(request.get("replaced_task_nesting") or 0) > attempt.depth
     return replaces_it and step_state.status == records.QUEUED
 
 
-def _outermost_group(request: dict[str, Any]) -> str | None:
+def _outermost_group(request: Request) -> str | None:
     if request["task"] == canvas.UNLOCK:
         group, body = request["args"][:2]
         walk, own = canvas.Walk(), canvas.chord_slot_of(group, None, body)
@@ -73,29 +69,3 @@ def _outermost_group(request: dict[str, Any]) -> str | None:
         last = [leaf.options.get("group_id") for leaf in body_walk.leaves[-1:]]
         found += [chord_slot.group, *(group for group in last if group not in body_walk.groups)]
     return next((str(group) for group in reversed(found) if group), None)
-
-
-def ticket_of_copy(
-    context: AppContext, ticket: Ticket, queue: str, redelivered: bool
-) -> Ticket | None:
-    """For a refused claim of a message that an exchange may have put on several queues.
-
-    Each queue's copy must run, once, so all but the first start a run of their own.
-    """
-    assert context.journal is not None
-    if context.journal.ask(lambda store: _is_a_copy(store, ticket, queue, redelivered)) is False:
-        return None
-    seed = (ticket.run, ticket.key, queue)
-    flags = tickets.PLAN + (tickets.OWN_REPR if tickets.OWN_REPR in ticket.flags else "")
-    return Ticket(tickets.run_id(*seed), digest(*seed), 0, ticket.nonce, "", flags, ticket.run)
-
-
-def _is_a_copy(store: Store, ticket: Ticket, queue: str, redelivered: bool) -> bool:
-    record = store.load(ticket.run)
-    if record and (record.cancelled or records.FENCE + ticket.sender in record.fields):
-        return False
-    if record is None or ticket.step_key not in record.step_states:
-        return tombstones.is_another_queues_copy(store, ticket, queue, redelivered)
-    first = record.get(records.attempt_field(ticket.step_key, ticket.attempt_number))
-    # An older worker does not say which queue its copy came from.
-    return bool(first.get("start")) and first.get("queue", queue if redelivered else "") != queue

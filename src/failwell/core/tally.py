@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from failwell.core.attempts import Loops
 from failwell.core.causes import Error
 
 #: This many failed items keep their own error. Later ones share the first of their cause.
@@ -46,7 +47,7 @@ class Tally:
         if self.checkpoints:
             self.checkpoints.close()
 
-    def as_row(self) -> dict[str, Any] | None:
+    def summary(self) -> Loops | None:
         if not self.counts:
             return None
         return {

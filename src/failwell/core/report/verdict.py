@@ -1,0 +1,124 @@
+"""The rules of a run's ending: what to make of a record in which no step is open."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypedDict
+
+from failwell.core import records
+from failwell.core.canvas import join_id
+from failwell.core.causes import Error, cause_id
+from failwell.core.records import Record
+from failwell.core.redaction.redact import shorten
+from failwell.core.report.assemble import Assembly
+from failwell.core.report.run import Step
+from failwell.core.states import RunState
+from failwell.core.ticket import digest
+
+#: The kinds of cause that are expected endings, and raise no alert.
+EXPECTED = ("stopped", "cancelled")
+#: The field that stands for a failed chord's member until the journal hears which it was.
+UNKNOWN_MEMBER = records.GUESSED + "member"
+
+
+@dataclass(frozen=True)
+class Ended:
+    state: RunState
+
+
+@dataclass(frozen=True)
+class Unproven:
+    """Some of the run may still be on its way."""
+
+
+@dataclass(frozen=True)
+class Unjoined:
+    """Every member of a chord has succeeded, and nothing is left to send its body."""
+
+    body: Step
+
+
+@dataclass(frozen=True)
+class UnknownMember:
+    """A chord has failed, and the journal has missed for which member; or has heard at last."""
+
+    heard: bool = False
+
+
+Verdict = Ended | Unproven | Unjoined | UnknownMember
+
+
+def decide(record: Record, assembly: Assembly, patience: int) -> Verdict:
+    """``patience`` is how many milliseconds a missing failure has to turn up."""
+    steps, state = assembly.run.steps, assembly.verdict
+    if UNKNOWN_MEMBER in record.fields and sum(step.halts for step in steps) > 1:
+        return UnknownMember(heard=True)
+    if pending := [step for step in steps if step.state == "pending"]:
+        if record.finish_by == records.SWEEP or _misses_a_sender(record):
+            return Unproven()
+        body = assembly.first_unjoined(pending)
+        return Unjoined(body) if body else Ended(state)
+    if state in ("succeeded", "partial") and _misses_a_sender(record):
+        # Only a chord that has failed saves its join.
+        if any(name.startswith(records.JOIN) for name in record.blobs):
+            return UnknownMember() if record.now - record.head.updated >= patience else Unproven()
+        if _may_miss_members(record, assembly):
+            return Unproven()
+    return Ended(state)
+
+
+def _misses_a_sender(record: Record) -> bool:
+    """Such a sender may have sent more than the journal has seen."""
+    return any(
+        (one.sender and one.sender_key not in record.step_states) or (one.is_publisher and one.gap)
+        for one in record.attempts.values()
+    )
+
+
+def _may_miss_members(record: Record, assembly: Assembly) -> bool:
+    """A chain's last step shows that all went well, and so does a chord's body. A group's member
+    says nothing of the others.
+    """
+    attempts, known = record.attempts.values(), assembly.graph.tasks
+    chords = {one.chord for one in attempts if one.chord}
+    started = {one.join for one in attempts}
+    unstarted = {group for group in chords if digest(group) not in started}
+    # Celery also gives a chord's body the id of its header.
+    groups = {one.group for one in attempts if one.group} - chords
+    return any(join_id(group) not in known for group in unstarted | groups)
+
+
+class Summary(TypedDict):
+    """Small enough to list, and to send to an ``on_end`` handler."""
+
+    id: str
+    state: RunState
+    cause: dict[str, str] | None
+    counts: dict[str, int]
+
+
+def summarise(run_id: str, state: RunState, steps: Sequence[Step], step: Step | None) -> Summary:
+    """``step`` is the run's cause. Steps that are still pending will never run."""
+    cause, counts = None, dict[str, int]()
+    if step:
+        error = step.error or (step.failed_items[0].error if step.failed_items else None)
+        cause = {"id": step.id, "task": step.task, "state": step.state}
+        cause |= {"type": error.type, "message": shorten(error.message, 300)} if error else {}
+    for one in steps:
+        name = "skipped" if one.state == "pending" else one.state
+        counts[name] = counts.get(name, 0) + 1
+    return Summary(id=run_id, state=state, cause=cause, counts=counts)
+
+
+def causes_of(step: Step) -> Iterator[dict[str, str]]:
+    def cause(kind: str, error: Error) -> dict[str, str]:
+        about = {"kind": kind, "task": step.task, "type": error.type, "place": error.place}
+        return {"id": cause_id(kind, step.task, error), **about, "message": error.message[:300]}
+
+    if step.outcome == "succeeded":
+        return
+    if step.error and (step.halts or step.allowed):
+        kind = "allowed" if step.allowed else "stopped" if step.cut else step.state
+        yield cause(kind, step.error)
+    if not step.halts:
+        for error in {id(item.error): item.error for item in step.failed_items}.values():
+            yield cause("item", error)

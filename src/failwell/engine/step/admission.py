@@ -1,0 +1,116 @@
+"""Whether a step may start."""
+
+import time
+
+from celery.exceptions import WorkerLostError
+
+from failwell.adapters import sentry
+from failwell.context import logger
+from failwell.core import marks, outcome, records
+from failwell.core import ticket as tickets
+from failwell.core.outcome import Ending, Outcome, Skipped
+from failwell.core.redaction.redact import one_line
+from failwell.core.ticket import Ticket, digest
+from failwell.engine import saving
+from failwell.engine.containment import Contained
+from failwell.engine.step.attempt import Attempt
+from failwell.retention import tombstones
+from failwell.settings import BEATS_PER_LEASE
+from failwell.store.interface import Store
+
+
+def refusal(attempt: Attempt) -> Outcome | None:
+    """For a step whose claim was granted. A fault of our own does not keep it from running."""
+    delivery = attempt.delivery
+    with Contained("check the start of", attempt.name, attempt.id):
+        unstarted: Outcome | None
+        if attempt.cancelled and not delivery.is_poll:
+            unstarted = outcome.cancelled()
+        elif crashes := _too_many_crashes(attempt):
+            attempt.note(crashed_out=True)
+            return crashed_out(attempt, crashes)
+        elif delivery.is_poll and _header_never_sent(attempt):
+            why = "The chord's header was not sent in full; the run's report says why."
+            return outcome.failed(RuntimeError(why))
+        elif scope := _scope_to_skip(attempt):
+            unstarted = Skipped(scope)
+        elif missing := saving.missing_arguments(delivery.request):
+            unstarted = outcome.failed(missing)
+        else:
+            return None
+        attempt.note(start=0)
+        return unstarted
+    return None
+
+
+def crashed_out(attempt: Attempt, crashes: int) -> Ending:
+    text = f"Its process died {crashes} times, so it is not run again (failwell_max_crashes)."
+    error = WorkerLostError(text)
+    names = map(one_line, (attempt.name, attempt.id, text))
+    logger.error("Task %s[%s] is lost. %s", *names, exc_info=(type(error), error, None))
+    sentry.capture(error)
+    return outcome.lost(error)
+
+
+def _too_many_crashes(attempt: Attempt) -> int:
+    """A delivery that never ended is no crash while its worker lives: it may only be slow."""
+    context, journal, deaths = attempt.context, attempt.journal, attempt.deaths
+    if journal is None or len(deaths) < context.settings.max_crashes:
+        return 0
+    before = journal.ask(lambda store: store.workers()) or {}
+    alive = {context.worker_id}
+    unsure = (set(deaths) & before.keys()) - alive
+    # A worker that died a moment ago still has its lease, but its beat has stopped.
+    deadline = time.monotonic() + 2.5 * context.settings.lease / BEATS_PER_LEASE
+    while unsure and time.monotonic() < deadline:
+        time.sleep(0.1)
+        after = journal.ask(lambda store: store.workers())
+        alive |= {one for one in unsure if not after or after.get(one, before[one]) != before[one]}
+        unsure -= alive
+    crashes = sum(worker not in alive for worker in deaths)
+    return crashes if crashes >= context.settings.max_crashes else 0
+
+
+def _scope_to_skip(attempt: Attempt) -> marks.Scope | None:
+    ticket, scopes = attempt.delivery.ticket, attempt.delivery.scopes
+    if not scopes:
+        return None
+    tripped = {ticket.skip}
+    if ticket.join and not all(scope.first for scope in scopes) and (run := attempt.load_run()):
+        tripped |= run.each_name(f"{records.TRIPPED}{ticket.join}:")
+    return marks.scope_to_skip(scopes, tripped)
+
+
+def _header_never_sent(attempt: Attempt) -> bool:
+    """Asked at ever longer intervals, since a healthy chord may poll for hours."""
+    polls = attempt.delivery.request.get("retries") or 0
+    if polls < 2 or polls & (polls - 1):
+        return False
+    run = attempt.load_run()
+    return bool(run and records.PARTLY_SENT in run.fields)
+
+
+def ticket_of_copy(attempt: Attempt) -> Ticket | None:
+    """For a refused claim of a message that an exchange may have put on several queues.
+
+    Each queue's copy must run, once, so all but the first start a run of their own.
+    """
+    ticket, queue = attempt.delivery.ticket, attempt.delivery.queue
+    assert attempt.journal is not None
+    if attempt.journal.ask(lambda store: _is_a_copy(store, attempt)) is False:
+        return None
+    seed = (ticket.run, ticket.key, queue)
+    flags = tickets.PLAN + (tickets.OWN_REPR if tickets.OWN_REPR in ticket.flags else "")
+    return Ticket(tickets.run_id(*seed), digest(*seed), 0, ticket.nonce, "", flags, ticket.run)
+
+
+def _is_a_copy(store: Store, attempt: Attempt) -> bool:
+    ticket, queue = attempt.delivery.ticket, attempt.delivery.queue
+    run = store.load(ticket.run)
+    if run and (run.cancelled or records.FENCE + ticket.sender in run.fields):
+        return False
+    if run is None or ticket.step_key not in run.step_states:
+        return tombstones.is_another_queues_copy(store, ticket, queue, attempt.redelivered)
+    first = run.attempt(ticket.step_key, ticket.attempt_number)
+    # An older worker does not say which queue its copy came from.
+    return bool(first.start) and (first.queue or (queue if attempt.redelivered else "")) != queue

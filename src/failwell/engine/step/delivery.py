@@ -1,0 +1,93 @@
+"""One message in the hands of one worker: all that is known of a step before it runs."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+from celery import Task
+from celery.app.task import Context
+from celery.backends.base import Backend
+from kombu import serialization
+
+from failwell.context import AppContext
+from failwell.core import canvas, marks
+from failwell.core import ticket as tickets
+from failwell.core.canvas import Request
+from failwell.core.message import EMBEDDED, Content, Message
+from failwell.core.redaction.redact import Redactor
+from failwell.core.ticket import Ticket
+from failwell.engine import results, saving
+
+
+@dataclass(frozen=True)
+class Delivery:
+    context: AppContext
+    ticket: Ticket
+    #: As it arrived. The task may change the live one.
+    request: Request
+    #: ``None`` where the worker has only what it has decoded.
+    content: Content | None
+    #: Given if an exchange may have put the message on other queues too.
+    queue: str = ""
+
+    @property
+    def id(self) -> str:
+        return str(self.request["id"])
+
+    @property
+    def name(self) -> str:
+        return str(self.request["task"])
+
+    @property
+    def task(self) -> Task | None:
+        return self.context.task(self.name)
+
+    @property
+    def backend(self) -> Backend:
+        return results.backend_for(self.context, self.name)
+
+    @property
+    def is_poll(self) -> bool:
+        """Whether it is the task with which Celery waits for a chord's header."""
+        return self.name == canvas.UNLOCK
+
+    @property
+    def acks_late(self) -> bool:
+        return bool(getattr(self.task, "acks_late", False))
+
+    @property
+    def retries_if_lost(self) -> bool:
+        """A poll does no work of its own, so polling again is always safe."""
+        return self.is_poll or bool(getattr(self.task, "retry_on_worker_lost", False))
+
+    @property
+    def scopes(self) -> list[marks.Scope]:
+        return marks.scopes(self.request)
+
+    @property
+    def message(self) -> Message:
+        request, content = self.request, self.content
+        if content is None:
+            embed = {name: request.get(name) for name in EMBEDDED}
+            body = (request["args"], request["kwargs"], embed)
+            content = serialization.dumps(body, self.context.app.conf.task_serializer)
+        properties, route = request.get("properties") or {}, request.get("delivery_info") or {}
+        return Message.of(request, properties, route, content)
+
+    @cached_property
+    def decoded(self) -> Request:
+        """From the message again, since the task may have changed its arguments in place."""
+        with suppress(Exception):
+            return {**self.request, **self.message.request(self.context.accept)}
+        return self.request
+
+    @cached_property
+    def redactor(self) -> Redactor:
+        return saving.redactor_for(self.context, self.task, self.decoded, self.ticket)
+
+    def celery_request(self, worker: str) -> Context:
+        """One like that which the task would see."""
+        hidden = (tickets.HEADER, marks.ALLOW, marks.ON_END)
+        request = {name: value for name, value in self.request.items() if name not in hidden}
+        hostname = request.get("hostname") or worker or None
+        return Context(request, called_directly=False, hostname=hostname)

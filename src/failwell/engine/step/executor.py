@@ -1,0 +1,176 @@
+"""The life of a step in the process that runs it.
+
+Celery's tracer runs the task, so ``execute`` hands over to it, and the hooks call back:
+``run_body`` around the task's own code, and ``conclude`` as soon as Celery has stored a result or
+is about to store a failure.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NoReturn, TypeVar
+
+from celery import states
+from celery.app.trace import TraceInfo
+from celery.exceptions import Reject
+
+from failwell.adapters import compat
+from failwell.context import logger
+from failwell.core import causes, outcome
+from failwell.core.outcome import Duplicate, Ending, Late, Outcome
+from failwell.engine import stops
+from failwell.engine.containment import Contained
+from failwell.engine.sending import current
+from failwell.engine.step import admission, chords, classify, orphans
+from failwell.engine.step.attempt import Attempt
+from failwell.engine.step.conclusion import conclude, run_hooks
+from failwell.engine.step.outbox import Phase
+from failwell.engine.stops import Halt
+from failwell.errors import Stop
+
+T = TypeVar("T")
+
+
+def execute(attempt: Attempt, trace: Callable[[], TraceInfo | None]) -> Halt | None:
+    """Returns a ``Halt`` if the worker must be told that in place of the trace's result."""
+    # 1. Claim the step in the journal.
+    attempt, granted = _claim(attempt)
+    reset = current.set(attempt)
+    try:
+        # 2. Admit it, unless it is a duplicate, cancelled, skipped or cannot run.
+        if refusal := admission.refusal(attempt) if granted else Duplicate():
+            return _halt(attempt, refusal)
+        # 3. Run it. Celery calls the body, sends what follows it, and stores its result.
+        info = trace()
+        # 4. Classify and conclude an ending that never reached the result backend.
+        if not attempt.over:
+            attempt.outbox.enter(Phase.AFTER)
+            _conclude_traced(attempt, info)
+        if info:
+            _drop_frames(info.retval, attempt.body.error)
+        return None
+    except (Stop, SystemExit, Exception) as error:
+        return _escaped(attempt, error)
+    finally:
+        current.reset(reset)
+        attempt.tally.wind_up()
+
+
+def run_body(attempt: Attempt, body: Callable[[], T]) -> T:
+    """Inside Celery's tracer. It returns only if the workflow is to go on with the value."""
+    attempt.outbox.enter(Phase.BODY)
+    try:
+        if attempt.delivery.is_poll:
+            with chords.polled_by(attempt):
+                value = body()
+        else:
+            value = body()
+    except BaseException as error:
+        raise_for(attempt, error)
+    insist(attempt)
+    classify.note_value(attempt, value)
+    attempt.outbox.enter(Phase.ONWARD)
+    return value
+
+
+def raise_for(attempt: Attempt, error: BaseException) -> NoReturn:
+    """Raises what Celery must see, given what the task's code raised."""
+    if isinstance(error, Halt) or (stops.is_celerys(error) and not isinstance(error, Exception)):
+        raise error
+    if attempt.body.due and error is not attempt.body.due:
+        names = (attempt.name, attempt.id, type(error).__name__)
+        logger.warning("Task %s[%s] raised %s after it had retried or replaced itself.", *names)
+    _raise_swallowed(attempt)
+    delivery = attempt.delivery
+    if stop := stops.as_stop(attempt.context, delivery.task, error):
+        with Contained("log the stop of", attempt.name, attempt.id):
+            stops.log_stop(stop, delivery.task, attempt.id, delivery.redactor)
+        ending = outcome.stopped(stop.reason, stops.origin(stop))
+        halt = _halt(attempt, ending)
+        run_hooks(attempt, ending, None)
+        raise halt from None
+    attempt.body.raised(failure := stops.as_failure(error) or error)
+    raise failure
+
+
+def insist(attempt: Attempt) -> None:
+    """Before the body's value, retry or replacement goes on: raises unless it still may."""
+    _raise_swallowed(attempt)
+    if not attempt.commit():
+        raise _halt(attempt, Late())
+
+
+def _raise_swallowed(attempt: Attempt) -> None:
+    """The body may have caught what was meant to end it."""
+    if compat.pool_told_us_to_exit():
+        raise SystemExit(1)
+    if attempt.body.due:
+        raise attempt.body.due
+
+
+def _claim(attempt: Attempt) -> tuple[Attempt, bool]:
+    """The attempt to run under, and whether it may run."""
+    delivery, owner, handshake = attempt.delivery, attempt.owner, attempt.context.handshake
+    granted = attempt.claim()
+    if not granted and delivery.queue:
+        if ticket := admission.ticket_of_copy(attempt):
+            attempt = Attempt(replace(delivery, ticket=ticket), owner)
+            granted = attempt.claim()
+        granted = granted or attempt.claim_as_redelivery()
+    if not granted and handshake:
+        with Contained("look for the last process of", attempt.name, attempt.id):
+            orphans.end_if_put_back(attempt)
+    if handshake and not delivery.acks_late:
+        handshake.give(owner)
+    return attempt, granted
+
+
+def _conclude_traced(attempt: Attempt, info: TraceInfo | None) -> None:
+    if info is None:
+        conclude(attempt, outcome.Succeeded())
+    elif info.state == states.REJECTED:
+        _conclude_rejected(attempt, info.retval)
+    elif info.state in (states.IGNORED, states.RETRY):
+        conclude(attempt, classify.ignored(attempt, info.retval))
+    else:
+        conclude(attempt, classify.failed(attempt, info.retval, None))
+
+
+def _conclude_rejected(attempt: Attempt, reject: Reject) -> None:
+    rejected = classify.rejected(attempt, reject)
+    if conclude(attempt, rejected) and isinstance(rejected, Ending):
+        run_hooks(attempt, rejected, None)
+
+
+def _escaped(attempt: Attempt, error: BaseException) -> Halt:
+    """Something raised outside the body: in one of the task's hooks, or in Celery itself."""
+    if isinstance(error, Reject):
+        _conclude_rejected(attempt, error)
+    pools = isinstance(error, SystemExit) and not stops.is_own_exit(error)
+    if pools or isinstance(error, MemoryError | Reject):
+        raise error
+    logger.error("Task %s[%s] raised outside its body", attempt.name, attempt.id, exc_info=error)
+    trace = causes.format_traceback(error)
+    return _halt(attempt, outcome.failed(stops.as_failure(error) or error, trace))
+
+
+def _halt(attempt: Attempt, ended: Outcome) -> Halt:
+    """Concludes an attempt behind Celery's back."""
+    conclude(attempt, ended)
+    if attempt.record.allowed or attempt.record.state in ("succeeded", "skipped"):
+        return Halt("succeeded")
+    if isinstance(ended, Ending):
+        return Halt("failed" if ended.calls_errbacks else "revoked")
+    return Halt()
+
+
+def _drop_frames(*errors: object) -> None:
+    """An exception and the tracer's frame refer to each other, and so to some 200 KB.
+
+    That would stay until a full garbage collection, which a pool process seldom has.
+    """
+    left = list(errors)
+    while left:
+        error = left.pop()
+        if isinstance(error, BaseException) and error.__traceback__:
+            BaseException.with_traceback(error, None)  # A frozen dataclass takes no assignment.
+            left += (error.__cause__, error.__context__)

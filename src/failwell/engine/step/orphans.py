@@ -1,0 +1,253 @@
+"""Ends a step from outside the process that ran it: diagnose first, then apply."""
+
+from dataclasses import dataclass
+
+from billiard.einfo import ExceptionInfo
+from celery import signals, states
+from celery.exceptions import WorkerLostError
+
+from failwell.adapters import compat, sentry
+from failwell.adapters.outages import is_outage
+from failwell.context import AppContext, logger
+from failwell.core import outcome, records
+from failwell.core import ticket as tickets
+from failwell.core.attempts import AttemptRecord, changed
+from failwell.core.canvas import Request
+from failwell.core.causes import Error
+from failwell.core.message import Message
+from failwell.core.outcome import Ending, Excused, HandedOn, Requeued, Retried, Succeeded
+from failwell.core.records import Record
+from failwell.core.redaction.redact import one_line
+from failwell.core.ticket import Ticket
+from failwell.engine import addons, jobs, results
+from failwell.engine.containment import Contained
+from failwell.engine.sending import flags_of, sending_as
+from failwell.engine.step import admission, passing
+from failwell.engine.step.attempt import Attempt
+from failwell.engine.step.conclusion import conclude, run_hooks
+from failwell.engine.step.delivery import Delivery
+from failwell.engine.step.outbox import Phase
+from failwell.store.interface import Verdict
+
+
+@dataclass(frozen=True)
+class PassedOn:
+    """The step's process died only after the work was passed on."""
+
+    outcome: Succeeded | Excused | HandedOn
+    #: Its result, if that is stored.
+    stored: tuple[object] | None = None
+
+
+def saved_message(context: AppContext, run: str, step_key: str) -> bytes | None:
+    name = records.MESSAGE + step_key
+    return context.store.blobs(run, [name]).get(name)
+
+
+def revive(
+    context: AppContext,
+    run: Record,
+    step_key: str,
+    saved: bytes | None = None,
+    claimed: bool = True,
+) -> Attempt:
+    """A step's attempt from the journal alone. Unless ``claimed``, it has yet to make a claim."""
+    record, state = run.latest(step_key), run.step_states[step_key]
+    saved = saved or saved_message(context, run.head.id, step_key)
+    request: Request = {"id": record.id or step_key, "task": record.task or "?", "args": ()}
+    request, content = {**request, "kwargs": {}, "delivery_info": {}}, None
+    try:
+        message = Message.unpack(saved or b"")
+        request = message.bare_request()
+        request, content = message.request(context.accept), message.content
+    except Exception:
+        logger.debug("The message of %s[%s] cannot be read", record.task, record.id, exc_info=True)
+    resumed = run.get(records.RESUMED)
+    flags = flags_of(record) + tickets.REDO * record.redo
+    flags += tickets.REVOKE_LIFTED * bool(resumed.get("pardoned"))
+    ticket = Ticket(run.head.id, step_key, state.attempt_number, state.nonce, record.sender, flags)
+    delivery = Delivery(context, ticket._replace(resumed=resumed.get("at", 0)), request, content)
+    if claimed:
+        attempt = Attempt(delivery, state.owner, Verdict(True, run.cancelled, state.deaths))
+    else:
+        attempt = Attempt(delivery, context.temporary_owner())
+    attempt.note(**vars(changed(record, unreadable=record.unreadable or content is None)))
+    return attempt
+
+
+# Diagnose
+
+
+def diagnose(attempt: Attempt, run: Record | None) -> PassedOn | None:
+    """Changes nothing."""
+    if attempt.record.redo:
+        return None
+    ticket = attempt.delivery.ticket
+    children = [one for one in run.attempts.values() if one.sender == ticket.key] if run else []
+    if run and any(_replaces(one, attempt, run) for one in children):
+        return PassedOn(HandedOn(replaced=True))
+    known = run and ticket.step_key in run.step_states
+    stored = _stored_result(
+        attempt, run.latest(ticket.step_key) if run and known else attempt.record
+    )
+    if not (stored or _successor_id(attempt) in [one.id for one in children]):
+        return None
+    if allowed := run and run.get(records.ALLOWED + ticket.key):
+        return PassedOn(
+            Excused(allowed.get("state", "failed"), Error.load(allowed["error"])), stored
+        )
+    return PassedOn(Succeeded(), stored)
+
+
+def _stored_result(attempt: Attempt, record: AttemptRecord) -> tuple[object] | None:
+    schema = addons.schema_of(attempt.context, attempt.delivery.request)
+    with schema, Contained("read the result of", attempt.name, attempt.id, but_outages=True):
+        meta = results.meta_of(attempt.delivery.backend, attempt.id)
+        if meta["status"] == states.SUCCESS and results.stored_since(meta, record.start):
+            return (meta["result"],)
+    return None
+
+
+def _successor_id(attempt: Attempt) -> str | None:
+    """Only where a single message follows it."""
+    live = attempt.live_request
+    if not live.chain or live.chain[-1].get("subtask_type") or live.callbacks:
+        return None
+    return str((live.chain[-1].get("options") or {}).get("task_id"))
+
+
+def _replaces(child: AttemptRecord, attempt: Attempt, run: Record) -> bool:
+    """Only one that was a single message: of a group, some members may never have been sent."""
+    planned = [node[0] for node in run.get(records.PLAN + child.step_key).get("nodes", ())]
+    return child.depth > attempt.record.depth and attempt.id in (child.id, *planned)
+
+
+# Apply
+
+
+def _close_if_passed_on(attempt: Attempt, run: Record | None) -> bool:
+    if (found := diagnose(attempt, run)) is None:
+        return False
+    live, backend = attempt.live_request, attempt.delivery.backend
+    # What it had sent died with it, so the plan must say when the run is over.
+    if attempt.chord_slot or live.chain or live.callbacks or isinstance(found.outcome, HandedOn):
+        attempt.needs(records.SWEEP)
+    with addons.schema_of(attempt.context, attempt.delivery.request):
+        if found.stored and attempt.chord_slot and compat.is_redis(backend):
+            # Redis counts a member once, and if the body is sent twice the journal drops one.
+            if run:
+                compat.before_recount(backend, live)
+            passing.tell_chord(attempt, *found.stored)
+        if isinstance(found.outcome, Succeeded):
+            attempt.note(notes=["Its process died after it had succeeded."])
+            attempt.body.returned(*found.stored or ())
+        conclude(attempt, found.outcome)
+    return True
+
+
+def rescue(attempt: Attempt, run: Record) -> None:
+    """For a step whose worker is dead."""
+    if _close_if_passed_on(attempt, run):
+        return
+    crashes = len(attempt.deaths) + 1 if attempt.record.acks_late else 0
+    if 0 < crashes < attempt.context.settings.max_crashes:
+        conclude(attempt, Requeued(crashed=True))
+    elif take(attempt, attempt.owner):
+        _declare_lost(attempt, crashes)
+
+
+def take(attempt: Attempt, take_from: str) -> bool:
+    """For a worker's upkeep, which unlike a task may not go on with no answer from the journal."""
+    context, (run, step_key, number, *_) = attempt.context, attempt.delivery.ticket
+    owner = context.new_owner(attempt)
+    verdict = jobs.take_step(context, run, step_key, number, owner, context.lease, take_from)
+    if verdict.granted:
+        attempt.hold_as(owner, verdict)
+    return verdict.granted
+
+
+def interrupt(attempt: Attempt, ending: Ending) -> bool:
+    """Ends a running step from the worker's main process. False if it had ended already."""
+    owner = attempt.owner
+    if attempt.over or not attempt.claim(spool=False):
+        attempt.abandon()
+        return False
+    try:
+        if _close_if_passed_on(attempt, attempt.load_run()):
+            return False
+    except Exception as error:
+        if not is_outage(error):
+            raise
+    if not attempt.take_over(owner + "m", owner):
+        return False
+    if attempt.delivery.is_poll and ending.step == "lost" and _retry(attempt, ending.error):
+        return False
+    return conclude(attempt, ending)
+
+
+def end_unstarted(attempt: Attempt, ending: Ending) -> bool:
+    """A copy of the message that is running elsewhere is left to finish."""
+    if attempt.over or not attempt.claim(waiting=True, spool=False):
+        attempt.abandon()
+        return False
+    return attempt.take_over(attempt.owner, "") and conclude(attempt, ending)
+
+
+def end_if_put_back(attempt: Attempt) -> None:
+    """For a refused claim in a pool process.
+
+    If a process dies before the worker has seen it start, the pool gives its job to another.
+    """
+    ticket, run = attempt.delivery.ticket, attempt.load_run()
+    state = run and run.step_states.get(ticket.step_key)
+    if not (run and state and state.busy and state.attempt_number == ticket.attempt_number):
+        return
+    if state.owner.split(".")[:2] == attempt.owner.split(".")[:2]:
+        dead = revive(attempt.context, run, ticket.step_key)
+        if not _close_if_passed_on(dead, run) and dead.take_over(attempt.owner, state.owner):
+            _declare_lost(dead, 0)
+
+
+def _declare_lost(attempt: Attempt, crashes: int) -> None:
+    task, live, worker = attempt.delivery.task, attempt.live_request, attempt.record.worker
+    try:
+        raise WorkerLostError(
+            f"{worker or 'Its worker'} died or was shut down while it ran this task."
+        )
+    except WorkerLostError as caught:
+        error, einfo = caught, ExceptionInfo()
+    if _retry(attempt, error):
+        return
+    ending = admission.crashed_out(attempt, crashes) if crashes else outcome.lost(error)
+    if not crashes:
+        names = map(one_line, (attempt.name, attempt.id, error))
+        logger.error("Task %s[%s] is lost: %s", *names, exc_info=(type(error), error, None))
+    if not conclude(attempt, ending):
+        return
+    if not crashes:
+        sentry.capture(error)
+    run_hooks(attempt, ending, einfo)
+    if task is not None:
+        call = {"task_id": attempt.id, "args": live.args, "kwargs": live.kwargs}
+        with addons.schema_of(attempt.context, attempt.delivery.request):
+            signals.task_failure.send(task, exception=error, traceback=None, einfo=einfo, **call)
+    # Monitors such as Flower would otherwise show the step as started for ever.
+    with attempt.context.app.events.default_dispatcher(hostname=worker or None) as dispatcher:
+        dispatcher.send("task-failed", uuid=attempt.id, exception=repr(ending.error), traceback="")
+
+
+def _retry(attempt: Attempt, error: BaseException) -> bool:
+    """Celery's ``retry_on_worker_lost``, for when there is no worker left to see to it."""
+    task, live, record = attempt.delivery.task, attempt.live_request, attempt.record
+    if task is None or not attempt.delivery.retries_if_lost or record.unsaved or record.unreadable:
+        return False
+    if task.max_retries is not None and live.retries >= task.max_retries:
+        return False
+    options = {"countdown": task.default_retry_delay, "retries": live.retries + 1}
+    try:
+        with sending_as(attempt), attempt.outbox.during(Phase.RETRY):
+            task.signature_from_request(live, **options).apply_async()
+    except Exception:
+        logger.exception("Could not retry %s[%s]", one_line(attempt.name), one_line(attempt.id))
+        return False
+    return conclude(attempt, Retried(outcome.lost(error)))

@@ -1,0 +1,150 @@
+"""Passes a value or an ending on to all that waits for a step, where Celery would not."""
+
+from celery import states
+from celery.canvas import maybe_signature
+
+from failwell.adapters import compat
+from failwell.adapters.outages import is_outage
+from failwell.context import logger
+from failwell.core import canvas, causes, marks, outcome, records
+from failwell.core.outcome import Ending
+from failwell.core.report.assemble import assemble
+from failwell.core.ticket import digest
+from failwell.engine import addons, errbacks, results
+from failwell.engine.containment import Contained
+from failwell.engine.sending import sending_as
+from failwell.engine.step import chords, deferring
+from failwell.engine.step.attempt import Attempt
+from failwell.engine.step.outbox import Phase
+from failwell.store.interface import Change
+
+
+def describe(attempt: Attempt, ending: Ending) -> causes.Error:
+    if ending.description:
+        return ending.description
+    error, delivery, message = ending.raised or ending.error, attempt.delivery, None
+    if ending.step == "stopped":
+        message = str(ending.error).removeprefix(f"{type(error).__name__}: ")
+    home = type(delivery.task).__module__ if delivery.task else ""
+    with Contained("describe the error of", attempt.name, attempt.id):
+        return causes.describe(error, home, delivery.redactor, ending.traceback, message)
+    return causes.Error(type(error).__name__, "")
+
+
+def pass_on(attempt: Attempt, ending: Ending) -> None:
+    """Gives the default of an allowed failure, or else ends the workflow. An outage defers it."""
+    outbox = attempt.outbox
+    allowed = ending.allowable and ending.step != "cancelled" and attempt.delivery.scopes
+    for way in (_allow, _end_workflow) if allowed else (_end_workflow,):
+        attempt.note(allowed=way is _allow)
+        try:
+            way(attempt, ending)
+            break
+        except Exception as error:
+            with Contained("defer the ending of", attempt.name, attempt.id):
+                if is_outage(error) and deferring.defer_ending(attempt, ending):
+                    return
+            logger.exception("Could not pass on the end of %s[%s]", attempt.name, attempt.id)
+        # Unless a default has gone on to the next step, the ending counts after all.
+        if outbox.dispatched and outbox.children.records:
+            break
+    excused = attempt.cancelled or attempt.body.join_error or attempt.record.allowed
+    if ending.calls_errbacks and not excused:
+        with Contained("call the errbacks of", attempt.name, attempt.id):
+            _call_errbacks(attempt, ending)
+
+
+def _allow(attempt: Attempt, ending: Ending) -> None:
+    # Before its default is stored, which the rescuer could not tell from a success.
+    error = attempt.record.error
+    note = {"state": ending.step, "error": error and vars(error) | {"traceback": None}}
+    name = records.ALLOWED + attempt.delivery.ticket.key
+    attempt.update_run(Change(fields={name: records.dump(note)}))
+    give_default(attempt, attempt.delivery.scopes[0])
+
+
+def _end_workflow(attempt: Attempt, ending: Ending) -> None:
+    context, delivery, live = attempt.context, attempt.delivery, attempt.live_request
+    error, trace = ending.error, ending.traceback
+    stored = ending.store_own and results.stores_errors(context, attempt.name, delivery.request)
+    stored = stored and results.store(delivery.backend, live, ending.state, error, trace)
+    if delivery.is_poll and not attempt.record.chord_ended and live.args:
+        # Nothing else would ever end its chord.
+        with chords.polled_by(attempt):
+            chords.fail(context, delivery.backend, live.args[1], error)
+    if attempt.record.unreadable and (run := attempt.load_run()):
+        # No message names the later steps, but the plan does.
+        for step in assemble(run).after(attempt.id):
+            results.store_by_id(context, step.id, step.task, ending.state, error)
+    if not attempt.body.join_error:
+        leaves = attempt.following().leaves
+        chords.pass_on(context, leaves, ending.state, error, trace, own=(live, stored))
+
+
+def _call_errbacks(attempt: Attempt, ending: Ending) -> None:
+    live, backend = attempt.live_request, attempt.delivery.backend
+    if live.errbacks:
+        errbacks.call(attempt.context, backend, live, ending.error, ending.traceback)
+    else:
+        walk = attempt.following()
+        errbacks.hint_if_misplaced(attempt.name, attempt.id, walk, attempt.chord_slot)
+
+
+def ignores_result(attempt: Attempt) -> bool:
+    ignore = attempt.delivery.request.get("ignore_result")
+    return bool(
+        getattr(attempt.delivery.task, "ignore_result", False) if ignore is None else ignore
+    )
+
+
+def give_value(attempt: Attempt, value: object) -> None:
+    """Does for a step that did not return what a worker does for one that did."""
+    app, live, outbox = attempt.context.app, attempt.live_request, attempt.outbox
+    options = {"parent_id": attempt.id, "root_id": live.root_id or attempt.id}
+    if app.conf.task_inherit_parent_priority:
+        options["priority"] = live.delivery_info.get("priority")
+    sends = [(callback, options) for callback in canvas.listed(live.callbacks)]
+    if live.chain:
+        sends.append((live.chain[-1], options | {"chain": live.chain[:-1]}))
+    schema = addons.schema_of(attempt.context, attempt.delivery.request)
+    with schema, sending_as(attempt), outbox.during(Phase.ONWARD):
+        for signature, own in () if outbox.dispatched else sends:
+            compat.publish_onward(app, maybe_signature(signature, app).apply_async, (value,), **own)
+        outbox.note_dispatched()
+        backend, store = attempt.delivery.backend, not ignores_result(attempt)
+        compat.plain_type(backend).mark_as_done(backend, attempt.id, value, live, store)
+
+
+def give_default(attempt: Attempt, scope: marks.Scope) -> None:
+    """Goes on with an ``allow_failure`` default. The rest of its scope does the same, unrun."""
+    attempt.outbox.skip(scope)
+    if slot := attempt.chord_slot:
+        body = canvas.body_of(slot.group, slot.body).leaves
+        if body and any(one.id == scope.id for one in marks.scopes(body[0].options)):
+            name = f"{records.TRIPPED}{digest(slot.group)}:{scope.id}"
+            attempt.update_run(Change(fields={name: "{}"}))
+    give_value(attempt, scope.default)
+
+
+def cut(attempt: Attempt, leaves: list[canvas.Leaf]) -> None:
+    """The step succeeded, but took away the rest of its chain."""
+    reason = f"{attempt.name} ended its chain early"
+    attempt.note(cut=True, error=causes.Error("Stopped", reason))
+    attempt.keep_value()
+    with attempt.outbox.during(Phase.AFTER):
+        ending = outcome.stopped(reason)
+        chords.pass_on(attempt.context, leaves, ending.state, ending.error)
+
+
+def after_stored_success(attempt: Attempt, value: object) -> None:
+    """The task stored SUCCESS itself and raised ``Ignore``, so Celery has passed nothing on."""
+    attempt.body.returned(value)
+    if leaves := attempt.following().leaves:
+        cut(attempt, leaves)
+    if attempt.chord_slot and not attempt.outbox.dispatched:
+        tell_chord(attempt, value)
+
+
+def tell_chord(attempt: Attempt, value: object) -> None:
+    with sending_as(attempt), attempt.outbox.during(Phase.ONWARD):
+        attempt.delivery.backend.on_chord_part_return(attempt.live_request, states.SUCCESS, value)

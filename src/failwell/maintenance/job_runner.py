@@ -1,0 +1,70 @@
+"""Does the jobs that have fallen due. ``engine/jobs.py`` says what a job is."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+
+from failwell.context import AppContext
+from failwell.core import outcome, records
+from failwell.core.message import unpack_value
+from failwell.core.outcome import Ending, Retried
+from failwell.core.records import Record
+from failwell.engine import finish, jobs, resume
+from failwell.engine.jobs import Job
+from failwell.engine.sending import sending_as
+from failwell.engine.step import deferring, orphans
+from failwell.engine.step.attempt import Attempt
+from failwell.engine.step.conclusion import conclude, go_on
+from failwell.engine.step.outbox import Phase
+
+
+def run(context: AppContext, job: Job) -> None:
+    taken = jobs.take(context, job)
+    if taken and (record := context.store.load(job.run)):
+        _RUNNERS[job.kind](context, record, taken)
+
+
+def _on_end(context: AppContext, record: Record, job: Job) -> None:
+    finish.send_handlers(context, context.store, record, job, again=True)
+
+
+def _deferred(context: AppContext, record: Record, job: Job) -> None:
+    """Takes up an attempt where it left off. One whose payload cannot be read counts as lost."""
+    kind = records.VALUE if job.kind == "value" else records.DEFERRED
+    blobs = context.store.blobs(job.run, [records.MESSAGE + job.name, kind + job.name])
+    attempt = orphans.revive(context, record, job.name, blobs.get(records.MESSAGE + job.name))
+    attempt.take_up()
+    try:
+        rest = _rest_of(attempt, job, blobs[kind + job.name])
+    except Exception:
+        rest = partial(orphans.rescue, attempt, record)
+    rest()
+
+
+def _rest_of(attempt: Attempt, job: Job, payload: bytes) -> Callable[[], object]:
+    if job.kind == "ending":
+        stored = json.loads(payload)
+        stored["error"] = attempt.delivery.backend.exception_to_python(stored["error"])
+        return partial(conclude, attempt, Ending(**stored, description=attempt.record.error))
+    value = unpack_value(payload, attempt.context.accept)
+    return partial(go_on if job.kind == "value" else _send_retry, attempt, value)
+
+
+def _send_retry(attempt: Attempt, call: list[object]) -> None:
+    try:
+        with sending_as(attempt), attempt.outbox.during(Phase.RETRY):
+            attempt.context.app.signature(attempt.name, *call).apply_async()
+    except Exception as error:
+        if not deferring.keep_retry(attempt, error, call):
+            conclude(attempt, outcome.failed(error))
+            return
+    conclude(attempt, Retried())
+
+
+_RUNNERS: dict[jobs.Kind, Callable[[AppContext, Record, Job], None]] = {
+    "on_end": _on_end,
+    "resume": resume.carry_on,
+    "ending": _deferred,
+    "value": _deferred,
+    "retry": _deferred,
+}
