@@ -122,7 +122,7 @@ class SqlQueries:
         )
 
     def _let_go(self, worker_id: str) -> Any:
-        held = self._of(entries, entries.c.deadline.is_not(None), worker_id=worker_id)
+        held = self._of(entries, entries.c.deadline.is_not(None), boot=worker_id)
         return entries.update().where(held).values(deadline=0)
 
     def _live(self) -> Any:
@@ -143,7 +143,7 @@ class SqlQueries:
         return self._owners(self._kept(self._orphaned, limit))
 
     def _held(self, worker_id: str) -> Any:
-        where = self._of(entries, entries.c.deadline.is_not(None), worker_id=worker_id)
+        where = self._of(entries, entries.c.deadline.is_not(None), boot=worker_id)
         return sa.select(entries.c.run, entries.c.name, entries.c.value).where(where)
 
     def held(self, worker_id: str) -> list[Orphan]:
