@@ -29,7 +29,7 @@ test: $(VENV)/.installed servers ## Run the tests on throwaway servers
 	$(VENV)/bin/python $(PYTEST) $(ARGS)
 
 # Slow, and they turn on nothing that differs between versions of Celery.
-ONCE := project/test_log_guard.py engine/test_quick_steps.py upgrade/test_side_by_side.py
+ONCE := project/test_warning_guard.py engine/test_quick_steps.py upgrade/test_side_by_side.py
 
 test-celery-5.6: $(OLD_VENV)/.installed servers ## Run the worker tests on Celery 5.6.3
 	$(OLD_VENV)/bin/python $(PYTEST) -m worker $(ONCE:%=--ignore=tests/%) $(ARGS)

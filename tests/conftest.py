@@ -7,7 +7,7 @@ import pytest
 
 pytest.register_assert_rewrite("lab")
 
-from oncall import Desk
+from apps.front_ends import Desk
 from support import (
     MissingServer,
     Postgres,
@@ -17,7 +17,7 @@ from support import (
     forget_celery_environment,
 )
 
-pytest_plugins = ["log_guard"]
+pytest_plugins = ["support.warning_guard"]
 
 _MISSING = "Missing server: "
 

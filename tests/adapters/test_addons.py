@@ -15,7 +15,7 @@ from flower.events import EventsState
 
 import failwell
 import failwell.testing
-from addons.tasks import build
+from apps.celery_addons.tasks import build
 from lab.diary import Diary
 from lab.rig import close
 from support import Worker, wait_for
@@ -37,7 +37,7 @@ class Rig(ExitStack):
         self.tasks, self.flower = self.app.tasks, EventsState()
 
     def worker(self, **options):
-        return self.enter_context(Worker("addons.app", env=self.env, **options))
+        return self.enter_context(Worker("apps.celery_addons.app", env=self.env, **options))
 
     def listen_as_flower(self):
         connection, listening = self.enter_context(self.app.connection()), threading.Event()
@@ -273,7 +273,7 @@ def test_pydantic_and_batches_work_in_the_test_mode(tmp_path):
 
 @pytest.mark.expects_log("stopped: nothing is due")
 def test_beat_starts_a_run_of_its_own_each_time(rig):
-    command = [sys.executable, "-m", "celery", "-A", "addons.app", "beat"]
+    command = [sys.executable, "-m", "celery", "-A", "apps.celery_addons.app", "beat"]
     env = clean_environment("CELERY_") | rig.env | {"PYTHONPATH": str(Path(__file__).parents[1])}
     with Process("beat", command, env=env, cwd=rig.diary.folder):
         wait_for(lambda: len(rig.diary.read("all", "tick")) >= 3, WAIT, "three ticks")

@@ -2,9 +2,8 @@
 
 import pytest
 
-from engine.test_matrix import Outcomes
 from lab import Lab
-from lab.matrix import Matrix
+from lab.matrix import Matrix, Outcomes
 
 pytestmark = pytest.mark.worker
 

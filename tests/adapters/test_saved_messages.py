@@ -43,7 +43,7 @@ def labs(servers):
                 }
             lab = Lab(*servers("rabbitmq+redis" if name == "quorum" else name), **settings)
             started[name] = lab
-            lab.worker(settings={"imports": ["stores.tasks"]}, concurrency=1)
+            lab.worker(settings={"imports": ["apps.strict_backends.tasks"]}, concurrency=1)
             lab.patience = 45
         return started[name]
 

@@ -15,7 +15,7 @@ WEST, EAST = "America/Los_Angeles", "Asia/Tokyo"
 
 
 def job_lab(redis_server, folder, **settings):
-    backend = f"stores.backends:JobBackend+sqlite:///{folder}/results.db?timeout=60"
+    backend = f"apps.strict_backends.backends:JobBackend+sqlite:///{folder}/results.db?timeout=60"
     url = redis_server.fresh()
     lab = Lab(url, backend, failwell_backend=url, result_extended=True, **settings)
     lab.jobs = lab.app.backend.diary
@@ -25,7 +25,7 @@ def job_lab(redis_server, folder, **settings):
 @pytest.fixture(scope="module")
 def lab(redis_server, tmp_path_factory):
     with job_lab(redis_server, tmp_path_factory.mktemp("jobs"), timezone=WEST) as lab:
-        settings = {"imports": ["stores.tasks", "stores.impatient"]}
+        settings = {"imports": ["apps.strict_backends.tasks", "apps.strict_backends.impatient"]}
         lab.main = lab.worker(settings=settings, concurrency=1, args=["-Q", "celery"])
         lab.patience = 45
         yield lab
@@ -34,7 +34,7 @@ def lab(redis_server, tmp_path_factory):
 @pytest.fixture(scope="module")
 def postgres_lab(servers):
     with Lab(*servers("postgres"), timezone=EAST) as lab:
-        lab.worker(settings={"imports": ["stores.tasks"]}, concurrency=1)
+        lab.worker(settings={"imports": ["apps.strict_backends.tasks"]}, concurrency=1)
         lab.patience = 45
         yield lab
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from oncall import Desk
+from apps.front_ends import Desk
 from support import Redis
 
 

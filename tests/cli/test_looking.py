@@ -5,8 +5,8 @@ import shlex
 import pytest
 from celery import chain, chord
 
+from apps.front_ends import HOSTILE, Desk
 from failwell.store.interface import Change
-from oncall import HOSTILE, Desk
 
 pytestmark = pytest.mark.worker
 

@@ -4,7 +4,7 @@ import pytest
 from celery import group
 
 import failwell
-from oncall import Desk
+from apps.front_ends import Desk
 
 pytestmark = pytest.mark.worker
 
@@ -32,7 +32,7 @@ def test_numbers_in_the_message_do_not_split_a_cause(desk):
     assert len({desk.report(run).cause.error.message for run in outage.runs}) == 6
     cause = desk.causes()[outage.cause]
     assert (cause["runs"], cause["kind"], cause["task"]) == (6, "failed", "lab.upstream")
-    assert (cause["type"], cause["place"]) == (outage.name, "oncall.tasks.call_upstream")
+    assert (cause["type"], cause["place"]) == (outage.name, "apps.front_ends.tasks.call_upstream")
     assert cause["first"] < cause["last"]
     assert other.cause != outage.cause
 

@@ -5,7 +5,7 @@ from celery import chord
 from celery.backends.redis import RedisBackend
 
 from lab import Lab
-from lab.matrix import FAULTS, Matrix
+from lab.matrix import FAULTS, Matrix, Outcomes
 from lab.shapes import SHAPES
 
 pytestmark = [
@@ -19,41 +19,6 @@ pytestmark = [
 ]
 
 SETUPS = ["redis", "postgres", "sqlite", "rabbitmq+redis"]
-
-
-class Outcomes:
-    """Checks every cell before any is resumed, and keeps what came of each check."""
-
-    def __init__(self, matrix):
-        self.matrix, self.errors, self.passed = matrix, {}, set()
-        elsewhere = matrix.lab.new_app()
-        self.passed |= self.each("ends", lambda cell: cell.check(elsewhere), matrix.cells)
-        for cell in matrix.healthy.values():
-            assert matrix.lab.ended(cell.result).state == "succeeded"
-        limited = {key for key in matrix.cells if key[1].endswith("_limit")}
-        # Those with a time limit go apart, or the crowd could make a mended step overrun it.
-        for keys in (matrix.cells.keys() - limited, *([key] for key in sorted(limited))):
-            self.each("resumes", lambda cell: cell.resume(), keys)
-            self.passed |= self.each("resumes", lambda cell: cell.check_resumed(), keys)
-
-    def each(self, stage, check, keys):
-        passed = set()
-        for key, cell in self.matrix.cells.items():
-            if key not in keys or (stage, *key) in self.errors:
-                continue
-            try:
-                check(cell)
-                passed.add((stage, *key))
-            except (Exception, pytest.fail.Exception) as error:
-                self.errors[(stage, *key)] = error
-                # Many hung cells must not take an hour to say so.
-                self.matrix.lab.patience = max(1, self.matrix.lab.patience // 2)
-        return passed
-
-    def check(self, stage, shape, fault):
-        if error := self.errors.get((stage, shape, fault)):
-            raise error
-        assert (stage, shape, fault) in self.passed, "This cell was never checked."
 
 
 @pytest.fixture(scope="module", params=SETUPS)

@@ -5,10 +5,9 @@ Elsewhere it depends on the machine's load which of the two a step is. Here it i
 
 import pytest
 
-from engine.test_matrix import Outcomes
 from failwell.core import records
 from lab import Lab
-from lab.matrix import Matrix
+from lab.matrix import Matrix, Outcomes
 from lab.shapes import SHAPES
 
 pytestmark = pytest.mark.worker

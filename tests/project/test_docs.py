@@ -23,7 +23,7 @@ WITH_EXAMPLES = [
     *(f"docs/{name}.md" for name in ("stops", "errbacks", "reports", "resuming", "loops")),
 ]
 PAGES = sorted(
-    str(path.relative_to(ROOT)) for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    str(path.relative_to(ROOT)) for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 )
 
 SHOWN_URL = '"redis://localhost"'

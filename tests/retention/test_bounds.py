@@ -13,9 +13,9 @@ from failwell.context import AppContext
 from failwell.core import records
 from failwell.retention import pruner as pruning
 from failwell.store.interface import Change
-from journal_kit import KINDS, Place, claim, close, end, ids, next_millisecond
 from lab import Lab
 from support import Redis, wait_for
+from support.journals import KINDS, Place, claim, close, end, ids, next_millisecond
 
 MB = 1024**2
 

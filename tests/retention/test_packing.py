@@ -11,7 +11,7 @@ from failwell.context import AppContext
 from failwell.core.records import FINISH, StepState
 from failwell.retention import pruner
 from failwell.store.interface import Change
-from journal_kit import HOUR, Place, claim, close, next_millisecond
+from support.journals import HOUR, Place, claim, close, next_millisecond
 
 FRAMES = "".join(f'  File "/app/{n}.py", line {n}, in f\n    call("{n}\\n")\n' for n in range(15))
 

@@ -12,7 +12,7 @@ from failwell.context import AppContext
 from failwell.core.records import RETURNABLE
 from failwell.retention import pruner
 from failwell.store.interface import RETRIED, Change
-from journal_kit import HOUR, KINDS, Place, claim, close, end
+from support.journals import HOUR, KINDS, Place, claim, close, end
 
 DAY = 24 * HOUR
 FIRST_STEP = {"task": "t", "blobs": {"m:a": b"x"}, "ids": ["step"], "tags": ["task:t"]}

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from failwell.core.records import CLOSED, OPEN, RETURNABLE, StepState
 from failwell.store.interface import CRASHED, OVERTAKEN, RELEASED, RETRIED, Change, Tombstone
-from journal_kit import HOUR, KINDS, Place, claim, close
+from support.journals import HOUR, KINDS, Place, claim, close
 
 RUNS = ["r1", "r2"]
 STATES = ["running", "succeeded", "failed", "stopped"]

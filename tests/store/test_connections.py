@@ -9,9 +9,9 @@ import pytest
 import sqlalchemy as sa
 
 from failwell.errors import JournalUnavailable
-from journal_kit import HOUR, Place, claim, close, in_processes, in_threads, location_of
 from lab import Lab
 from support import Postgres, Proxy, wait_for
+from support.journals import HOUR, Place, claim, close, in_processes, in_threads, location_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 

@@ -6,7 +6,7 @@ from failwell.core import records
 from failwell.core.records import CLOSED, ENDING, HELD, QUEUED, RETURNABLE, WAITING, StepState
 from failwell.errors import JournalTooNew
 from failwell.store.interface import CRASHED, RELEASED, RETRIED, Change, Orphan, Verdict
-from journal_kit import HOUR, KINDS, Place, claim, close, end, ids, next_millisecond, row
+from support.journals import HOUR, KINDS, Place, claim, close, end, ids, next_millisecond, row
 
 ME, OTHER = "boot.1", "other.1"
 

@@ -6,7 +6,7 @@ import pytest
 
 from failwell.core.report.assemble import assemble
 from failwell.store.interface import Change
-from journal_kit import HOUR, KINDS, Place, claim, close, end, ids
+from support.journals import HOUR, KINDS, Place, claim, close, end, ids
 
 GARBAGE = ["", "garbage", "-1", "1e999", "|||||", "[]", '{"id": 1}', "[" * 5000]
 FIRST_STEP = {"task": "shop.pay", "blobs": {"m:a": b"x"}}

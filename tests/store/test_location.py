@@ -13,8 +13,8 @@ from celery.exceptions import ImproperlyConfigured
 
 from failwell.context import AppContext
 from failwell.errors import JournalUnavailable
-from journal_kit import claim, location_of
 from support import Redis, wait_for
+from support.journals import claim, location_of
 from support.ports import HOST, free_port
 
 PASSWORD = "hunter2/@#secret"

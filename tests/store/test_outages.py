@@ -21,8 +21,8 @@ from failwell.errors import JournalUnavailable
 from failwell.store import guard, spool
 from failwell.store.guard import Journal
 from failwell.store.interface import RELEASED, RETRIED
-from journal_kit import HOUR, Place, claim, close, end, in_processes, in_threads, location_of
 from support import Proxy, Redis, wait_for
+from support.journals import HOUR, Place, claim, close, end, in_processes, in_threads, location_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 

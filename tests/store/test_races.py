@@ -6,7 +6,7 @@ import pytest
 
 from failwell.core import records
 from failwell.store.interface import Change
-from journal_kit import HOUR, KINDS, Place, claim, close, end, ids, in_processes, in_threads
+from support.journals import HOUR, KINDS, Place, claim, close, end, ids, in_processes, in_threads
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 

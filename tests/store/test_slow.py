@@ -12,9 +12,9 @@ import pytest
 from celery import chain
 
 from failwell.store.guard import Journal
-from journal_kit import HOUR, Place, claim, close, location_of
 from lab import Lab
 from support import Proxy, Redis, wait_for
+from support.journals import HOUR, Place, claim, close, location_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 

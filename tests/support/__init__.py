@@ -1,6 +1,6 @@
 """Throwaway servers, real workers and a faulty network, for tests, benchmarks and chaos runs.
 
-Nothing in this package imports pytest.
+Only ``warning_guard``, which is a plugin, imports pytest.
 """
 
 from support.browser import Chromium, find_chromium

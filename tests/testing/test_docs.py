@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from testing.test_plugin import run_pytest
+from apps.pytest_project import run_pytest
 
 pytestmark = pytest.mark.worker
 

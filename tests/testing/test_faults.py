@@ -5,8 +5,8 @@ from celery import group
 from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded, WorkerLostError
 
 import failwell
+from apps.in_memory import build
 from failwell.testing import Worker
-from testing.test_testing import build
 
 pytestmark = pytest.mark.worker
 

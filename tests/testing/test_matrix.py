@@ -8,10 +8,9 @@ from celery import current_task
 from celery.exceptions import SoftTimeLimitExceeded
 
 import lab.tasks
-from engine.test_matrix import Outcomes
 from failwell.testing import Worker
 from lab import Boom, Lab
-from lab.matrix import FAULTS, Matrix
+from lab.matrix import FAULTS, Matrix, Outcomes
 from lab.shapes import SHAPES
 from support.ports import HOST, free_port
 

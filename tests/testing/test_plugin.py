@@ -1,24 +1,10 @@
 """The pytest plugin, as it is installed, in suites of their own."""
 
-import subprocess
-import sys
-from textwrap import dedent
-
 import pytest
 
-from support.processes import clean_environment
+from apps.pytest_project import run_pytest
 
 pytestmark = pytest.mark.worker
-
-APP = """
-import celery, failwell
-app = celery.Celery("proj", broker="memory://", set_as_current={current})
-failwell.install(app)
-
-@app.task
-def add(a, b):
-    return a + b
-"""
 
 TEST = """
 from proj import add, app
@@ -35,15 +21,6 @@ import pytest
 def failwell_app():
     return app
 """
-
-
-def run_pytest(folder, test, *args, current=False):
-    (folder / "proj.py").write_text(APP.format(current=current))
-    (folder / "test_it.py").write_text(dedent(test))
-    command = [sys.executable, "-m", "pytest", "-q", *args]
-    env = clean_environment("CELERY_", "PYTEST_")
-    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, check=False)
-    return done.stdout + done.stderr
 
 
 def test_it_serves_the_current_app(tmp_path):

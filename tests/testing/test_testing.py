@@ -5,7 +5,6 @@ import logging
 import socket
 import threading
 from datetime import timedelta
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -16,45 +15,12 @@ from celery.worker import state as worker_state
 from kombu.exceptions import EncodeError
 
 import failwell
+from apps.in_memory import build
 from failwell.testing import Endless, Worker
 from lab import Lab
 from support.ports import HOST, free_port
 
 pytestmark = pytest.mark.worker
-
-
-def build(install=True, **settings):
-    app = Celery("shop", set_as_current=False)
-    app.conf.update({"broker_url": "memory://"} | settings)
-    if install:
-        failwell.install(app)
-    seen = []
-
-    def task(function=None, **options):
-        if function is None:
-            return lambda function: task(function, **options)
-        if function.__name__ == "<lambda>":
-            function.__name__ = f"task_{len(app.tasks)}"
-        return app.task(function, name=function.__name__, shared=False, **options)
-
-    @task
-    def echo(value):
-        seen.append(value)
-        return value
-
-    @task
-    def add(*numbers):
-        return sum(numbers)
-
-    @task
-    def crash():
-        raise ValueError("it broke")
-
-    @task
-    def errback(request, error, traceback):
-        seen.append(error)
-
-    return SimpleNamespace(**locals())
 
 
 @pytest.fixture

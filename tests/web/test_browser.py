@@ -6,7 +6,7 @@ from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 
-from oncall import HOSTILE
+from apps.front_ends import HOSTILE
 from support import wait_for
 
 pytestmark = pytest.mark.worker

@@ -137,7 +137,7 @@ def test_a_mounted_dashboard_keeps_its_links_under_its_path(desk):
 
 def test_django_wants_one_permission_to_look_and_another_to_act(desk):
     outage = desk.outage(1)
-    command = [sys.executable, "-m", "oncall.in_django", *outage.runs, outage.cause]
+    command = [sys.executable, "-m", "apps.front_ends.in_django", *outage.runs, outage.cause]
     subprocess.run(command, env=desk.shell_environment(), check=True)
     assert outage.cause not in desk.causes()
 

@@ -7,8 +7,8 @@ import pytest
 from celery import chain, chord, group
 from prometheus_client.parser import text_string_to_metric_families
 
+from apps.front_ends import HOSTILE, Desk
 from failwell.web import pages
-from oncall import HOSTILE, Desk
 from support import Redis, wait_for
 
 pytestmark = pytest.mark.worker

@@ -1,1 +1,1 @@
-"""Runs Celery's own canvas tests with failwell installed. See docs/upstream.md."""
+"""Runs Celery's own canvas tests with failwell installed. See docs/contributing/upstream.md."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from support import MissingServer
 from tools.upstream.suite import LOGS, ROOT, Outcomes, Suite, tally
 
-_PAGE = "docs/upstream.md"
+_PAGE = "docs/contributing/upstream.md"
 # A table row with a test's name in backticks, and a reason that is not blank.
 _ROW = re.compile(r"^\| *`(test_[^`]+)` *\| *[^|\s]", re.MULTILINE)
 

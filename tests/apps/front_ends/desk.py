@@ -26,7 +26,7 @@ class Desk(Lab):
     def store(self):
         return AppContext.of(self.app).store
 
-    def worker(self, include="oncall.tasks", **options):
+    def worker(self, include="apps.front_ends.tasks", **options):
         return super().worker(args=["--include", include], **options)
 
     def outage(self, runs=3, task="upstream", **kwargs):

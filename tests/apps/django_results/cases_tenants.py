@@ -15,17 +15,17 @@ django.setup()
 from django_tenants.utils import schema_context
 
 import failwell
+from apps.multi_tenant.app import app, called_errback, diary, sent_errback, step
+from apps.multi_tenant.models import Client
 from failwell.engine import results
 from support import Worker, wait_for
-from tenants.app import app, called_errback, diary, sent_errback, step
-from tenants.models import Client
 
 IN_ACME = [{"schema": "acme", "tenant": "Client"}]
 
 
 def worker(*args, **options):
     env = {"TMPDIR": os.environ["TENANTS_FOLDER"]}
-    return Worker("tenants.app", env=env, concurrency=1, args=args, **options)
+    return Worker("apps.multi_tenant.app", env=env, concurrency=1, args=args, **options)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -3,10 +3,10 @@
 import json
 import os
 
+from apps.front_ends import HOSTILE
 from failwell.signals import cause_opened
 from lab.app import app
 from lab.diary import Diary
-from oncall import HOSTILE
 
 diary = Diary(json.loads(os.environ["LAB"])["folder"])
 

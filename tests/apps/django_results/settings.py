@@ -3,7 +3,7 @@
 import os
 from urllib.parse import urlsplit
 
-_url = urlsplit(os.environ["DJLAB_DATABASE"])
+_url = urlsplit(os.environ["DJANGO_LAB_DATABASE"])
 
 if _url.scheme == "sqlite":
     _database = {
@@ -22,7 +22,7 @@ else:
     }
 
 DATABASES = {"default": _database}
-INSTALLED_APPS = ["django_celery_results", "djlab"]
+INSTALLED_APPS = ["django_celery_results", "apps.django_results"]
 DEFAULT_AUTO_FIELD = "django.db.models.AutoField"
 SECRET_KEY = "for tests"
 USE_TZ = True

@@ -15,4 +15,9 @@ SHAPES["header_ends_in_group"] = Chord((Chain("a", Group("X", "s")), "t"), "c")
 def django_lab(**settings):
     django.setup()
     call_command("migrate", run_syncdb=True, verbosity=0)
-    return Lab(os.environ["DJLAB_BROKER"], "django-db", imports=["djlab.tasks"], **settings)
+    return Lab(
+        os.environ["DJANGO_LAB_BROKER"],
+        "django-db",
+        imports=["apps.django_results.tasks"],
+        **settings,
+    )

@@ -11,7 +11,7 @@ from sentry_sdk.integrations.celery import CeleryIntegration
 from sentry_sdk.integrations.logging import LoggingIntegration
 from sentry_sdk.transport import Transport
 
-from addons.tasks import build
+from apps.celery_addons.tasks import build
 from lab.diary import Diary
 
 diary = Diary(os.environ["ADDONS_FOLDER"])

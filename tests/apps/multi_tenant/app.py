@@ -11,8 +11,8 @@ from lab.rig import DEFAULTS
 from lab.tasks import FAULTS
 
 diary = Diary(os.environ["TENANTS_FOLDER"])
-app = CeleryApp("tenants", broker=os.environ["DJLAB_BROKER"], backend="django-db")
-app.conf.update(DEFAULTS, imports=["stores.tasks"])
+app = CeleryApp("tenants", broker=os.environ["DJANGO_LAB_BROKER"], backend="django-db")
+app.conf.update(DEFAULTS, imports=["apps.strict_backends.tasks"])
 failwell.install(app)
 
 

@@ -1,5 +1,5 @@
 """A lab as the engineer on call meets it: through the command line and the dashboard."""
 
-from oncall.desk import HOSTILE, Desk
+from apps.front_ends.desk import HOSTILE, Desk
 
 __all__ = ["HOSTILE", "Desk"]

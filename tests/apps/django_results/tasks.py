@@ -8,7 +8,7 @@ from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
 import failwell
-from djlab.models import Note
+from apps.django_results.models import Note
 from lab.diary import Diary
 
 

@@ -1,4 +1,4 @@
-"""Some of these must fail, and their order matters. ``test_log_guard.py`` runs them."""
+"""Some of these must fail, and their order matters. ``test_warning_guard.py`` runs them."""
 
 import logging
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.worker
 def say(redis_server):
     url = redis_server.fresh()
     app = Celery(broker=url, backend=url, set_as_current=False)
-    with Worker("noisy.app", {"NOISY_URL": url}, concurrency=1) as worker:
+    with Worker("apps.warning_worker.app", {"NOISY_URL": url}, concurrency=1) as worker:
         yield lambda text, level=logging.WARNING: app.send_task("say", (text, level)).get(60)
         worker.stop()
     close(app)
@@ -63,7 +63,7 @@ def test_late(say):
 def test_new_worker(redis_server):
     url = redis_server.fresh()
     app = Celery(broker=url, backend=url, set_as_current=False)
-    with Worker("noisy.app", {"NOISY_URL": url}, pool="solo"):
+    with Worker("apps.warning_worker.app", {"NOISY_URL": url}, pool="solo"):
         app.send_task("say", ("provoked", logging.WARNING)).get(60)
     close(app)
 

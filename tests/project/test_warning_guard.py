@@ -15,7 +15,7 @@ def complaints(redis_server, tmp_path_factory):
     """What each case failed with, by its name."""
     report = tmp_path_factory.mktemp("guard") / "report.xml"
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", f"--junitxml={report}"]
-    cases = Path(__file__).parents[1] / "noisy/cases.py"
+    cases = Path(__file__).parents[1] / "apps/warning_worker/cases.py"
     done = subprocess.run([*command, cases], capture_output=True, text=True, check=False)
     assert done.returncode == 1, done.stdout + done.stderr
     return {

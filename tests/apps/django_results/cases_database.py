@@ -4,9 +4,8 @@ import pytest
 from celery.exceptions import WorkerLostError
 from django.db import connection
 
-from djlab.rig import django_lab
-from engine.test_matrix import Outcomes
-from lab.matrix import Matrix
+from apps.django_results.rig import django_lab
+from lab.matrix import Matrix, Outcomes
 from support import wait_for
 
 pytestmark = pytest.mark.worker
@@ -27,7 +26,7 @@ def show_the_workers_log(lab):
 
 
 def notes(case):
-    from djlab.models import Note
+    from apps.django_results.models import Note
 
     return "".join(sorted(Note.objects.filter(case=case.name).values_list("text", flat=True)))
 

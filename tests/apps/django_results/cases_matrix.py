@@ -2,9 +2,9 @@
 
 import pytest
 
-from djlab.rig import django_lab
-from engine.test_matrix import Outcomes, test_cell  # noqa: F401
-from lab.matrix import Matrix
+from apps.django_results.rig import django_lab
+from lab.matrix import FAULTS, Matrix, Outcomes
+from lab.shapes import SHAPES
 
 pytestmark = [
     pytest.mark.worker,
@@ -23,6 +23,13 @@ def outcomes():
         matrix = Matrix(lab)
         matrix.run_on_workers()
         yield Outcomes(matrix)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("stage", ["ends", "resumes"])
+def test_cell(outcomes, stage, fault, shape):
+    outcomes.check(stage, shape, fault)
 
 
 def test_no_chord_counter_is_left(outcomes):

@@ -1,0 +1,1 @@
+"""Small apps that a few tests each need, beside the general one in ``lab``."""
