@@ -30,7 +30,7 @@ from django.test import AsyncClient, Client
 from django.urls import include, path
 
 urlpatterns = [
-    path("admin/", admin.context.urls),
+    path("admin/", admin.site.urls),
     path("failwell/", include("failwell.web.django")),
 ]
 
