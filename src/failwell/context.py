@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 from kombu.serialization import prepare_accept_content
 
 from failwell.adapters import compat
+from failwell.core.payloads import Payloads
 from failwell.core.ticket import fresh
 from failwell.errors import JournalUnavailable
 from failwell.settings import Settings, exception_classes, read
@@ -20,7 +21,7 @@ from failwell.store.locate import HOW_TO_TURN_ON, locate, namespace, shares_serv
 
 logger = logging.getLogger("failwell")
 
-_FROM_SETTINGS = ("settings", "namespace", "journal", "accept", "lease")
+_FROM_SETTINGS = ("settings", "namespace", "journal", "accept", "payloads", "lease")
 
 
 def delivery_of(owner: str) -> int:
@@ -85,6 +86,10 @@ class AppContext:
     @cached_property
     def accept(self) -> set[str]:
         return set(prepare_accept_content(self.app.conf.accept_content))
+
+    @cached_property
+    def payloads(self) -> Payloads:
+        return Payloads(self.accept)
 
     @cached_property
     def journal(self) -> Journal | None:

@@ -12,11 +12,13 @@ from kombu.utils import json as kombu_json
 
 import failwell
 from failwell.core.message import Message
+from failwell.core.payloads import Payloads
 from failwell.core.ticket import Ticket
 from failwell.engine import resume
 from lab import Lab
 from support import wait_for
 
+PAYLOADS = Payloads(accept=set())
 #: What only an AMQP table can hold, or what kombu's JSON would take for one of its own types.
 ODD = {
     "binary": b"\xff\0",
@@ -133,9 +135,10 @@ def test_a_saved_message_takes_anything_and_keeps_to_its_first_format():
     headers = {"id": "x", "compression": "application/x-gzip", **ODD}
     properties = {"job_owner": "ops", "expiration": "5000", "user_id": "ada", "local": object()}
     route = {"exchange": Exchange("delayed"), "routing_key": "key"}
-    packed = Message.of(headers, properties, route, CONTENT).pack()
+    packed = PAYLOADS.encode_message(Message.of(headers, properties, route, CONTENT))
     del properties["local"]
-    assert Message.unpack(packed) == Message(headers, properties, "delayed", "key", *CONTENT)
+    read = PAYLOADS.decode_message(packed)
+    assert read == Message(headers, properties, "delayed", "key", *CONTENT)
     # The first release reads six parts, and publishes the body with those headers and properties.
     head, _, body = packed.partition(b"\n")
     old_headers, old_properties, *_ = parts = kombu_json.loads(head)
@@ -147,7 +150,8 @@ def test_a_saved_message_holds_nothing_of_one_delivery():
     headers = {"id": "x", "expires": "2030-01-01", "x-death": [{}], "x-first-death-queue": "q"}
     properties = {"delivery_tag": "t", "delivery_info": {}, "body_encoding": "base64"}
     properties |= {"application_headers": headers, "expiration": "5000", "priority": 0}
-    head = Message.of(headers, properties, {}, CONTENT).pack().partition(b"\n")[0]
+    packed = PAYLOADS.encode_message(Message.of(headers, properties, {}, CONTENT))
+    head = packed.partition(b"\n")[0]
     assert json.loads(head)[:2] == [{"id": "x", "expires": "2030-01-01"}, {"priority": 0}]
 
 

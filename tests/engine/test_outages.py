@@ -7,7 +7,6 @@ from celery import chord, group
 from celery.exceptions import ChordError
 
 import failwell
-from failwell.core.message import Message
 from failwell.core.ticket import Ticket
 from failwell.engine import finish, jobs, resume
 from failwell.engine.step import orphans
@@ -240,7 +239,8 @@ def test_a_copy_that_began_in_an_outage_leaves_the_step_to_its_holder(servers, r
         other = lab.worker(pool="solo", settings={"failwell_backend": proxy.through(url)})
         record = context.store.load(lab.report(result).id)
         [step_key] = record.step_states
-        message = Message.unpack(orphans.saved_message(context, record.head.id, step_key))
+        saved = orphans.saved_message(context, record.head.id, step_key)
+        message = context.payloads.decode_message(saved)
         with lab.app.producer_or_acquire() as producer:
             resume.republish(context, producer, message, Ticket(record.head.id, step_key))
         case.wait("start", 2)

@@ -1,22 +1,16 @@
 """A task's message as the journal saves it: its own bytes, headers and route."""
 
-import base64
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any
 
-from amqp import serialization as amqp
 from dateutil.parser import isoparse
 from kombu import serialization
-from kombu.utils import json
 
 from failwell.core import canvas
 from failwell.core.marks import ALLOW, ON_END
 from failwell.core.ticket import HEADER
-
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 #: What a message's body carries beside the arguments.
 EMBEDDED = ("callbacks", "errbacks", "chain", "chord", ON_END, ALLOW)
@@ -34,10 +28,6 @@ _NOT_HEADERS |= {"args", "kwargs", "is_eager", "loglevel", "logfile", *EMBEDDED}
 # What belongs to one delivery, or is saved in a place of its own.
 _NOT_PROPERTIES = {"delivery_info", "delivery_tag", "body_encoding"}
 _NOT_PROPERTIES |= {"application_headers", "content_type", "content_encoding"}
-
-# A saved message has no place for more, so what a first-format reader must not publish as it
-# stands is set aside under the ticket's header, which that reader overwrites.
-_ASIDE = {"headers": ("compression",), "properties": ("expiration", "user_id")}
 
 
 def moment(text: object) -> float | None:
@@ -94,39 +84,6 @@ class Message:
             body.encode() if isinstance(body, str) else bytes(body),
         )
 
-    def pack(self) -> bytes:
-        tables = {"headers": dict(self.headers), "properties": dict(self.properties)}
-        aside: dict[str, Any] = {
-            part: moved
-            for part, table in tables.items()
-            if (moved := {name: table.pop(name) for name in _ASIDE[part] if name in table})
-        }
-        if aside:
-            tables["headers"][HEADER] = aside
-        route = (self.exchange, self.routing_key, self.content_type, self.content_encoding)
-        head = [*tables.values(), *route]
-        with suppress(TypeError, ValueError, RecursionError):
-            text: str = _encode(head)
-            if '"__type__"' not in text:  # It marks kombu's types, but a user's table may have it.
-                return text.encode() + b"\n" + self.body
-        _take_odd(tables["properties"])
-        if odd := _take_odd(tables["headers"]):
-            table = base64.b64encode(amqp.dumps("F", [odd])).decode()
-            tables["headers"][HEADER] = aside | {"table": table}
-        return str(_encode(head)).encode() + b"\n" + self.body
-
-    @classmethod
-    def unpack(cls, data: bytes) -> "Message":
-        head, _, body = data.partition(b"\n")
-        headers, properties, exchange, routing_key, content_type, encoding = json.loads(head)
-        aside = headers.pop(HEADER, {})
-        headers |= aside.get("headers", {})
-        properties |= aside.get("properties", {})
-        if "table" in aside:
-            [odd], _ = amqp.loads("F", base64.b64decode(aside["table"]), 0)
-            headers |= odd
-        return cls(headers, properties, exchange, routing_key, content_type, encoding, body)
-
     def request(self, accept: set[str]) -> dict[str, Any]:
         """The request that a worker would make of it. Only accepted content is decoded."""
         args, kwargs, embed = serialization.loads(
@@ -154,33 +111,3 @@ class Message:
     @property
     def serializer(self) -> str:
         return str(serialization.registry.type_to_name[self.content_type])
-
-
-def pack_value(value: Any, serializer: str) -> bytes:
-    """Any value that a message could carry, in that message's own format."""
-    content_type, encoding, body = serialization.dumps(value, serializer)
-    return Message.of({}, {}, {}, (content_type, encoding, body)).pack()
-
-
-def unpack_value(data: bytes, accept: set[str]) -> Any:
-    saved = Message.unpack(data)
-    return serialization.loads(
-        saved.body, saved.content_type, saved.content_encoding, accept=accept
-    )
-
-
-def _take_odd(table: dict[str, Any]) -> dict[str, Any]:
-    """Takes out what JSON cannot hold. Returns those entries that RabbitMQ can carry."""
-    odd = {}
-    for name, value in list(table.items()):
-        entry, read = {name: value}, None
-        with suppress(Exception):
-            read = json.loads(_encode(entry))
-            if read == canvas.plain_copy(entry):
-                continue
-        with suppress(Exception):
-            amqp.dumps("F", [entry])
-            odd[name] = value
-        if read is None or name in odd:
-            del table[name]
-    return odd

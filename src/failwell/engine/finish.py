@@ -1,7 +1,5 @@
 """Ends a run whose last step has closed: its state, its causes and its ``on_end`` handlers."""
 
-import base64
-
 from celery import states
 from celery.exceptions import ChordError
 from kombu.exceptions import EncodeError
@@ -14,7 +12,6 @@ from failwell.core import marks, records
 from failwell.core.attempts import AttemptRecord
 from failwell.core.canvas import Sig
 from failwell.core.causes import Error
-from failwell.core.message import pack_value, unpack_value
 from failwell.core.records import Record, dump
 from failwell.core.report import verdict
 from failwell.core.report.assemble import Assembly, assemble, flat
@@ -134,7 +131,7 @@ def _final_results(context: AppContext, assembly: Assembly) -> dict[str, bytes |
     with Contained("keep the results of", "run", assembly.run.id):
         try:
             if values := results.successes(backend, done):
-                return {records.RESULTS: pack_value(values, backend.serializer)}
+                return {records.RESULTS: context.payloads.encode_results(values, backend)}
         except Exception as error:
             if not (isinstance(error, EncodeError) or is_outage(error)):
                 raise
@@ -164,7 +161,7 @@ def send_handlers(
         if again and _has_arrived(store, sender.new_run().run):
             continue
         try:
-            signature = unpack_value(base64.b64decode(packed), context.accept)
+            signature = context.payloads.decode_handler(packed)
             with sending_as(sender), compat.as_current(context.app):
                 context.app.signature(signature).apply_async((job.payload,))
         except Exception as error:

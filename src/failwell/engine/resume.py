@@ -23,7 +23,7 @@ from failwell.context import AppContext
 from failwell.core import canvas, causes, outcome, records
 from failwell.core import ticket as tickets
 from failwell.core.canvas import join_id
-from failwell.core.message import Message, unpack_value
+from failwell.core.message import Message
 from failwell.core.records import Record, StepState, dump
 from failwell.core.redaction.redact import one_line
 from failwell.core.report.assemble import Assembly, Final, assemble, flat
@@ -202,7 +202,7 @@ class _Resumer:
         """Takes Celery's own state back to before the failure. Never after a message has gone."""
         if self.payload["redo"]:
             return
-        first = Message.unpack(self.blobs[records.MESSAGE + next(iter(self.payload["turns"]))])
+        first = self._message(next(iter(self.payload["turns"])))
         with addons.schema_of(self.context, first.headers):
             self._restore_backend()
 
@@ -211,9 +211,7 @@ class _Resumer:
         """By id, the request of each step that runs again or follows one that does."""
         found: dict[str, Context] = {}
         for step_key in self.payload["turns"]:
-            request = Message.unpack(self.blobs[records.MESSAGE + step_key]).request(
-                self.context.accept
-            )
+            request = self._message(step_key).request(self.context.accept)
             walk = canvas.following(request["id"], request)
             own = canvas.chord_slot_of(request.get("group"), None, request.get("chord"))
             for part in (walk, *(body for _, body in canvas.chords_around(walk, own))):
@@ -223,14 +221,14 @@ class _Resumer:
             found[request["id"]] = Context(request)
         return found
 
+    def _message(self, step_key: str) -> Message:
+        return self.context.payloads.decode_message(self.blobs[records.MESSAGE + step_key])
+
     def _request_of(self, step_id: str) -> Context:
         return self._requests.get(step_id) or results.bare_context(step_id)
 
     def _restore_backend(self) -> None:
-        context, accept = (
-            self.context,
-            self.context.accept | {self.context.app.backend.content_type},
-        )
+        context, payloads = self.context, self.context.payloads
         joins = [name for name in self.blobs if name.startswith(records.JOIN)]
         by_backend: dict[Backend, list[str]] = defaultdict(list)
         for step_id, task in self.payload["forget"]:
@@ -244,9 +242,11 @@ class _Resumer:
                 self._renew()
                 results.forget_failures(backend, ids[start : start + batch], self._request_of)
         for name in joins:
-            chords.restore(context, unpack_value(self.blobs[name], accept), self._renew)
+            join = payloads.decode_join(self.blobs[name], context.app.backend)
+            chords.restore(context, join, self._renew)
         if saved := self.blobs.get(records.RESULTS):
-            results.restore(context.app.backend, unpack_value(saved, accept), self._renew)
+            values = payloads.decode_results(saved, context.app.backend)
+            results.restore(context.app.backend, values, self._renew)
         prepared = replace(self.job, payload=self.payload | {"prepared": True, "forget": []})
         self.store.update(
             self.run, Change(fields=jobs.fields_of(prepared), blobs=dict.fromkeys(joins))
@@ -257,7 +257,7 @@ class _Resumer:
             self.blobs.get(kind + step_key) for kind in (records.MESSAGE, records.VALUE)
         )
         if value and not self.payload["redo"]:
-            given = unpack_value(value, self.context.accept)
+            given = self.context.payloads.decode_value(value)
             attempt = orphans.revive(self.context, self.record, step_key, saved, claimed=False)
             # As a job, in case this process dies with it.
             attempt.note(deferred="value", notes=["A resume went on from its value."])
@@ -267,7 +267,8 @@ class _Resumer:
                 go_on(attempt, given)
             return
         try:
-            republish(self.context, producer, Message.unpack(saved or b""), self._ticket(step_key))
+            message = self.context.payloads.decode_message(saved or b"")
+            republish(self.context, producer, message, self._ticket(step_key))
         except Exception as error:
             if not _is_refusal(error):
                 raise

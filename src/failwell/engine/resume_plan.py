@@ -10,7 +10,7 @@ from kombu.exceptions import ContentDisallowed, EncodeError
 from failwell.adapters import compat
 from failwell.context import AppContext
 from failwell.core import canvas, records
-from failwell.core.message import Message, moment, pack_value
+from failwell.core.message import moment
 from failwell.core.records import Record
 from failwell.core.redaction.redact import one_line
 from failwell.core.report.assemble import Assembly, assemble
@@ -110,7 +110,7 @@ def _problem(
             "Use each(..., checkpoint=True) to redo only the failed ones."
         )
     try:
-        message = Message.unpack(chosen.blobs[records.MESSAGE + step_key])
+        message = context.payloads.decode_message(chosen.blobs[records.MESSAGE + step_key])
         request = message.request(context.accept)
     except KeyError:
         return f"has no saved message: the journal missed it, or dropped it to stay small. {again}"
@@ -120,7 +120,8 @@ def _problem(
         return f"has a saved message that is damaged. {again}"
     if step.id in done:
         try:
-            chosen.given[records.VALUE + step_key] = pack_value(done[step.id], message.serializer)
+            value = context.payloads.encode_value(done[step.id], message.serializer)
+            chosen.given[records.VALUE + step_key] = value
         except EncodeError as error:
             return f"cannot pass on the value given in done: {error}."
     runs_again = chosen.redo or not (step.id in done or records.VALUE + step_key in chosen.blobs)

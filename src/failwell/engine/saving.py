@@ -1,6 +1,5 @@
 """What the journal is told about a step as it starts: its arguments, plan and message."""
 
-import base64
 import inspect
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -12,7 +11,8 @@ from failwell.core import ticket as tickets
 from failwell.core.attempts import AttemptRecord, changed
 from failwell.core.canvas import Node, Request, Walk
 from failwell.core.exceptions import EXTRA
-from failwell.core.message import EMBEDDED, Message, pack_value
+from failwell.core.message import EMBEDDED, Message
+from failwell.core.payloads import SavedEnding
 from failwell.core.records import dump
 from failwell.core.redaction import reprs
 from failwell.core.redaction.redact import MASK, SUMMARY_LENGTH, Parameters, Redactor, shorten
@@ -135,16 +135,17 @@ def keep_message(
     context: AppContext, message: Message, request: Request, record: AttemptRecord
 ) -> tuple[bytes, AttemptRecord]:
     """The message or its outline, and the attempt's record with what it must say about that."""
+    encode = context.payloads.encode_message
     if outline.UNSAVED.encode() in message.body:
         context.add_unsaved_tasks(outline.marked_tasks(dict(request)))
     if _may_name(message, context.unsaved_tasks):
         # From its bytes, since a task may have changed its arguments in place.
         request = message.request({message.content_type})
     elif len(message.body) <= context.settings.max_message_bytes and not missing_arguments(request):
-        return message.pack(), record
+        return encode(message), record
     why = why_not_to_keep(context, request, len(message.body))
     if why is None:
-        return message.pack(), record
+        return encode(message), record
     tasks, limit = context.unsaved_tasks, context.settings.max_message_bytes
     private = partial(outline.holds_arguments_for, tasks)
     embed = {name: request.get(name) for name in EMBEDDED}
@@ -163,18 +164,18 @@ def keep_message(
         rest = outline.without(embed, lambda call: bool(outline.own_arguments(call)), private)
         saved, complete = outline.outline(message, *call, rest), False
     note = f"Its message was not saved, so it cannot be run again: {why}."
-    return saved.pack(), changed(record, unsaved="own" if complete else "all", notes=[note])
+    return encode(saved), changed(record, unsaved="own" if complete else "all", notes=[note])
 
 
-def ending_to_keep(redactor: Redactor, ending: dict[str, Any]) -> bytes:
+def ending_to_keep(redactor: Redactor, ending: SavedEnding) -> SavedEnding:
     """Code will get its error, so a part with unsaved arguments is left out and not masked."""
-    error, kept = ending["error"], dict(ending)
+    error, kept = ending["error"], ending.copy()
     if redactor.finds_withheld(dump(error)):
         kept["error"] = {name: error[name] for name in ("exc_type", "exc_module")}
         kept["error"] |= {"exc_message": (), EXTRA: {}}
     if redactor.finds_withheld(ending["traceback"] or ""):
         kept["traceback"] = None
-    return dump(kept).encode()
+    return kept
 
 
 @dataclass(frozen=True)
@@ -236,6 +237,6 @@ def _handlers(context: AppContext, options: Request, message: Message) -> dict[s
     for name, signature, when in marks.handlers(options, message.headers):
         private = partial(outline.holds_arguments_for, context.unsaved_tasks)
         kept = outline.without(signature, private, private) if context.unsaved_tasks else signature
-        packed = base64.b64encode(pack_value(kept, message.serializer)).decode()
+        packed = context.payloads.encode_handler(kept, message.serializer)
         found[records.HANDLER + name] = dump({"when": when, "signature": packed})
     return found

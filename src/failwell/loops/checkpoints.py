@@ -1,6 +1,5 @@
 """Remembers which loop items are done, so that a later attempt passes over them."""
 
-import json
 import threading
 import time
 from collections import Counter, defaultdict, deque
@@ -8,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from failwell.core import records
+from failwell.core.payloads import ItemKey
 from failwell.core.ticket import digest, fresh
 from failwell.engine.step.attempt import Attempt
-from failwell.loops.places import Key
 from failwell.store.guard import Journal
 from failwell.store.interface import Change
 
@@ -23,10 +22,11 @@ class Checkpoints:
 
     def __init__(self, attempt: Attempt, journal: Journal) -> None:
         self._journal, self._run = journal, attempt.delivery.ticket.run
+        self._payloads = attempt.context.payloads
         step = digest(attempt.id, attempt.delivery.request.get("replaced_task_nesting") or 0)
         self._prefix = f"{records.CHECKPOINT}{step}:"
-        self._earlier: dict[str, Counter[Key]] = defaultdict(Counter)
-        self._pending: deque[tuple[str, Key]] = deque()
+        self._earlier: dict[str, Counter[ItemKey]] = defaultdict(Counter)
+        self._pending: deque[tuple[str, ItemKey]] = deque()
         self._flushed = time.monotonic()
         self._closed = threading.Event()
         self._lock = threading.Lock()
@@ -44,16 +44,16 @@ class Checkpoints:
             chunks = self._journal.ask(partial(_read, self._run, batch), reads=True) or {}
             for chunk in chunks.values():
                 try:
-                    for loop, keys in json.loads(chunk).items():
+                    for loop, keys in self._payloads.decode_checkpoints(chunk).items():
                         self._earlier[loop].update(keys)
                 except (ValueError, AttributeError, TypeError):
                     continue
 
-    def done_before(self, loop: str) -> Counter[Key]:
+    def done_before(self, loop: str) -> Counter[ItemKey]:
         """How often each key was done. A key that comes twice must be done twice."""
         return self._earlier.pop(loop, None) or Counter()
 
-    def add(self, loop: str, key: Key) -> None:
+    def add(self, loop: str, key: ItemKey) -> None:
         self._pending.append((loop, key))
         # The thread may not get its turn while the task keeps the GIL or the hub.
         if time.monotonic() - self._flushed > 1.5 * INTERVAL:
@@ -72,10 +72,11 @@ class Checkpoints:
             taken = [self._pending.popleft() for _ in range(len(self._pending))]
             saved = None
             try:
-                chunk: dict[str, list[Key]] = defaultdict(list)
+                chunk: dict[str, list[ItemKey]] = defaultdict(list)
                 for loop, key in taken:
                     chunk[loop].append(key)
-                change = Change(blobs={self._prefix + fresh(6): records.dump(chunk).encode()})
+                blob = self._payloads.encode_checkpoints(chunk)
+                change = Change(blobs={self._prefix + fresh(6): blob})
                 saved = self._journal.ask(lambda store: [store.update(self._run, change)])
             finally:
                 if saved is None:

@@ -17,6 +17,7 @@ from failwell.adapters.transactions import after_commit, django_connections, rol
 from failwell.context import AppContext, logger
 from failwell.core import causes
 from failwell.core.exceptions import message_of
+from failwell.core.payloads import ItemKey
 from failwell.core.redaction.redact import Redactor, one_line, shorten
 from failwell.core.tally import Tally
 from failwell.core.ticket import digest
@@ -25,7 +26,7 @@ from failwell.engine.step.attempt import Attempt
 from failwell.errors import TooManyFailures
 from failwell.loops.checkpoints import Checkpoints
 from failwell.loops.limit import Limit
-from failwell.loops.places import Key, place_of, plain_key
+from failwell.loops.places import place_of, plain_key
 
 T = TypeVar("T")
 
@@ -62,7 +63,7 @@ class Item(Generic[T]):
 
     __slots__ = ("_entered", "_key", "_loop", "_position", "_value")
 
-    def __init__(self, loop: "Loop[T]", value: T, key: Key | None, position: int) -> None:
+    def __init__(self, loop: "Loop[T]", value: T, key: ItemKey | None, position: int) -> None:
         self._loop, self._value, self._key, self._position = loop, value, key, position
         self._entered = False
 
@@ -164,21 +165,21 @@ class Loop(Generic[T]):
                 self._tally.open_loops.remove(self._wind_up)
                 self._wind_up()
 
-    def _as_saved(self, key: Key) -> Key:
+    def _as_saved(self, key: ItemKey) -> ItemKey:
         """The keys of a task with ``resumable=False`` may be its arguments."""
         attempt = self._attempt
         if attempt and attempt.name in attempt.context.unsaved_tasks:
             return digest(attempt.id, repr(key), size=16)
         return key
 
-    def _take(self, done: Counter[Key], key: Key) -> bool:
+    def _take(self, done: Counter[ItemKey], key: ItemKey) -> bool:
         for saved in (key, self._as_saved(key)):
             if done[saved] > 0:
                 done[saved] -= 1
                 return True
         return False
 
-    def _open_checkpoints(self) -> Counter[Key] | None:
+    def _open_checkpoints(self) -> Counter[ItemKey] | None:
         attempt, tally = self._attempt, self._tally
         if not (self._checkpoint and attempt and attempt.journal):
             return None
@@ -194,7 +195,7 @@ class Loop(Generic[T]):
         self._checkpoints, self._connections = tally.checkpoints, django_connections()
         return tally.checkpoints.done_before(self._name)  # type: ignore[no-any-return]
 
-    def _key(self, value: Any) -> Key | None:
+    def _key(self, value: Any) -> ItemKey | None:
         key = value if self._key_of is None else self._key_of(value)
         if type(key) is int or type(key) is str:
             return key

@@ -7,12 +7,11 @@ from types import FrameType
 from typing import Any
 from uuid import UUID
 
+from failwell.core.payloads import ItemKey
 from failwell.core.ticket import digest
 
-Key = str | int
 
-
-def plain_key(key: Any, chosen: bool) -> Key | None:
+def plain_key(key: Any, chosen: bool) -> ItemKey | None:
     """``chosen`` says that it came from a ``key=`` function, which may give more kinds."""
     if isinstance(key, str | int) and not isinstance(key, bool):
         return int(key) if isinstance(key, int) else str.__str__(key)

@@ -1,12 +1,10 @@
 """Does the jobs that have fallen due. ``engine/jobs.py`` says what a job is."""
 
-import json
 from collections.abc import Callable
 from functools import partial
 
 from failwell.context import AppContext
 from failwell.core import outcome, records
-from failwell.core.message import unpack_value
 from failwell.core.outcome import Ending, Retried
 from failwell.core.records import Record
 from failwell.engine import finish, jobs, resume
@@ -42,12 +40,15 @@ def _deferred(context: AppContext, record: Record, job: Job) -> None:
 
 
 def _rest_of(attempt: Attempt, job: Job, payload: bytes) -> Callable[[], object]:
-    if job.kind == "ending":
-        stored = json.loads(payload)
-        stored["error"] = attempt.delivery.backend.exception_to_python(stored["error"])
-        return partial(conclude, attempt, Ending(**stored, description=attempt.record.error))
-    value = unpack_value(payload, attempt.context.accept)
-    return partial(go_on if job.kind == "value" else _send_retry, attempt, value)
+    payloads = attempt.context.payloads
+    if job.kind == "value":
+        return partial(go_on, attempt, payloads.decode_value(payload))
+    if job.kind == "retry":
+        return partial(_send_retry, attempt, payloads.decode_retry(payload))
+    saved = payloads.decode_ending(payload)
+    error = attempt.delivery.backend.exception_to_python(saved["error"])
+    ending = Ending(**{**saved, "error": error}, description=attempt.record.error)
+    return partial(conclude, attempt, ending)
 
 
 def _send_retry(attempt: Attempt, call: list[object]) -> None:

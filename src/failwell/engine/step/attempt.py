@@ -14,7 +14,7 @@ from failwell.core import canvas, records
 from failwell.core import ticket as tickets
 from failwell.core.attempts import AttemptRecord, AttemptState, changed, taking_fields_of
 from failwell.core.canvas import Request
-from failwell.core.message import is_redelivered, pack_value
+from failwell.core.message import is_redelivered
 from failwell.core.records import Record
 from failwell.core.tally import Tally
 from failwell.core.ticket import Ticket
@@ -130,7 +130,8 @@ class Attempt(Sender):
         """Saves what the body returned, so that a resume goes on from it without running it."""
         if self.body.has_value and not self.delivery.is_poll:
             with suppress(EncodeError):
-                packed = pack_value(self.body.value, self.delivery.message.serializer)
+                serializer = self.delivery.message.serializer
+                packed = self.context.payloads.encode_value(self.body.value, serializer)
                 self.keep(records.VALUE + self.delivery.ticket.step_key, packed)
                 return True
         return False

@@ -21,7 +21,7 @@ from failwell.context import AppContext
 from failwell.core import canvas, records
 from failwell.core.canvas import ChordSlot, Leaf, Sig
 from failwell.core.exceptions import root_cause
-from failwell.core.message import pack_value
+from failwell.core.payloads import SavedJoin
 from failwell.core.ticket import digest
 from failwell.engine import errbacks, results
 from failwell.engine.containment import Contained
@@ -243,22 +243,23 @@ def _save(
     # If every member succeeded and the body could not be sent, a resume reports this one again.
     again = attempt.id if complete else None
     good = [part for part in parts if part.state == states.SUCCESS and part.id != again]
-    saved = {
+    saved: SavedJoin = {
         "group": group,
         "size": len(parts),
         "header": header and header.as_tuple(),
         "parts": [(part.id, part.position, part.result) for part in good],
     }
     try:
-        name, blob = records.JOIN + digest(group), pack_value(saved, backend.serializer)
+        blob = attempt.context.payloads.encode_join(saved, backend)
     except EncodeError:
         return
+    name = records.JOIN + digest(group)
     # At once, since an errback comes next, and this process may not outlive it.
     if not attempt.update_run(Change(blobs={name: blob})):
         attempt.keep(name, blob)
 
 
-def restore(context: AppContext, saved: dict[str, Any], tick: Callable[[], None]) -> None:
+def restore(context: AppContext, saved: SavedJoin, tick: Callable[[], None]) -> None:
     """Puts a failed chord back as it was before its bad members ended."""
     backend, group = context.app.backend, saved["group"]
     if saved["header"]:

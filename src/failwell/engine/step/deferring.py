@@ -9,8 +9,8 @@ from failwell.adapters.outages import is_outage
 from failwell.context import logger
 from failwell.core import records
 from failwell.core.exceptions import flatten
-from failwell.core.message import pack_value
 from failwell.core.outcome import Ending
+from failwell.core.payloads import SavedEnding
 from failwell.core.redaction.redact import one_line
 from failwell.engine import saving
 from failwell.engine.sending import now
@@ -23,8 +23,6 @@ LATEST = 60_000
 BROKER_PATIENCE = 300_000
 #: Nothing waits for longer, since what looks like an outage may be a refusal that never ends.
 PATIENCE = 86_400_000
-#: The parts of an ending that are stored.
-_STORED = ("step", "state", "traceback", "store_own", "returnable")
 
 
 def defer_ending(attempt: Attempt, ending: Ending) -> bool:
@@ -33,8 +31,16 @@ def defer_ending(attempt: Attempt, ending: Ending) -> bool:
         return False
     delivery = attempt.delivery
     error = flatten(ending.error, delivery.redactor, delivery.backend.plain_exception)
-    stored = {name: getattr(ending, name) for name in _STORED} | {"error": error}
-    _defer(attempt, "ending", saving.ending_to_keep(delivery.redactor, stored))
+    whole = SavedEnding(
+        step=ending.step,
+        state=ending.state,
+        traceback=ending.traceback,
+        store_own=ending.store_own,
+        returnable=ending.returnable,
+        error=error,
+    )
+    kept = saving.ending_to_keep(delivery.redactor, whole)
+    _defer(attempt, "ending", attempt.context.payloads.encode_ending(kept))
     return True
 
 
@@ -50,7 +56,7 @@ def keep_retry(attempt: Attempt, error: Exception, call: Sequence[object]) -> bo
     if not (is_outage(error) and _may_wait(attempt, BROKER_PATIENCE)):
         return False
     try:
-        packed = pack_value(call, attempt.delivery.message.serializer)
+        packed = attempt.context.payloads.encode_retry(call, attempt.delivery.message.serializer)
     except EncodeError:
         return False
     outgoing = dict(zip(("args", "kwargs", "options"), call, strict=True), task=attempt.name)

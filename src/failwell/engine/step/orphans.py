@@ -14,7 +14,6 @@ from failwell.core import ticket as tickets
 from failwell.core.attempts import AttemptRecord, changed
 from failwell.core.canvas import Request
 from failwell.core.causes import Error
-from failwell.core.message import Message
 from failwell.core.outcome import Ending, Excused, HandedOn, Requeued, Retried, Succeeded
 from failwell.core.records import Record
 from failwell.core.redaction.redact import one_line
@@ -57,7 +56,7 @@ def revive(
     request: Request = {"id": record.id or step_key, "task": record.task or "?", "args": ()}
     request, content = {**request, "kwargs": {}, "delivery_info": {}}, None
     try:
-        message = Message.unpack(saved or b"")
+        message = context.payloads.decode_message(saved or b"")
         request = message.bare_request()
         request, content = message.request(context.accept), message.content
     except Exception:
