@@ -11,13 +11,13 @@ from weakref import WeakValueDictionary
 from kombu.serialization import prepare_accept_content
 
 from failwell.adapters import compat
+from failwell.adapters.journal import HOW_TO_TURN_ON, locate, namespace, shares_server
 from failwell.core.payloads import Payloads
 from failwell.core.ticket import fresh
 from failwell.errors import JournalUnavailable
 from failwell.settings import Settings, exception_classes, read
 from failwell.store.guard import Journal
 from failwell.store.interface import Orphan, Store
-from failwell.store.locate import HOW_TO_TURN_ON, locate, namespace, shares_server
 
 logger = logging.getLogger("failwell")
 

@@ -8,7 +8,7 @@ from celery import Celery, chord
 from celery.exceptions import ChordError
 
 import failwell
-from failwell.engine import results
+from failwell.adapters.results import results_in
 from lab import Lab
 
 WEST, EAST = "America/Los_Angeles", "Asia/Tokyo"
@@ -191,6 +191,6 @@ def test_a_results_time_is_read_in_its_own_zone(request, tmp_path, database, zon
         app.conf.timezone = "Europe/Paris" if "that zone" in database else zone
         step, before = uuid.uuid4().hex, int(time.time() * 1000)
         app.backend.store_result(step, 1, "SUCCESS")
-        meta = results.meta_of(app.backend, step)
-    assert results.stored_since(meta, before)
-    assert not results.stored_since(meta, before + 600_000)
+        stored = results_in(app.backend).read(step)
+    assert stored.stored_since(before)
+    assert not stored.stored_since(before + 600_000)

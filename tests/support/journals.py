@@ -11,10 +11,10 @@ import redis
 import sqlalchemy as sa
 from celery import Celery
 
+from failwell.adapters.journal import locate
 from failwell.core import records
 from failwell.settings import Settings
 from failwell.store.interface import Change, Claim, Close
-from failwell.store.locate import locate
 
 KINDS = ("redis", "postgres", "sqlite")
 HOUR = 3_600_000

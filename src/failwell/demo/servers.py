@@ -13,11 +13,13 @@ from celery import Celery
 from kombu.entity import Exchange, Queue
 
 from failwell.adapters import compat
+from failwell.adapters.brokers import broker_on
+from failwell.adapters.results import results_in
+from failwell.adapters.results.base import stand_in_id
 from failwell.context import AppContext
 from failwell.core import records
 from failwell.core.redaction.redact import Redactor, shorten
 from failwell.core.report.assemble import assemble
-from failwell.engine import results
 from failwell.hooks.install import install
 from failwell.store.interface import ALL
 from failwell.store.locate import SqlLocation
@@ -125,10 +127,7 @@ def check(app: Celery, setup: Setup) -> None:
         connection.ensure_connection(max_retries=0)
     with _explained("result backend", setup.backend):
         app.backend.ensure_chords_allowed()
-        if compat.is_redis(app.backend):
-            app.backend.client.ping()
-        else:
-            app.backend.get_state(setup.name)
+        results_in(app.backend).ping()
         AppContext.of(app).store.now()
 
 
@@ -163,34 +162,22 @@ def clear(app: Celery, setup: Setup) -> None:
 
 def _clear_broker(app: Celery, name: str) -> None:
     with app.connection_for_write() as connection:
-        channel = connection.ensure_connection(max_retries=0).default_channel
-        if connection.transport.driver_type == "redis":
-            _clear_redis(channel.pool, name)
-        else:
-            channel.queue_delete(name)
+        connection.ensure_connection(max_retries=0)
+        broker_on(connection).remove_queue(name)
 
 
 def _clear_backend(app: Celery, name: str) -> None:
     context, backend = AppContext.of(app), app.backend
-    if compat.is_redis(backend):
-        _clear_redis(backend.client.connection_pool, name)
+    if results_in(backend).clear_prefix(f"{name}:"):
         return
     for head in context.store.tagged([ALL], limit=10_000):
         if record := context.store.load(head.id):
             ids = {row["id"] for row in record.each(records.ATTEMPT).values() if "id" in row}
             for step_id in ids | {step.id for step in assemble(record).run.steps}:
                 backend.forget(step_id)
-                backend.forget(results.stand_in_id(step_id))
+                backend.forget(stand_in_id(step_id))
     if context.journal and isinstance(location := context.journal.location, SqlLocation):
         _clear_journal_tables(location, name)
-
-
-def _clear_redis(pool: Any, name: str) -> None:
-    import redis
-
-    client = redis.Redis(connection_pool=pool)
-    for key in client.scan_iter(f"{name}:*", count=1000):
-        client.delete(key)
 
 
 def _clear_journal_tables(location: SqlLocation, name: str) -> None:

@@ -3,14 +3,11 @@
 import logging
 from types import TracebackType
 
-from celery.exceptions import SoftTimeLimitExceeded, TaskPredicate, TimeLimitExceeded
-
+from failwell.adapters.compat import STEERING
 from failwell.adapters.outages import is_outage
 from failwell.core.redaction.redact import one_line
 
 logger = logging.getLogger("failwell")
-#: How Celery steers or ends a task, which can strike anywhere.
-STEERING = (TaskPredicate, SoftTimeLimitExceeded, TimeLimitExceeded)
 
 
 class Contained:

@@ -4,9 +4,9 @@ import copy
 import inspect
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 from celery.app.task import Context
+from celery.backends.base import Backend
 
 from failwell.adapters import compat
 from failwell.context import AppContext, logger
@@ -17,7 +17,7 @@ from failwell.errors import Stop, Stopped
 
 
 def call(
-    context: AppContext, backend: Any, request: Any, error: BaseException, trace: str | None
+    context: AppContext, backend: Backend, request: Context, error: BaseException, trace: str | None
 ) -> None:
     for errback in canvas.listed(request.errbacks):
         name = one_line(errback.get("task"))
@@ -36,7 +36,7 @@ def call(
             logger.exception("Errback %s raised an exception", name)
 
 
-def call_for_body(context: AppContext, backend: Any, body: Sig, error: BaseException) -> None:
+def call_for_body(context: AppContext, backend: Backend, body: Sig, error: BaseException) -> None:
     """A chord cannot start its body. As Celery documents, each task of a group has its own call."""
     for part in canvas.members(body) if body.get("subtask_type") == "group" else [body]:
         leaves = canvas.body_of("", part).leaves

@@ -3,8 +3,6 @@
 import time
 from typing import Any
 
-from celery import states
-
 from failwell.context import AppContext
 from failwell.core import records
 from failwell.core.canvas import UNLOCK
@@ -81,10 +79,10 @@ def _about_to_end(context: AppContext, record: Record) -> bool:
         if not (state.busy and attempt.id) or attempt.redo:
             return False
         try:
-            meta = results.meta_of(results.backend_for(context, attempt.task), attempt.id)
+            stored = results.read(context, attempt.task, attempt.id)
         except Exception:
             return False  # The report comes from the journal, and needs no result.
-        if meta["status"] not in states.READY_STATES:
+        if not stored.ready:
             return False
     return True
 

@@ -18,7 +18,10 @@ from kombu.messaging import Producer
 
 from failwell import points
 from failwell.adapters import compat
+from failwell.adapters.brokers.republishing import republish
 from failwell.adapters.outages import is_outage
+from failwell.adapters.results import results_in
+from failwell.adapters.results.base import stand_in_id
 from failwell.context import AppContext
 from failwell.core import canvas, causes, outcome, records
 from failwell.core import ticket as tickets
@@ -31,7 +34,6 @@ from failwell.core.report.run import Step
 from failwell.core.ticket import Ticket, digest, fresh
 from failwell.engine import addons, finding, finish, jobs, results, resume_plan
 from failwell.engine.jobs import Job
-from failwell.engine.republishing import republish
 from failwell.engine.resume_plan import Options, Plan
 from failwell.engine.sending import flags_of, now, sending_as
 from failwell.engine.step import chords, orphans
@@ -234,10 +236,10 @@ class _Resumer:
         for step_id, task in self.payload["forget"]:
             backend = results.backend_for(context, task)
             by_backend[backend].append(step_id)
-            if joins and not compat.is_redis(backend):
-                by_backend[backend].append(results.stand_in_id(step_id))
+            if joins and not results_in(backend).joins_reports:
+                by_backend[backend].append(stand_in_id(step_id))
         for backend, ids in by_backend.items():
-            batch = 1000 if compat.is_redis(backend) else 5
+            batch = results_in(backend).batch_size
             for start in range(0, len(ids), batch):
                 self._renew()
                 results.forget_failures(backend, ids[start : start + batch], self._request_of)
@@ -267,8 +269,9 @@ class _Resumer:
                 go_on(attempt, given)
             return
         try:
-            message = self.context.payloads.decode_message(saved or b"")
-            republish(self.context, producer, message, self._ticket(step_key))
+            context, ticket = self.context, self._ticket(step_key)
+            message = context.payloads.decode_message(saved or b"")
+            republish(context.app, producer, message, ticket, context.namespace)
         except Exception as error:
             if not _is_refusal(error):
                 raise

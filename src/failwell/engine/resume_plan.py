@@ -7,7 +7,7 @@ from typing import Any
 
 from kombu.exceptions import ContentDisallowed, EncodeError
 
-from failwell.adapters import compat
+from failwell.adapters.results import results_in
 from failwell.context import AppContext
 from failwell.core import canvas, records
 from failwell.core.message import moment
@@ -142,7 +142,7 @@ def _problem(
 
 
 def _joins_saved(context: AppContext, request: dict[str, Any], blobs: dict[str, bytes]) -> bool:
-    if not compat.counts_chords(context.app.backend):
+    if not results_in(context.app.backend).counts_chords:
         return True
     own = canvas.chord_slot_of(request.get("group"), None, request.get("chord"))
     around = canvas.chords_around(canvas.following(request["id"], request), own)

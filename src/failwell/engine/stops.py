@@ -6,11 +6,11 @@ from celery import Task
 from celery.exceptions import Ignore, WorkerShutdown, WorkerTerminate
 
 from failwell.adapters import compat
+from failwell.adapters.compat import STEERING
 from failwell.context import AppContext, logger
 from failwell.core import causes
 from failwell.core.exceptions import message_of
 from failwell.core.redaction.redact import Redactor, one_line, shorten
-from failwell.engine.containment import STEERING
 from failwell.errors import Stop, TaskExited
 
 

@@ -1,56 +1,37 @@
 """The mixin for result backends, through which Celery reports most endings."""
 
-import json
-import pickle
 import sys
-from collections.abc import Mapping
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
-from celery import states
-from celery.backends.base import EXCEPTION_ABLE_CODECS, Backend
-from celery.exceptions import ChordError, NotRegistered, TaskRevokedError
-from celery.result import GroupResult
-from celery.utils.serialization import ensure_serializable
+from celery.app.task import Context
+from celery.backends.base import Backend
+from celery.exceptions import ChordError, NotRegistered
 
 from failwell.adapters import compat
+from failwell.adapters.results import results_in
 from failwell.context import AppContext
-from failwell.core import exceptions
-from failwell.core.exceptions import EXTRA
-from failwell.core.outcome import Succeeded
 from failwell.core.redaction.redact import Redactor
-from failwell.engine import errbacks, results
+from failwell.engine import errbacks
 from failwell.engine.containment import Contained
-from failwell.engine.step import chords, classify, retrying
+from failwell.engine.step import chords, classify, retrying, succeeding
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.conclusion import conclude
-from failwell.engine.step.outbox import Phase
-from failwell.errors import TaskFailed
 from failwell.hooks import eager
-from failwell.hooks.mixing import mix_into
 
 #: The ``Request`` that the worker's main process is handling an event of.
 in_main_process: ContextVar[Any] = ContextVar("failwell_main_request", default=None)
 
 
-def adopt(context: AppContext, backend: Any) -> Any:
-    if isinstance(backend, BackendHooks):
-        return backend
-    if compat.is_redis(backend):
-        from failwell.hooks.redis_results import (
-            ConsumerHooks,
-            RedisHooks,  # needs redis-py
-        )
-
-        mix_into(backend, RedisHooks, Endings)
-        mix_into(backend.result_consumer, ConsumerHooks)
-    else:
-        mix_into(backend, DjangoHooks if compat.is_django(backend) else BackendHooks, Endings)
-    backend.failwell_context = context
+def adopt(context: AppContext, backend: Backend) -> Backend:
+    if not isinstance(backend, BackendHooks):
+        results_in(backend).attach(BackendHooks, below=Endings)
+        backend.failwell_context = context
     return backend
 
 
-def attempt_of(task_id: str, request: Any) -> Attempt | None:
+def attempt_of(task_id: str, request: Context | None) -> Attempt | None:
     """A call with no real request, such as a revoke's broadcast, ends no attempt."""
     attempt = Attempt.current()
     if (
@@ -73,7 +54,7 @@ class Endings(Backend):
         task_id: str,
         exc: BaseException,
         traceback: Any = None,
-        request: Any = None,
+        request: Context | None = None,
         *args: Any,
         **kwargs: Any,
     ) -> None:
@@ -88,11 +69,16 @@ class Endings(Backend):
             super().mark_as_failure(task_id, exc, traceback, request, *args, **kwargs)
 
     def mark_as_revoked(
-        self, task_id: str, reason: str = "", request: Any = None, *args: Any, **kwargs: Any
+        self,
+        task_id: str,
+        reason: str = "",
+        request: Context | None = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         if attempt_of(task_id, request) and (main := in_main_process.get()):
             main.failwell_revoked(reason)
-        elif request or results.meta_of(self, task_id)["status"] not in states.READY_STATES:
+        elif request or not results_in(self).read(task_id).ready:
             super().mark_as_revoked(task_id, reason, request, *args, **kwargs)
 
     def mark_as_retry(self, task_id: str, exc: Any, *args: Any, **kwargs: Any) -> Any:
@@ -110,116 +96,50 @@ class Endings(Backend):
 
 class BackendHooks:
     failwell_context: AppContext
-    failwell_base: Any
-    serializer: str
-
-    def __reduce__(self, *args: Any, **kwargs: Any) -> Any:
-        """Pickles as the plain backend, which a process without failwell can load."""
-        load, (_, *rest) = super().__reduce__(*args, **kwargs)  # type: ignore[str-unpack]
-        return load, (self.failwell_base, *rest)
-
-    # Endings
+    failwell_contained = Contained
 
     def mark_as_done(
-        self, task_id: str, result: Any, request: Any = None, *args: Any, **kwargs: Any
+        self,
+        task_id: str,
+        result: Any,
+        request: Context | None = None,
+        store_result: bool = True,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
-        attempt = attempt_of(task_id, request)
-        if attempt:
-            attempt.outbox.note_dispatched()
-        super().mark_as_done(task_id, result, request, *args, **kwargs)  # type: ignore[misc]
-        if attempt and attempt.outbox.phase is Phase.ONWARD:
-            with Contained("record the success of", attempt.name, attempt.id):
-                conclude(attempt, Succeeded())
+        mark = partial(super().mark_as_done, task_id, result, request)  # type: ignore[misc]
+        if (attempt := attempt_of(task_id, request)) is None:
+            mark(store_result, *args, **kwargs)
+        elif store_result and not (args or kwargs):
+            succeeding.store_and_conclude(attempt, self, result, request, mark)
+        else:
+            succeeding.conclude_after(attempt, partial(mark, store_result, *args, **kwargs))
 
-    def _call_task_errbacks(self, request: Any, exc: BaseException, traceback: Any) -> None:
-        errbacks.call(self.failwell_context, self, request, exc, traceback)
-
-    # Chords
-
-    def on_chord_part_return(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+    def on_chord_part_return(self, request: Context, *args: Any, **kwargs: Any) -> Any:
         with chords.join_of(self.failwell_context, request.group, request.chord or {}):
             return super().on_chord_part_return(request, *args, **kwargs)  # type: ignore[misc]
 
     def get_task_meta(self, task_id: str, *args: Any, **kwargs: Any) -> Any:
         meta = super().get_task_meta(task_id, *args, **kwargs)  # type: ignore[misc]
-        return chords.member_meta(self, task_id, meta) if chords.joining.get() else meta
+        return results_in(self).member_meta(task_id, meta) if chords.joining.get() else meta
 
-    # Exceptions
+    # What the adapter's overrides call
 
-    def meta_from_decoded(self, meta: dict[str, Any]) -> Any:
-        if meta["status"] in states.PROPAGATE_STATES and _is_own_data(meta["result"]):
-            meta["result"] = TaskFailed(meta["result"])
-        return super().meta_from_decoded(meta)  # type: ignore[misc]
+    def failwell_call_errbacks(
+        self, request: Context, error: BaseException, trace: str | None
+    ) -> None:
+        errbacks.call(self.failwell_context, self, request, error, trace)
 
-    def plain_exception(self, error: BaseException) -> dict[str, Any]:
-        """Celery's record of an exception, in the types of JSON."""
-        kind = type(error)
-        args = ensure_serializable(error.args, json.dumps)
-        return {"exc_type": kind.__qualname__, "exc_message": args, "exc_module": kind.__module__}
+    def failwell_redactor(self) -> Redactor:
+        if attempt := Attempt.current():
+            return attempt.delivery.redactor
+        return Redactor(self.failwell_context.settings.redact)
 
-    def prepare_exception(self, exc: BaseException, serializer: str | None = None) -> Any:
-        prepare = super().prepare_exception  # type: ignore[misc]
-        with Contained("keep the attributes of", "exception", type(exc).__name__):
-            return self._failwell_prepare(exc, serializer, prepare)
-        return prepare(exc, serializer)
+    def failwell_in_step(self) -> bool:
+        return Attempt.current() is not None
 
-    def _failwell_prepare(self, exc: BaseException, serializer: str | None, prepare: Any) -> Any:
+    def failwell_leads_into(self, group: str) -> bool:
+        """Whether a step that follows the running one is a member of this chord."""
         attempt = Attempt.current()
-        redactor = (
-            attempt.delivery.redactor
-            if attempt
-            else Redactor(self.failwell_context.settings.redact)
-        )
-        if (serializer or self.serializer) not in EXCEPTION_ABLE_CODECS:
-            return exceptions.flatten(exc, redactor, prepare)
-        copy = _pickled_copy(exc)
-        if copy is not None and type(exc).__module__ != "failwell":
-            if exc.__cause__ is None or not isinstance(exc, ChordError):
-                return exc
-            vars(copy)[EXTRA] = {"cause": self.prepare_exception(exc.__cause__, serializer)}
-            return copy
-        # A carrier that a process without failwell, or without this class, can still unpickle.
-        record = exceptions.flatten(exc, redactor, self.plain_exception)
-        carrier = TaskRevokedError if isinstance(exc, TaskRevokedError) else Exception
-        copy = carrier(*record["exc_message"])
-        vars(copy)[EXTRA] = {"record": record}
-        return copy
-
-    def exception_to_python(self, exc: Any) -> Any:
-        convert = super().exception_to_python  # type: ignore[misc]
-        if exc and _is_own_data(exc):
-            return TaskFailed(exc)
-        if isinstance(exc, BaseException) and (extra := vars(exc).pop(EXTRA, None)):
-            if "record" in extra:
-                return exceptions.rebuild(extra["record"], convert)
-            exc.__cause__ = self.exception_to_python(extra["cause"])
-        if isinstance(exc, Mapping) and EXTRA in exc:
-            return exceptions.rebuild(exc, convert)
-        return convert(exc)
-
-
-def _is_own_data(result: object) -> bool:
-    """Whether a task stored it in place of an exception, which would make Celery's read raise."""
-    record = isinstance(result, Mapping) and "exc_type" in result
-    return not (record or isinstance(result, BaseException))
-
-
-def _pickled_copy(error: BaseException) -> BaseException | None:
-    """``None`` unless it comes back as itself."""
-    try:
-        copy: BaseException = pickle.loads(pickle.dumps(error))
-    except Exception:
-        return None
-    texts = [[arg for arg in one.args if isinstance(arg, str)] for one in (error, copy)]
-    return copy if type(copy) is type(error) and texts[0] == texts[1] else None
-
-
-class DjangoHooks(BackendHooks):
-    def apply_chord(self, header: Any, body: Any, **options: Any) -> Any:
-        """It would count a group in the header as one, though each of its members reports."""
-        if not isinstance(header, GroupResult):
-            header = self.failwell_context.app.GroupResult(*header)
-        if compat.django_counter(header.id).exists():
-            return None  # The step before it is sending it again, after an outage.
-        counted = {**body, "chord_size": len(list(chords.leaf_ids(header)))}
-        return super().apply_chord(header, counted, **options)  # type: ignore[misc]
+        leaves = attempt.following().leaves if attempt else ()
+        return any(leaf.chord_slot and leaf.chord_slot.group == group for leaf in leaves)

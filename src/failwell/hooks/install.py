@@ -10,11 +10,11 @@ from billiard.context import get_spawning_popen
 from celery import Celery
 
 from failwell.adapters import compat
+from failwell.adapters.mixing import mix_into
 from failwell.context import AppContext
 from failwell.engine.step.chords import is_quiet
 from failwell.engine.stops import Halt
 from failwell.hooks import backend, publishing, task, tracer
-from failwell.hooks.mixing import mix_into
 
 _lock = threading.Lock()
 

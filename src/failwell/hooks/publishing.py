@@ -5,12 +5,13 @@ from functools import partial, wraps
 from typing import Any
 
 from celery import canvas as celery_canvas
-from celery import signals
 from kombu import serialization
-from kombu.entity import Queue
+from kombu.messaging import Producer
 
 from failwell import points
 from failwell.adapters import compat
+from failwell.adapters.brokers import broker_on
+from failwell.adapters.journal import HOW_TO_TURN_ON
 from failwell.context import AppContext, logger
 from failwell.core import marks
 from failwell.core import ticket as tickets
@@ -19,7 +20,6 @@ from failwell.engine.containment import Contained
 from failwell.engine.publisher import publishing
 from failwell.engine.sending import Outgoing, Sender, sender_for
 from failwell.hooks import eager
-from failwell.store.locate import HOW_TO_TURN_ON
 
 _MARKS = (marks.ON_END, marks.ALLOW)
 
@@ -27,7 +27,7 @@ _MARKS = (marks.ON_END, marks.ALLOW)
 def with_tickets(context: AppContext, send: Callable[..., Any]) -> Callable[..., Any]:
     default_serializer = context.app.conf.task_serializer
 
-    def send_task_message(producer: Any, name: str, message: Any, **options: Any) -> Any:
+    def send_task_message(producer: Producer, name: str, message: Any, **options: Any) -> Any:
         if (options.get("serializer") or default_serializer) == "msgpack":
             message = message._replace(body=_as_plain_dicts(message.body))
         headers, _, body, _ = message
@@ -52,7 +52,9 @@ def with_tickets(context: AppContext, send: Callable[..., Any]) -> Callable[...,
             own = sender.ticket_for(outgoing)
             if options.get("argsrepr") is not None or options.get("kwargsrepr") is not None:
                 own = own._replace(flags=own.flags + tickets.OWN_REPR)
-            if type(sender) is not Sender and _needs_no_declaring(producer.connection, options):
+            if type(sender) is not Sender and not broker_on(producer.connection).needs_declare(
+                options
+            ):
                 options.setdefault("declare", [])
             headers[tickets.HEADER], ticket = own.header(context.namespace, outgoing.id), own
         answer = send(producer, name, message, **options)
@@ -72,31 +74,15 @@ def with_tickets(context: AppContext, send: Callable[..., Any]) -> Callable[...,
 
 
 def _outgoing(
-    context: AppContext, producer: Any, name: str, message: Any, options: Any
+    context: AppContext, producer: Producer, name: str, message: Any, options: dict[str, Any]
 ) -> Outgoing:
     headers, _, body, _ = message
     if isinstance(body, dict):
         return Outgoing(str(body["id"]), name, body, body, body)
     call = {"task": name, "args": body[0], "kwargs": body[1]}
-    may_drop = "expiration" in options and producer.connection.transport.driver_type == "amqp"
+    may_drop = "expiration" in options and broker_on(producer.connection).drops_expired
     perishable = partial(_as_sent, context, message, options) if may_drop else None
     return Outgoing(str(headers["id"]), name, headers, body[2], call, perishable)
-
-
-def _needs_no_declaring(connection: Any, options: dict[str, Any]) -> bool:
-    """kombu copies a queue for each message, only to find that it has declared it.
-
-    A reconnect in mid-publish would declare it again, which a direct queue on Redis does not need.
-    """
-    queue = options.get("queue")
-    return (
-        type(queue) is Queue
-        and not signals.before_task_publish.receivers  # They are shown what is declared.
-        and getattr(queue.exchange, "type", None) == "direct"
-        and not options.get("exchange")
-        and connection.transport.driver_type == "redis"
-        and hash(queue) in connection.declared_entities
-    )
 
 
 def _as_plain_dicts(value: Any) -> Any:
@@ -118,7 +104,7 @@ def _as_sent(context: AppContext, message: Any, options: dict[str, Any]) -> Mess
     return Message.of(headers, properties, route, content)
 
 
-def _installed_context(signature: Any) -> AppContext | None:
+def _installed_context(signature: celery_canvas.Signature) -> AppContext | None:
     context: AppContext | None = getattr(signature.app, "failwell_context", None)
     return context if context and context.installed else None
 

@@ -12,6 +12,7 @@ from celery.exceptions import NotRegistered, Reject, TimeLimitExceeded, WorkerLo
 from celery.worker import state as worker_state
 
 from failwell.adapters import compat, sentry
+from failwell.adapters.results import results_in
 from failwell.context import AppContext, delivery_of
 from failwell.core import outcome
 from failwell.core import ticket as tickets
@@ -19,7 +20,7 @@ from failwell.core.canvas import UNLOCK
 from failwell.core.message import Message
 from failwell.core.outcome import Ending, Requeued, Retried
 from failwell.core.ticket import HEADER, Ticket
-from failwell.engine import arrival, results
+from failwell.engine import arrival
 from failwell.engine.containment import Contained
 from failwell.engine.sending import sending_as
 from failwell.engine.step import orphans
@@ -186,8 +187,8 @@ class RequestHooks:
     def _revoked_before(self, ticket: Ticket) -> bool:
         """Workers remember a revoked id for hours. A resume forgets the stored REVOKED."""
         backend = self.task.backend
-        if compat.is_readable(backend):
-            return bool(results.meta_of(backend, self.id)["status"] != states.REVOKED)
+        if results_in(backend).readable:
+            return bool(results_in(backend).read(self.id).state != states.REVOKED)
         age = time.monotonic() - compat.revoked_at(worker_state.revoked, self.id)
         return time.time() - age < ticket.resumed / 1000
 

@@ -8,6 +8,7 @@ from celery.canvas import group
 from celery.exceptions import Ignore, ImproperlyConfigured, Retry
 
 from failwell.adapters import compat
+from failwell.adapters.mixing import mixed
 from failwell.context import AppContext
 from failwell.core import canvas, marks, outline
 from failwell.engine import saving, stops
@@ -17,7 +18,6 @@ from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.outbox import Phase
 from failwell.errors import Stopped
 from failwell.hooks import backend, eager, request
-from failwell.hooks.mixing import mixed
 from failwell.hooks.tracer import Tracer, around
 from failwell.settings import exception_classes
 
@@ -32,7 +32,7 @@ def adopt(context: AppContext, task: Any) -> None:
     except ValueError as expected:
         raise ImproperlyConfigured(f"stop_on of {task.name} must be {expected}.") from None
     # A class for each task, since Celery and its add-ons set attributes on a task's class.
-    task.__class__ = mixed.__wrapped__(TaskHooks, type(task))
+    task.__class__ = mixed.__wrapped__(type(task), TaskHooks)
     type(task).failwell_context = context
     if compat.overrides(task.failwell_base, "before_start"):
         type(task).before_start = _before_start
@@ -85,7 +85,7 @@ class TaskHooks:
         return made
 
     def start_strategy(self, *args: Any, **kwargs: Any) -> Any:
-        self.Request = mixed(request.RequestHooks, compat.symbol_by_name(self.Request))
+        self.Request = mixed(compat.symbol_by_name(self.Request), request.RequestHooks)
         return super().start_strategy(*args, **kwargs)  # type: ignore[misc]
 
     def _failwell_attempt(self) -> Attempt | None:

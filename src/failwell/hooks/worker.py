@@ -14,6 +14,7 @@ from celery.exceptions import ImproperlyConfigured
 from celery.worker import state as worker_state
 
 from failwell import points, settings
+from failwell.adapters.journal import HOW_TO_TURN_ON
 from failwell.context import AppContext, logger
 from failwell.core.ticket import fresh
 from failwell.errors import JournalUnavailable
@@ -28,7 +29,7 @@ from failwell.maintenance.liveness import LivenessCheck
 from failwell.maintenance.upkeep import Upkeep
 from failwell.store import spool
 from failwell.store.guard import Journal
-from failwell.store.locate import HOW_TO_TURN_ON, presence
+from failwell.store.locate import presence
 
 
 class WorkerStep(bootsteps.StartStopStep):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from celery import states
 
+from failwell.adapters.brokers import broker_on
 from failwell.context import AppContext
 from failwell.core import outcome, records
 from failwell.core.message import moment
@@ -28,7 +29,7 @@ def waits(context: AppContext, record: Record) -> dict[str, int]:
 def _at_workers(context: AppContext, ids: Iterable[str]) -> set[str]:
     """A step may have started in time on a worker that has no failwell, or cannot tell it."""
     with context.app.connection_for_write() as broker:
-        if "fanout" not in broker.transport.implements.exchange_type:
+        if not broker_on(broker).has_fanout:
             return set()
         replies = context.app.control.inspect(connection=broker).query_task(*ids) or {}
     return {step_id for found in replies.values() for step_id in found}
@@ -45,8 +46,10 @@ def end_overdue(context: AppContext, quiet: list[Record], complaints: Complaints
     for record, step in overdue:
         if step.id not in taken:
             with complaints.about(record.head.id):
-                meta = results.meta_of(results.backend_for(context, step.task), step.id)
-                if meta["status"] in (states.PENDING, states.RETRY):
+                if results.read(context, step.task, step.id).state in (
+                    states.PENDING,
+                    states.RETRY,
+                ):
                     attempt = orphans.revive(context, record, step.step_key)
                     if orphans.take(attempt, ""):
                         conclude(attempt, outcome.expired())

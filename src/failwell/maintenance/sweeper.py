@@ -107,17 +107,17 @@ def _look_for_results(context: AppContext, store: Store, record: Record) -> bool
 
 
 def _from_backend(context: AppContext, attempt: AttemptRecord, since: int) -> AttemptRecord | None:
-    meta = results.meta_of(results.backend_for(context, attempt.task), attempt.id)
-    if not results.stored_since(meta, since):
+    stored = results.read(context, attempt.task, attempt.id)
+    if not stored.stored_since(since):
         return None
-    if meta["status"] == states.SUCCESS:
+    if stored.succeeded:
         return changed(attempt, state="succeeded", gap=_GAP)
-    ended = meta["result"]
+    ended = stored.value
     state: AttemptState = "failed"
     # A cancel also stores REVOKED for a step whose message is still to come.
-    if meta["status"] == states.REVOKED and attempt.start:
+    if stored.state == states.REVOKED and attempt.start:
         state = "stopped" if isinstance(ended, Stopped) else "cancelled"
-    elif meta["status"] != states.FAILURE or not isinstance(ended, BaseException):
+    elif stored.state != states.FAILURE or not isinstance(ended, BaseException):
         return None
     # Without the step's arguments, its secrets could not be kept out of the message.
     error = causes.describe(ended, "", Redactor(), message="see the result backend")

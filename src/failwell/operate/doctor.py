@@ -7,14 +7,16 @@ from typing import Literal, NamedTuple
 from celery.exceptions import ImproperlyConfigured
 
 from failwell import settings
-from failwell.adapters import compat
+from failwell.adapters.brokers import broker_on
+from failwell.adapters.journal import HOW_TO_TURN_ON
+from failwell.adapters.results import results_in
 from failwell.context import AppContext
 from failwell.core import phrases
 from failwell.errors import JournalTooNew, JournalUnavailable
 from failwell.operate import browse
 from failwell.store.guard import PATIENT
 from failwell.store.interface import STATE, Store, Usage
-from failwell.store.locate import HOW_TO_TURN_ON, Location
+from failwell.store.locate import Location
 
 #: The share of a limit from which the journal counts as nearly full.
 _NEARLY = 0.8
@@ -153,7 +155,7 @@ def _others(context: AppContext, known: list[str] | None, patience: float) -> It
     with context.app.connection_for_write(connect_timeout=3) as broker:
         try:
             broker.ensure_connection(max_retries=0)
-            reachable = "fanout" in broker.transport.implements.exchange_type
+            reachable = broker_on(broker).has_fanout
             reachable = reachable and context.app.conf.worker_enable_remote_control
             replies = (
                 context.app.control.ping(timeout=patience, connection=broker) if reachable else []
@@ -201,7 +203,7 @@ def _app(context: AppContext) -> Iterator[Finding]:
     if conf.task_always_eager:
         message = "task_always_eager is on, so tasks run in the caller and nothing is recorded."
         yield Finding("warning", "settings", message, "Turn it off outside tests.")
-    if compat.is_disabled(context.app.backend):
+    if not results_in(context.app.backend).enabled:
         message = "There is no result backend, so get() and chords do not work. Reports do."
         yield Finding("warning", "settings", message, "Set result_backend if you need either.")
     if "application/x-python-serialize" in context.accept:

@@ -8,6 +8,7 @@ for much longer.
 
 from collections.abc import Collection, Iterator
 
+from failwell.adapters.brokers import visibility_timeout
 from failwell.context import AppContext
 from failwell.core import records
 from failwell.core.message import moment
@@ -15,16 +16,10 @@ from failwell.core.records import Record
 from failwell.core.ticket import Ticket
 from failwell.store.interface import Store, Tombstone, key
 
-#: In seconds: kombu's default on Redis, and twice RabbitMQ's consumer timeout.
-VISIBILITY_TIMEOUT = 3600.0
-
 
 def redelivery_window(context: AppContext) -> int:
     """In milliseconds: by when a message that nobody has acknowledged has come back."""
-    conf = context.app.conf
-    given = (conf.broker_transport_options or {}).get("visibility_timeout")
-    timeout = float(given) if isinstance(given, int | float) else 0.0
-    return int(2000 * min(max(timeout, VISIBILITY_TIMEOUT), 1e9))
+    return int(2000 * min(visibility_timeout(context.app), 1e9))
 
 
 class TombstoneMaker:

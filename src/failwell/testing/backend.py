@@ -5,19 +5,20 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from celery import states
+from celery import Celery, states
 from celery.app.task import Context
 from celery.backends.base import KeyValueStoreBackend
 from celery.exceptions import TimeoutError as ResultTimeout
 
-from failwell.engine import results
-from failwell.engine.step import chords
+from failwell.adapters import offline
+from failwell.adapters.results import results_in
+from failwell.adapters.results.base import leaf_ids, stand_in_id
 
 
 class MemoryBackend(KeyValueStoreBackend):
     implements_incr = True
 
-    def __init__(self, app: Any, work: Callable[[Callable[[], bool]], None]) -> None:
+    def __init__(self, app: Celery, work: Callable[[Callable[[], bool]], None]) -> None:
         """``work`` runs the queue; it is given a test of whether the result has come."""
         super().__init__(app)
         self._work = work
@@ -25,8 +26,7 @@ class MemoryBackend(KeyValueStoreBackend):
         self._counts: Counter[bytes] = Counter()
         self._groups: dict[str, Any] = {}
         self._sizes: dict[str, int] = {}
-        real = str(app.backend_cls or app.conf.result_backend or "redis")
-        self._like_redis = real.lower().startswith(("redis", "sentinel"))
+        self._joins_reports = offline.would_join_reports(app)
 
     def get(self, key: bytes) -> Any:
         return self._values.get(key)
@@ -55,20 +55,22 @@ class MemoryBackend(KeyValueStoreBackend):
         return self._groups[key]
 
     def save_group(self, group_id: str, result: Any) -> Any:
-        self._sizes[group_id] = len(list(chords.leaf_ids(result)))
+        self._sizes[group_id] = len(list(leaf_ids(result)))
         return super().save_group(group_id, result)
 
     def add_to_chord(self, group_id: str, result: Any) -> None:
-        if not self._like_redis:
+        if not self._joins_reports:
             super().add_to_chord(group_id, result)  # raises, as the app's own backend would
         header = self.restore_group(group_id)
         header.add(result)
         self.save_group(group_id, header)
 
-    def on_chord_part_return(self, request: Any, state: str, result: Any, **options: Any) -> Any:
+    def on_chord_part_return(
+        self, request: Context, state: str, result: Any, **options: Any
+    ) -> Any:
         # Redis joins the values that members report, so there a member may ignore its result.
-        if self._like_redis and not self._is_ready(request.id):
-            stand_in = results.stand_in_id(request.id)
+        if self._joins_reports and not self._is_ready(request.id):
+            stand_in = stand_in_id(request.id)
             self.store_result(stand_in, result, state, request=Context(id=stand_in))
         if request.group in self._sizes:
             # Celery would count a group in the header as one, though each of its members reports.
@@ -77,7 +79,7 @@ class MemoryBackend(KeyValueStoreBackend):
         return super().on_chord_part_return(request, state, result, **options)
 
     def _is_ready(self, task_id: str) -> bool:
-        return results.meta_of(self, task_id)["status"] in states.READY_STATES
+        return results_in(self).read(task_id).ready
 
     def wait_for(self, task_id: str, *_: Any, on_interval: Any = None, **__: Any) -> Any:
         self._work(lambda: self._is_ready(task_id))

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
+from failwell.adapters.mixing import mix_into
 from failwell.context import AppContext
 from failwell.core.ticket import fresh
-from failwell.hooks.mixing import mix_into
 from failwell.store.guard import PATIENT, Journal
 from failwell.store.interface import Store
 from failwell.store.sql.link import Link

@@ -13,6 +13,7 @@ from celery.worker import state as worker_state
 from celery.worker.control import Panel
 from kombu.serialization import prepare_accept_content
 
+from failwell.adapters import offline
 from failwell.context import AppContext
 from failwell.core.ticket import fresh
 from failwell.engine.sending import sending_as
@@ -20,7 +21,7 @@ from failwell.engine.step import chords
 from failwell.hooks.backend import adopt
 from failwell.hooks.worker import ConsumerStep
 from failwell.maintenance.upkeep import Upkeep
-from failwell.testing import broker, internals
+from failwell.testing import broker
 from failwell.testing.agenda import Agenda, Job
 from failwell.testing.backend import MemoryBackend
 from failwell.testing.faults import Call, Faults
@@ -38,7 +39,7 @@ class Node:
         self.app, self.context = app, AppContext.of(app)
         self.agenda, self.faults = Agenda(limit), Faults(app)
         self.pool = Pool(app, self.agenda, self.faults, self._die)
-        self._consumer = internals.OfflineConsumer(app, HOSTNAME, self.pool, self, self.pool.run)
+        self._consumer = offline.OfflineConsumer(app, HOSTNAME, self.pool, self, self.pool.run)
         self._connect = partial(broker.connect, self._deliver)
         self._channel = self._connect().channel()
 
@@ -51,9 +52,9 @@ class Node:
                 adopt(context, backend)
                 ConsumerStep(self._consumer)
             self._receive = self._consumer.create_task_handler()
-            stack.enter_context(internals.rewired(app, self._connect, backend))
-            stack.enter_context(internals.swapped(vars(app), now=self._now))
-            stack.enter_context(internals.worker_process(self._note_errback))
+            stack.enter_context(offline.rewired(app, self._connect, backend))
+            stack.enter_context(offline.swapped(vars(app), now=self._now))
+            stack.enter_context(offline.worker_process(self._note_errback))
             stack.enter_context(journal_in_memory(context))
             self._boot()
             yield

@@ -15,7 +15,7 @@ from celery.app import trace
 from celery.exceptions import TaskRevokedError, Terminated, TimeLimitExceeded, WorkerLostError
 from celery.result import denied_join_result
 
-from failwell.testing import internals
+from failwell.adapters import offline
 from failwell.testing.agenda import Agenda
 from failwell.testing.faults import Blow, Call, Effect, Faults
 
@@ -71,7 +71,7 @@ class Pool:
                 "lose(task) or time_out(task), which wait for the task to start."
             )
         self._processes[-1].blow = blow
-        internals.tell_task_to_exit(True)
+        offline.tell_task_to_exit(True)
         raise SystemExit(1)
 
     def end_if_terminated(self) -> None:
@@ -110,13 +110,13 @@ class Pool:
         tracer = trace.build_tracer(name, task, self._app.loader, app=self._app)
         start = partial(self._start, process, tracer)
         try:
-            with internals.traced_by(task, start), denied_join_result():
+            with offline.traced_by(task, start), denied_join_result():
                 return trace.trace_task_ret(name, uuid, dict(fields), *content, app=self._app)
         except SystemExit:
             process.blow = process.blow or Blow.LOST_PROCESS
             return None
         finally:
-            internals.tell_task_to_exit(False)
+            offline.tell_task_to_exit(False)
 
     def _start(self, process: _Process, tracer: Callable[..., Any], *args: Any) -> Any:
         """Not reached for a step that is cancelled, skipped or has already run."""
@@ -124,7 +124,7 @@ class Pool:
         with ExitStack() as stack:
             if (effect := self._faults.take(call, queued=False)) is not None:
                 body = self._body_for(effect)
-                stack.enter_context(internals.body_replaced(process.request.task, body))
+                stack.enter_context(offline.body_replaced(process.request.task, body))
             outcome = tracer(*args)
         error = outcome.info and outcome.info.retval
         for one in (error, getattr(error, "__cause__", None)):

@@ -17,7 +17,7 @@ from django_tenants.utils import schema_context
 import failwell
 from apps.multi_tenant.app import app, called_errback, diary, sent_errback, step
 from apps.multi_tenant.models import Client
-from failwell.engine import results
+from failwell.adapters.results import results_in
 from support import Worker, wait_for
 
 IN_ACME = [{"schema": "acme", "tenant": "Client"}]
@@ -108,9 +108,9 @@ def test_a_results_time_is_local(case, zone):
     with override_settings(TIME_ZONE=zone):
         before = int(time.time() * 1000)
         app.backend.store_result(case, 1, "SUCCESS")
-        meta = results.meta_of(app.backend, case)
-        assert results.stored_since(meta, before)
-        assert not results.stored_since(meta, before + 600_000)
+        stored = results_in(app.backend).read(case)
+        assert stored.stored_since(before)
+        assert not stored.stored_since(before + 600_000)
 
 
 def test_a_loss_never_replaces_a_success(case):

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 
 from celery import states
 from celery.app.task import Context
+from celery.backends.base import Backend
 from celery.exceptions import ChordError
 from celery.result import GroupResult, result_from_tuple
 from kombu.exceptions import EncodeError
 
 from failwell import points
-from failwell.adapters import compat
+from failwell.adapters.results import results_in
+from failwell.adapters.results.base import Member, stand_in_id
 from failwell.context import AppContext
 from failwell.core import canvas, records
 from failwell.core.canvas import ChordSlot, Leaf, Sig
@@ -35,13 +37,6 @@ class Join(NamedTuple):
     group: str
     #: The header's results, where the caller has them.
     header: Any = None
-
-
-class Part(NamedTuple):
-    id: str
-    position: int | None
-    state: str
-    result: Any
 
 
 joining: ContextVar[Join | None] = ContextVar("failwell_joining", default=None)
@@ -89,7 +84,7 @@ def pass_on(
     state: str,
     error: BaseException,
     trace: str | None = None,
-    own: tuple[Any, bool] | None = None,
+    own: tuple[Context, bool] | None = None,
 ) -> None:
     """Ends steps that can no longer run, and reports those in a chord's header to that chord.
 
@@ -103,13 +98,15 @@ def pass_on(
         members.insert(0, own)
     for group, request in {request.group: request for request, _ in reversed(members)}.items():
         with Contained("end the chord's body for", request.task, request.id, but_outages=True):
-            _foretell(context, ChordSlot(group, None, request.chord), request.id, error, trace)
+            _end_body_early(
+                context, ChordSlot(group, None, request.chord), request.id, error, trace
+            )
     for request, stored in members:
         with Contained("tell the chord for", request.task, request.id, but_outages=True):
             _report(context, request, stored, state, error)
 
 
-def _foretell(
+def _end_body_early(
     context: AppContext, chord_slot: ChordSlot, member: str, error: BaseException, trace: str | None
 ) -> None:
     """Ends a doomed chord's body at once, so that ``get()`` need not wait for the other members."""
@@ -117,52 +114,35 @@ def _foretell(
     if not leaves:
         return
     state, wrapped = _for_body(member, error, chord_slot.body)
-    known = results.meta_of(results.backend_for(context, leaves[0].task), leaves[0].id)["status"]
+    known = results.read(context, leaves[0].task, leaves[0].id).state
     if known in (states.FAILURE, states.SUCCESS, state):
         return
     # An outer chord's poll would end on this stop, though another member here may yet fail.
-    wait = state == states.REVOKED and not compat.counts_chords(context.app.backend)
+    wait = state == states.REVOKED and not results_in(context.app.backend).counts_chords
     results.store_all(
         context, [one for one in leaves if not (wait and one.chord_slot)], state, wrapped, trace
     )
     for outer in canvas.joins([leaf.chord_slot for leaf in leaves]):
-        _foretell(context, outer, member, error, trace)
+        _end_body_early(context, outer, member, error, trace)
 
 
 def _report(
-    context: AppContext, request: Any, stored: bool, state: str, error: BaseException
+    context: AppContext, request: Context, stored: bool, state: str, error: BaseException
 ) -> None:
     backend = results.backend_for(context, request.task)
-    if not stored and compat.is_readable(backend) and not compat.is_redis(backend):
-        stand_in = results.bare_context(results.stand_in_id(request.id), request.task)
+    adapter = results_in(backend)
+    if not stored and adapter.readable and not adapter.joins_reports:
+        stand_in = results.bare_context(stand_in_id(request.id), request.task)
         results.store(backend, stand_in, state, error, None)
-    if compat.is_django(backend):
-        # It deletes its list of members before it says that the chord has failed.
-        counter = compat.django_counter(request.group).first()
-        if counter and not backend.restore_group(request.group, cache=False):
-            backend.save_group(request.group, counter.group_result(app=context.app))
+    adapter.keep_header(request.group)
     if (attempt := Attempt.current()) and attempt.outside and attempt.record.start:
-        compat.before_recount(backend, request)
+        adapter.before_recount(request)
     backend.on_chord_part_return(request, state, error)
 
 
-def member_meta(backend: Any, step_id: str, meta: dict[str, Any]) -> dict[str, Any]:
-    """A member's result as a join must see it."""
-    if meta["status"] in states.READY_STATES or compat.is_redis(backend):
-        return meta
-    stand_in = results.meta_of(backend, results.stand_in_id(step_id))
-    return stand_in if stand_in["status"] in states.READY_STATES else meta
-
-
-def leaf_ids(result: Any) -> Iterator[str]:
-    if isinstance(result, GroupResult):
-        for member in result.results:
-            yield from leaf_ids(member)
-    else:
-        yield result.id
-
-
-def _collected(context: AppContext, backend: Any, join: Join) -> tuple[Any, list[Part]]:
+def _collected(
+    context: AppContext, backend: Backend, join: Join
+) -> tuple[GroupResult | None, list[Member]]:
     """The header's shape, if the backend needs one, and what each member came to."""
     header = join.header and GroupResult(
         join.group,
@@ -170,16 +150,10 @@ def _collected(context: AppContext, backend: Any, join: Join) -> tuple[Any, list
         app=context.app,
     )
     header = header or backend.restore_group(join.group, cache=False)
-    if compat.is_redis(backend):
-        return header, [Part(*part) for part in compat.redis_parts(backend, join.group)]
-    ids = leaf_ids(header) if header else ()
-    metas = {name: member_meta(backend, name, results.meta_of(backend, name)) for name in ids}
-    return header, [
-        Part(name, None, meta["status"], meta["result"]) for name, meta in metas.items()
-    ]
+    return header, results_in(backend).members(join.group, header)
 
 
-def fail(context: AppContext, backend: Any, body: Sig, error: BaseException) -> None:
+def fail(context: AppContext, backend: Backend, body: Sig, error: BaseException) -> None:
     """Celery has found that a chord cannot start its body."""
     join, attempt = joining.get(), Attempt.current()
     collected = None
@@ -204,7 +178,7 @@ def fail(context: AppContext, backend: Any, body: Sig, error: BaseException) -> 
     trace = None
     if bad and state == states.FAILURE:
         with Contained("read the traceback of", "chord member", worst.id, but_outages=True):
-            trace = results.meta_of(backend, worst.id).get("traceback")
+            trace = results_in(backend).read(worst.id).traceback
     points.reach("before failing a chord")
     with _aside(attempt):
         results.store_all(context, leaves, state, error, trace)
@@ -238,7 +212,12 @@ def _aside(attempt: Attempt | None) -> Iterator[None]:
 
 
 def _save(
-    attempt: Attempt, backend: Any, group: str, header: Any, parts: list[Part], complete: bool
+    attempt: Attempt,
+    backend: Backend,
+    group: str,
+    header: GroupResult | None,
+    parts: list[Member],
+    complete: bool,
 ) -> None:
     # If every member succeeded and the body could not be sent, a resume reports this one again.
     again = attempt.id if complete else None
@@ -264,9 +243,9 @@ def restore(context: AppContext, saved: SavedJoin, tick: Callable[[], None]) -> 
     backend, group = context.app.backend, saved["group"]
     if saved["header"]:
         results.restore(backend, {name: value for name, _, value in saved["parts"]}, tick)
-    if not compat.counts_chords(backend):
+    if not results_in(backend).counts_chords:
         return
-    compat.forget_chord(backend, group)
+    results_in(backend).forget_chord(group)
     # The join cannot complete here, since the bad members are missing, so any body will do.
     body = {"task": "", "args": (), "kwargs": {}, "options": {}, "chord_size": saved["size"]}
     if saved["header"]:

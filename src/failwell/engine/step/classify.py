@@ -6,12 +6,12 @@ from celery import states
 from celery.exceptions import Ignore, Reject
 from kombu.exceptions import EncodeError
 
-from failwell.adapters import compat
 from failwell.adapters.outages import is_outage
+from failwell.adapters.results import results_in
+from failwell.adapters.results.base import StoredResult
 from failwell.core import canvas, causes, outcome, records
 from failwell.core.exceptions import message_of
 from failwell.core.outcome import HandedOn, Outcome, Requeued, Retried, Succeeded, Undelivered
-from failwell.engine import results
 from failwell.engine.containment import Contained
 from failwell.engine.sending import now
 from failwell.engine.step import passing
@@ -48,7 +48,7 @@ def _check_storable(attempt: Attempt, value: object) -> None:
     if value is None or type(value) in (str, int, float, bool):
         return
     backend = attempt.delivery.backend
-    if compat.is_disabled(backend) or passing.ignores_result(attempt):
+    if not results_in(backend).enabled or passing.ignores_result(attempt):
         return
     try:
         backend.encode(backend.prepare_value(value))
@@ -92,18 +92,17 @@ def ignored(attempt: Attempt, error: BaseException) -> Outcome:
         cause = getattr(error, "exc", None)
         return Retried(outcome.failed(cause) if cause else None)
     try:
-        meta = results.meta_of(attempt.delivery.backend, attempt.id)
+        stored = results_in(attempt.delivery.backend).read(attempt.id)
     except Exception as unread:
-        meta = {"status": states.FAILURE, "result": unread}
-        meta["traceback"] = causes.format_traceback(unread)
+        stored = StoredResult(states.FAILURE, unread, causes.format_traceback(unread))
     # What the task stored decides, and stays as it is.
-    if meta["status"] == states.SUCCESS:
-        passing.after_stored_success(attempt, meta["result"])
+    if stored.succeeded:
+        passing.after_stored_success(attempt, stored.value)
         return Succeeded()
-    if meta["status"] == states.FAILURE:
-        ending = outcome.failed(meta["result"], meta.get("traceback"))
-    elif meta["status"] == states.REVOKED:
-        ending = outcome.revoked(str(meta["result"]))
+    if stored.state == states.FAILURE:
+        ending = outcome.failed(stored.value, stored.traceback)
+    elif stored.state == states.REVOKED:
+        ending = outcome.revoked(str(stored.value))
     else:
         reason = message_of(error) or f"{attempt.name} raised {type(error).__name__}"
         ending = outcome.stopped(reason, error)

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from billiard.einfo import ExceptionInfo
-from celery import signals, states
+from celery import signals
 from celery.exceptions import WorkerLostError
 
-from failwell.adapters import compat, sentry
+from failwell.adapters import sentry
 from failwell.adapters.outages import is_outage
+from failwell.adapters.results import results_in
 from failwell.context import AppContext, logger
 from failwell.core import outcome, records
 from failwell.core import ticket as tickets
@@ -18,7 +19,7 @@ from failwell.core.outcome import Ending, Excused, HandedOn, Requeued, Retried, 
 from failwell.core.records import Record
 from failwell.core.redaction.redact import one_line
 from failwell.core.ticket import Ticket
-from failwell.engine import addons, jobs, results
+from failwell.engine import addons, jobs
 from failwell.engine.containment import Contained
 from failwell.engine.sending import flags_of, sending_as
 from failwell.engine.step import admission, passing
@@ -101,9 +102,9 @@ def diagnose(attempt: Attempt, run: Record | None) -> PassedOn | None:
 def _stored_result(attempt: Attempt, record: AttemptRecord) -> tuple[object] | None:
     schema = addons.schema_of(attempt.context, attempt.delivery.request)
     with schema, Contained("read the result of", attempt.name, attempt.id, but_outages=True):
-        meta = results.meta_of(attempt.delivery.backend, attempt.id)
-        if meta["status"] == states.SUCCESS and results.stored_since(meta, record.start):
-            return (meta["result"],)
+        stored = results_in(attempt.delivery.backend).read(attempt.id)
+        if stored.succeeded and stored.stored_since(record.start):
+            return (stored.value,)
     return None
 
 
@@ -132,10 +133,10 @@ def _close_if_passed_on(attempt: Attempt, run: Record | None) -> bool:
     if attempt.chord_slot or live.chain or live.callbacks or isinstance(found.outcome, HandedOn):
         attempt.needs(records.SWEEP)
     with addons.schema_of(attempt.context, attempt.delivery.request):
-        if found.stored and attempt.chord_slot and compat.is_redis(backend):
-            # Redis counts a member once, and if the body is sent twice the journal drops one.
+        if found.stored and attempt.chord_slot and results_in(backend).joins_reports:
+            # It counts a member once, and if the body is sent twice the journal drops one.
             if run:
-                compat.before_recount(backend, live)
+                results_in(backend).before_recount(live)
             passing.tell_chord(attempt, *found.stored)
         if isinstance(found.outcome, Succeeded):
             attempt.note(notes=["Its process died after it had succeeded."])

@@ -5,10 +5,10 @@ put the result back, so ``get()`` and a polling chord would wait for ever.
 """
 
 from celery import states
+from celery.backends.base import Backend
 from celery.exceptions import Retry, SoftTimeLimitExceeded, WorkerLostError
 
-from failwell.adapters import compat
-from failwell.adapters.transactions import django_connections
+from failwell.adapters.results import results_in
 from failwell.context import logger
 from failwell.core import causes, records
 from failwell.core.redaction.redact import one_line
@@ -25,7 +25,7 @@ def store_first(attempt: Attempt) -> None:
         and results.stores_errors(context, attempt.name, attempt.delivery.request)
     ):
         return
-    if compat.is_django(backend) and any(one.in_atomic_block for one in django_connections()):
+    if results_in(backend).in_transaction():
         return  # The Retry is about to roll that back.
     cause = attempt.body.take_retry_cause()
     trace = None if cause is None else causes.format_traceback(cause)
@@ -38,7 +38,7 @@ def store_first(attempt: Attempt) -> None:
         logger.warning("Task %s[%s] retries, but could not store the state RETRY: %s", *names)
 
 
-def is_too_late(backend: object, step_id: str, error: object) -> bool:
+def is_too_late(backend: Backend, step_id: str, error: object) -> bool:
     """Whether to leave out the RETRY that Celery is about to store."""
     attempt = Attempt.current()
     if attempt and attempt.id == str(step_id):
@@ -48,7 +48,7 @@ def is_too_late(backend: object, step_id: str, error: object) -> bool:
     else:
         # A cold shutdown says this of each task that it cuts off, even one that has just ended.
         overtaken = attempt is None and isinstance(error, Retry)
-    return overtaken and results.meta_of(backend, step_id)["status"] in states.READY_STATES
+    return overtaken and results_in(backend).read(step_id).ready
 
 
 def restore_ending(attempt: Attempt) -> None:

@@ -1,4 +1,4 @@
-"""The private names of Celery that only the test mode needs. They appear nowhere else."""
+"""The private names of Celery that only the test mode needs."""
 
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
@@ -84,6 +84,12 @@ def worker_process(on_call: Callable[[Any, Any, Any], None]) -> Iterator[None]:
             worker_state.successful_requests.discard(task_id)
         worker_state.revoked_stamps.clear()
         worker_state.revoked_stamps.update(stamps)
+
+
+def would_join_reports(app: Any) -> bool:
+    """``Results.joins_reports`` for the app's own backend, which is not made. Redis by default."""
+    name = str(app.backend_cls or app.conf.result_backend or "redis")
+    return name.lower().startswith(("redis", "sentinel"))
 
 
 def body_replaced(task: Any, body: Callable[..., Any]) -> Any:

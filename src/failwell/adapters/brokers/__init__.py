@@ -1,0 +1,23 @@
+"""What differs by broker. A new kind is a subclass of ``Broker``, named in ``_KINDS``."""
+
+from celery import Celery
+from kombu.connection import Connection
+
+from failwell.adapters.brokers.base import Broker
+from failwell.adapters.brokers.rabbitmq import RabbitMQ
+from failwell.adapters.brokers.redis import RedisBroker
+
+_KINDS: dict[str, type[Broker]] = {"amqp": RabbitMQ, "redis": RedisBroker}
+
+#: In seconds: kombu's default on Redis, and twice RabbitMQ's consumer timeout.
+_VISIBILITY_TIMEOUT = 3600.0
+
+
+def broker_on(connection: Connection) -> Broker:
+    return _KINDS.get(connection.transport.driver_type, Broker)(connection)
+
+
+def visibility_timeout(app: Celery) -> float:
+    """The most seconds for which any broker keeps back a message that is not acknowledged."""
+    given = (app.conf.broker_transport_options or {}).get("visibility_timeout")
+    return max(float(given) if isinstance(given, int | float) else 0.0, _VISIBILITY_TIMEOUT)

@@ -1,0 +1,64 @@
+"""Redis as the broker."""
+
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from celery import signals
+from kombu.entity import Queue
+from kombu.utils.imports import symbol_by_name
+
+from failwell.adapters.brokers.base import Broker
+from failwell.store.locate import RedisLocation, with_tls_names
+
+
+class RedisBroker(Broker):
+    def needs_declare(self, options: Mapping[str, Any]) -> bool:
+        """kombu copies a queue for each message, only to find that it has declared it.
+
+        A reconnect in mid-publish would declare it again, which a direct queue does not need.
+        """
+        queue = options.get("queue")
+        return not (
+            type(queue) is Queue
+            and not signals.before_task_publish.receivers  # They are shown what is declared.
+            and getattr(queue.exchange, "type", None) == "direct"
+            and not options.get("exchange")
+            and hash(queue) in self.connection.declared_entities
+        )
+
+    def remove_queue(self, name: str) -> None:
+        import redis
+
+        channel: Any = self.connection.default_channel
+        client = redis.Redis(connection_pool=channel.pool)
+        for key in client.scan_iter(f"{name}:*", count=1000):
+            client.delete(key)
+
+    def journal_location(self) -> RedisLocation:
+        import redis
+
+        broker = self.connection
+        params = {
+            "db": int(str(broker.virtual_host or "").strip("/") or 0),
+            "username": broker.userid,
+            "password": broker.password,
+        }
+        if provider := getattr(broker, "credential_provider", None):
+            made = symbol_by_name(provider)() if isinstance(provider, str) else provider
+            params = {"db": params["db"], "credential_provider": made}
+        options, host = dict(broker.transport_options or {}), broker.hostname or "127.0.0.1"
+        tls = with_tls_names(dict(broker.ssl)) if isinstance(broker.ssl, dict) else {}
+        if broker.transport_cls == "sentinel":
+            urls = [urlsplit(url) for url in broker.alt]
+            hosts = [(url.hostname or host, url.port or 26379) for url in urls]
+            params |= tls | ({"ssl": True} if tls else {})
+            return RedisLocation(params, options, hosts or [(host, broker.port or 26379)])
+        if host.startswith("socket://"):
+            unix = redis.UnixDomainSocketConnection
+            params |= {"connection_class": unix, "path": urlsplit(host).path}
+        else:
+            params |= {"host": host, "port": broker.port or 6379}
+            if tls or broker.transport_cls == "rediss":
+                params |= tls | {"connection_class": redis.SSLConnection}
+        return RedisLocation(params, options)

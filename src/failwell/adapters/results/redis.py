@@ -1,0 +1,110 @@
+"""The Redis result backend."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
+
+from celery import states
+from celery.app.task import Context
+from celery.result import GroupResult
+
+from failwell.adapters import compat
+from failwell.adapters.mixing import mix_into
+from failwell.adapters.results.base import Member, Results, StoredResult
+from failwell.adapters.results.redis_overrides import ConsumerOverrides, RedisOverrides
+from failwell.adapters.results.redis_writer import Writer
+from failwell.store.locate import RedisLocation
+from failwell.store.redis.store import RedisStore
+
+
+class RedisResults(Results):
+    overrides = RedisOverrides
+    joins_reports = counts_chords = True
+    batch_size = 1000
+
+    @property
+    def _is_stock(self) -> bool:
+        """A subclass may store in its own way."""
+        return bool(compat.plain_type(self.backend).__module__ == "celery.backends.redis")
+
+    @cached_property
+    def writer(self) -> Writer:
+        return Writer(self.backend, self._is_stock)
+
+    def attach(self, hooks: type, below: type) -> None:
+        super().attach(hooks, below)
+        mix_into(self.backend.result_consumer, ConsumerOverrides)
+
+    def journal_location(self) -> RedisLocation:
+        params = dict(self.backend.connparams)
+        options = dict(self.backend.app.conf.get("result_backend_transport_options") or {})
+        sentinels = [(one["host"], one["port"]) for one in params.get("hosts", ())]
+        return RedisLocation(params, options, sentinels)
+
+    def ping(self) -> None:
+        self.backend.client.ping()  # A read would keep trying.
+
+    def read_many(self, step_ids: Sequence[str]) -> dict[str, StoredResult]:
+        backend = self.backend
+        values = backend.mget(list(map(backend.get_key_for_task, step_ids))) if step_ids else ()
+        found = zip(step_ids, values, strict=True)
+        return {name: StoredResult.of(backend.decode(value)) for name, value in found if value}
+
+    def forget(self, step_ids: Sequence[str], request_of: Callable[[str], Context]) -> None:
+        if self._is_stock and step_ids:
+            self.backend.client.delete(*map(self.backend.get_key_for_task, step_ids))
+        else:
+            super().forget(step_ids, request_of)
+
+    def clear_prefix(self, prefix: str) -> bool:
+        for key in self.backend.client.scan_iter(f"{prefix}*", count=1000):
+            self.backend.client.delete(key)
+        return True
+
+    def write_with_close(
+        self, step_id: str, value: object, request: Context
+    ) -> Callable[..., bool | None] | None:
+        if not self.writer.link:
+            return None
+        entry = self.writer.success(step_id, value, request)
+        return partial(RedisStore.close_with_result, result=entry)
+
+    def write_with_count(
+        self, step_id: str, value: object, request: Context
+    ) -> AbstractContextManager[None] | None:
+        if not (compat.REDIS_COUNTS_BY_SCRIPT and self.writer.link):
+            return None
+        return self.writer.with_count(step_id, value, request)
+
+    def members(self, group: str, header: GroupResult | None) -> list[Member]:
+        backend, members = self.backend, []
+        key = backend.get_key_for_group(group, ".j")
+        if backend._chord_zset:
+            entries = backend.client.zrange(key, 0, -1, withscores=True)
+        else:
+            entries = [(entry, float("inf")) for entry in backend.client.lrange(key, 0, -1)]
+        for entry, score in entries:
+            _, step_id, state, result = backend.decode(entry)
+            if state in states.EXCEPTION_STATES:
+                result = backend.exception_to_python(result)
+            position = None if score == float("inf") else int(score)
+            members.append(Member(step_id, position, state, result))
+        return members
+
+    def before_recount(self, request: Context) -> None:
+        backend = self.backend
+        if compat.REDIS_COUNTS_BY_SCRIPT:
+            # That process has the join to itself for some seconds.
+            key = backend.get_key_for_group(request.group, ".c")
+            if backend.client.get(key) not in (None, b"done", "done"):
+                backend.client.delete(key)
+        elif backend._chord_zset and (place := request.group_index) is not None:
+            # A second ending would be counted beside the first.
+            key = backend.get_key_for_group(request.group, ".j")
+            for entry in backend.client.zrangebyscore(key, place, place):
+                if backend.decode(entry)[1] == request.id:
+                    backend.client.zrem(key, entry)
+
+    def forget_chord(self, group: str) -> None:
+        suffixes = (".j", ".t", ".s", ".d", ".c")
+        self.backend.client.delete(*(self.backend.get_key_for_group(group, s) for s in suffixes))

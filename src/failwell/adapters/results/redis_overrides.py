@@ -1,0 +1,71 @@
+"""What the Redis result backend does differently with failwell."""
+
+from functools import cached_property
+from queue import Empty
+from typing import Any
+
+from celery import states
+from celery.app.task import Context
+from celery.result import AsyncResult
+
+from failwell.adapters.results.overrides import Overrides
+from failwell.adapters.results.redis_writer import Writer
+
+
+class RedisOverrides(Overrides):
+    @property
+    def _failwell_writer(self) -> Writer:
+        writer: Writer = vars(self)["failwell_results"].writer
+        return writer
+
+    @cached_property
+    def _chord_part_return_script(self) -> Any:
+        plain = super()._chord_part_return_script  # type: ignore[misc]
+        return self._failwell_writer.storing_first(plain)
+
+    def _store_result(
+        self,
+        task_id: str,
+        result: Any,
+        state: str,
+        traceback: str | None = None,
+        request: Context | None = None,
+        **more: Any,
+    ) -> Any:
+        if self.failwell_in_step():
+            if self._failwell_writer.store(task_id, result, state, traceback, request):
+                return result
+        store = super()._store_result  # type: ignore[misc]
+        return store(task_id, result, state, traceback, request=request, **more)
+
+    def set_chord_size(self, group_id: str, chord_size: int) -> None:
+        """Celery 5.6 lets a group in a chord's header overwrite the chord's size with its own."""
+        if not self.failwell_leads_into(group_id):
+            super().set_chord_size(group_id, chord_size)  # type: ignore[misc]
+
+    def _add_pending_result(self, task_id: str, result: Any, weak: bool = False) -> None:
+        """Celery 5.6 tells only the first result object of an id, and a resume makes a second."""
+        for waiting in self._pending_results:  # type: ignore[attr-defined]
+            first = waiting.get(task_id)
+            if isinstance(first, AsyncResult) and first is not result and not first._cache:
+                first.on_ready.then(lambda done: result._maybe_set_cache(done._cache))
+        super()._add_pending_result(task_id, result, weak)  # type: ignore[misc]
+
+    def _maybe_resolve_from_buffer(self, result: Any) -> None:
+        """A failure that was published earlier may since have been resumed."""
+        meta = self._pending_messages.take(result.id)  # type: ignore[attr-defined]
+        if meta["status"] in states.PROPAGATE_STATES:
+            raise Empty
+        result._maybe_set_cache(meta)
+
+
+class ConsumerOverrides:
+    backend: Any
+
+    def on_state_change(self, meta: dict[str, Any], message: Any) -> None:
+        if message is not None and meta["status"] in states.PROPAGATE_STATES:
+            # It may have waited in the socket since before a resume.
+            meta = self.backend.failwell_results.meta(meta["task_id"])
+            if meta["status"] not in states.READY_STATES:
+                return
+        super().on_state_change(meta, message)  # type: ignore[misc]

@@ -1,0 +1,35 @@
+"""Celery's own database backend."""
+
+from contextlib import suppress
+from datetime import tzinfo
+from functools import cached_property
+from zoneinfo import ZoneInfo
+
+from sqlalchemy import text
+
+from failwell.adapters.results.base import Results, printable
+from failwell.store.locate import Location, sql_location
+
+
+class SqlAlchemyResults(Results):
+    def journal_location(self) -> Location | None:
+        connect_args = dict(self.backend.engine_options.get("connect_args", {}))
+        with suppress(ImportError):  # Results may use a driver that the journal cannot.
+            return sql_location(str(self.backend.url), connect_args)
+        return None
+
+    def storable(self, traceback: str) -> str:
+        return printable(traceback)
+
+    def naive_zone(self) -> tzinfo | None:
+        return self._zone
+
+    @cached_property
+    def _zone(self) -> tzinfo | None:
+        # Celery gives the app's time. PostgreSQL converts that to its own; the others cut it off.
+        with self.backend.ResultSession() as session:
+            converts = session.get_bind().dialect.name == "postgresql"
+            name = session.scalar(text("SHOW TimeZone")) if converts else None
+        with suppress(KeyError, ValueError, OSError):
+            return ZoneInfo(name) if name else self.backend.app.timezone
+        return None
