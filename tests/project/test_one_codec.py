@@ -7,8 +7,6 @@ import pytest
 
 SOURCE = Path(__file__).resolve().parents[2] / "src" / "failwell"
 LIBRARIES = {"base64", "gzip", "json", "marshal", "msgpack", "pickle", "serialization", "zlib"}
-#: The prefixes in ``core/records.py`` under which users' data is stored.
-PREFIXES = {"MESSAGE", "VALUE", "DEFERRED", "JOIN", "RESULTS", "CHECKPOINT", "HANDLER"}
 #: Whatever makes a payload, or may hand one to a module that stores it.
 WRITERS = ("engine/", "loops/", "maintenance/")
 #: What they may encode by themselves.
@@ -19,10 +17,14 @@ NO_PAYLOAD = {
 
 
 def touches_payloads(tree):
-    return any(
-        isinstance(node, ast.Attribute) and node.attr in {"blobs", *PREFIXES}
-        for node in ast.walk(tree)
-    )
+    """Whether it reads or writes the content of blobs, or knows the field of a handler."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Attribute(attr="blobs")) | ast.keyword("blobs"):
+                return True
+            case ast.Constant("signature"):
+                return True
+    return False
 
 
 def own_encoding(tree):
@@ -42,7 +44,7 @@ def test_no_other_module_encodes_users_data():
     for path in sorted(SOURCE.rglob("*.py")):
         name, tree = path.relative_to(SOURCE).as_posix(), ast.parse(path.read_bytes())
         # A store wraps the bytes that it is given, as the spool does in base64.
-        if name.startswith("store/") or name in ("core/payloads.py", "core/records.py"):
+        if name.startswith("store/") or name == "core/payloads.py":
             continue
         if touches_payloads(tree) or (name.startswith(WRITERS) and name not in NO_PAYLOAD):
             found += [f"{name}:{line}" for line in own_encoding(tree)]
