@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from celery import Celery, current_app
+from celery.result import AsyncResult, GroupResult
 
 from failwell.adapters import compat
 from failwell.context import AppContext
@@ -32,10 +33,10 @@ def resume(
     id: object,
     rerun_lost: bool = False,
     rerun_expired: bool = False,
-    done: Mapping[Any, Any] | None = None,
+    done: Mapping[Any, object] | None = None,
     *,
     app: Celery | None = None,
-) -> Any:
+) -> AsyncResult | GroupResult:
     """Runs the steps that did not succeed, and all after them. Returns a fresh result object.
 
     ``done`` maps step ids to values to use in place of running those steps. Raises

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
+from celery.app.utils import Settings as CelerySettings
 from celery.exceptions import ImproperlyConfigured
 from kombu.utils.imports import symbol_by_name
 
@@ -82,7 +83,7 @@ def _text(value: object) -> str:
     return str(value).strip()
 
 
-def _listed(value: object) -> list[Any]:
+def _listed(value: object) -> list[object]:
     if isinstance(value, str):
         return [name for name in re.split(r"[\s,]+", value) if name]
     return list(value) if isinstance(value, Iterable) else [value]
@@ -109,7 +110,7 @@ def exception_classes(value: object) -> tuple[type[BaseException], ...]:
     return tuple(classes)
 
 
-PARSERS: dict[str, Callable[[object], Any]] = {
+PARSERS: dict[str, Callable[[object], object]] = {
     "backend": _text,
     "namespace": _text,
     "stop_on": exception_classes,
@@ -126,7 +127,7 @@ PARSERS: dict[str, Callable[[object], Any]] = {
 }
 
 
-def read(conf: Any, name: str) -> Any:
+def read(conf: CelerySettings, name: str) -> Any:
     """One setting, parsed; ``None`` if it is unset or blank."""
     key = PREFIX + name
     value = conf.get(key)
@@ -140,7 +141,7 @@ def read(conf: Any, name: str) -> Any:
         raise ImproperlyConfigured(f"{key} is {value!r}. Set it to {expected}.") from None
 
 
-def unknown(conf: Any) -> Iterator[tuple[str, str | None]]:
+def unknown(conf: CelerySettings) -> Iterator[tuple[str, str | None]]:
     """Each key that looks like one of ours but is no setting, and the setting nearest to it."""
     for key in sorted(map(str, list(conf.keys()))):
         before, found, name = key.lower().partition(PREFIX)
@@ -167,7 +168,7 @@ class Settings:
     max_message_bytes: int = 8 * 1024**2
 
     @classmethod
-    def of(cls, conf: Any) -> "Settings":
+    def of(cls, conf: CelerySettings) -> "Settings":
         values = {name: read(conf, name) for name in cls.__dataclass_fields__}
         return cls(**{name: value for name, value in values.items() if value is not None})
 

@@ -6,7 +6,6 @@ Every ``celery`` command imports this file, so it imports only click. Commands l
 import os
 import sys
 from importlib import import_module
-from typing import Any
 
 import click
 
@@ -54,7 +53,7 @@ _SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
 
 @click.group(cls=_Commands, help=_HELP, context_settings=_SETTINGS)
-def failwell(**preload_options: Any) -> None:
+def failwell(**preload_options: object) -> None:
     """Celery has loaded the app already."""
 
 

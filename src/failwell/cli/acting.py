@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -14,16 +15,16 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from failwell.cli import shell
 from failwell.cli.output import Output
-from failwell.cli.shell import Problem, command_line, parsed, reworded, with_site
+from failwell.cli.shell import Problem, command_line, parsed, reworded, with_context
 from failwell.context import AppContext
-from failwell.core import phrases
 from failwell.core.redaction.redact import one_line
+from failwell.core.report import phrases
 from failwell.engine import finding
 from failwell.engine.resume_plan import Options
 from failwell.errors import UnknownRun
 from failwell.hooks.install import install
 from failwell.operate import bulk, lookup
-from failwell.operate.bulk import PAST, Action, Outcome
+from failwell.operate.bulk import PAST, Action, Receipt
 
 #: A whole cause often refuses for one reason, which a few lines are enough to tell.
 _REFUSALS_SHOWN = 10
@@ -45,7 +46,7 @@ def _acting(command: Callable[..., None]) -> click.Command:
     return click.command()(command)
 
 
-def _values(pairs: Sequence[str]) -> dict[str, Any]:
+def _values(pairs: Sequence[str]) -> dict[str, object]:
     values = {}
     for pair in pairs:
         step, equals, text = pair.partition("=")
@@ -70,9 +71,13 @@ def _values(pairs: Sequence[str]) -> dict[str, Any]:
     callback=parsed(_values),
     help="Use this JSON or text as the step's result, and do not run it. Repeatable.",
 )
-@with_site
+@with_context
 def resume(
-    context: AppContext, rerun_lost: bool, rerun_expired: bool, done: dict[str, Any], **shared: Any
+    context: AppContext,
+    rerun_lost: bool,
+    rerun_expired: bool,
+    done: dict[str, object],
+    **shared: Any,
 ) -> None:
     """Run what did not succeed, and everything after it."""
     if done:
@@ -88,14 +93,14 @@ def resume(
 @click.option(
     "--unseen", is_flag=True, help="The ids are complete, and no worker may have seen them yet."
 )
-@with_site
+@with_context
 def cancel(context: AppContext, terminate: bool, unseen: bool, **shared: Any) -> None:
     """Let no further step of a run start."""
-    _perform(context, Action("cancel", terminate=terminate), unseen=unseen, **shared)
+    _perform(context, Action("cancel", terminate=terminate, unseen=unseen), **shared)
 
 
 @_acting
-@with_site
+@with_context
 def dismiss(context: AppContext, **shared: Any) -> None:
     """Take runs off the list of causes. They can still be resumed."""
     _perform(context, Action("dismiss"), **shared)
@@ -111,39 +116,39 @@ def _perform(
     dry_run: bool,
     rate: float | None,
     as_json: bool,
-    unseen: bool = False,
 ) -> None:
     if bool(ids) == (cause is not None):
         raise Problem("Give either the ids of runs, or --cause ID.", shell.USAGE)
     install(context.app)
     out, about = Output(), ""
-    action.dry_run, action.rate, action.unseen = dry_run, rate, unseen
+    action = replace(action, dry_run=dry_run, rate=rate)
     if cause is None:
         runs = list(dict.fromkeys(_run_id(context, action, typed) for typed in ids))
     else:
         found = lookup.cause(context, cause)
-        action.cause, runs = found.id, bulk.runs_of(context, found.id, action.verb)
+        action = replace(action, cause=found.id)
+        runs = bulk.runs_of(context, found.id, action.verb)
         about = one_line(f" of cause {found.id} ({found.type} in {found.task})")
     many = cause is not None or len(ids) > 1
     if many and runs and not dry_run:
         out.aside(_intention(action, len(runs), about), "")
         if not yes:
             _confirm()
-    outcomes: list[Outcome] = []
+    receipts: list[Receipt] = []
     try:
-        _work(out, context, action, runs, outcomes, many)
+        _work(out, context, action, runs, receipts, many)
     finally:
         # Also after an outage, since some runs may have been changed by then.
         if as_json:
-            out.json([outcome._asdict() for outcome in outcomes])
-        elif many and (outcomes or not runs):
-            out.line(_summary(action, outcomes, about))
-    if len(outcomes) < len(runs):
-        left = phrases.count(len(runs) - len(outcomes), "run")
+            out.json([receipt._asdict() for receipt in receipts])
+        elif many and (receipts or not runs):
+            out.line(_summary(action, receipts, about))
+    if len(receipts) < len(runs):
+        left = phrases.count(len(runs) - len(receipts), "run")
         raise Problem(f"Interrupted with {left} left. Repeat it to go on.", shell.INTERRUPTED)
     if not many:
-        _report_one(out, action, outcomes[0], as_json)
-    elif any(outcome.result == "refused" for outcome in outcomes):
+        _report_one(out, action, receipts[0], as_json)
+    elif any(receipt.result == "refused" for receipt in receipts):
         sys.exit(shell.REFUSED)
 
 
@@ -212,7 +217,7 @@ def _work(
     context: AppContext,
     action: Action,
     runs: list[str],
-    outcomes: list[Outcome],
+    receipts: list[Receipt],
     many: bool,
 ) -> None:
     columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
@@ -220,13 +225,13 @@ def _work(
     refused = 0
     with _interruptible() as stop, Progress(*columns, console=out.err, disable=hidden) as progress:
         bar = progress.add_task(action.verb, total=len(runs))
-        for outcome in bulk.carry_out(context, action, runs, stop):
-            outcomes.append(outcome._replace(reason=reworded(outcome.reason)))
+        for receipt in bulk.carry_out(context, action, runs, stop):
+            receipts.append(receipt._replace(reason=reworded(receipt.reason)))
             progress.advance(bar)
-            if many and outcome.result == "refused":
+            if many and receipt.result == "refused":
                 refused += 1
                 if refused <= _REFUSALS_SHOWN:
-                    out.aside(outcomes[-1].reason, "yellow")
+                    out.aside(receipts[-1].reason, "yellow")
     if refused > _REFUSALS_SHOWN:
         out.aside(f"And {refused - _REFUSALS_SHOWN:,} more refused. --json lists them all.")
 
@@ -235,10 +240,10 @@ def _did(action: Action) -> str:
     return f"Would {action.verb}" if action.dry_run else PAST[action.verb].capitalize()
 
 
-def _summary(action: Action, outcomes: list[Outcome], about: str) -> str:
-    if not outcomes and action.verb == "cancel":
+def _summary(action: Action, receipts: list[Receipt], about: str) -> str:
+    if not receipts and action.verb == "cancel":
         return f"No run{about} is running, so there is nothing to cancel."
-    results = Counter(outcome.result for outcome in outcomes)
+    results = Counter(receipt.result for receipt in receipts)
     parts = [
         f"{_did(action)} {phrases.count(results['done'], 'run')}{about}.",
         results["skipped"] and f"Skipped {results['skipped']:,} with nothing to {action.verb} now.",
@@ -249,14 +254,14 @@ def _summary(action: Action, outcomes: list[Outcome], about: str) -> str:
     return " ".join(str(part) for part in parts if part)
 
 
-def _report_one(out: Output, action: Action, outcome: Outcome, as_json: bool) -> None:
-    if outcome.result == "unconfirmed":
+def _report_one(out: Output, action: Action, receipt: Receipt, as_json: bool) -> None:
+    if receipt.result == "unconfirmed":
         if not as_json:
-            out.line(one_line(outcome.reason))
+            out.line(one_line(receipt.reason))
         return
-    if outcome.result != "done":
-        raise Problem(outcome.reason, shell.REFUSED)
+    if receipt.result != "done":
+        raise Problem(receipt.reason, shell.REFUSED)
     if not as_json:
-        out.line(one_line(f"{_did(action)} run {outcome.id}."))
+        out.line(one_line(f"{_did(action)} run {receipt.id}."))
         if action.verb == "resume" and not action.dry_run:
-            out.aside(f"See how it goes: {command_line('show', outcome.id)}")
+            out.aside(f"See how it goes: {command_line('show', receipt.id)}")

@@ -6,11 +6,11 @@ import click
 from rich.text import Text
 
 from failwell.cli.output import STYLES, Output
-from failwell.cli.shell import command_line, json_option, parsed, reworded, with_site
+from failwell.cli.shell import command_line, json_option, parsed, reworded, with_context
 from failwell.context import AppContext
-from failwell.core import phrases
 from failwell.core.records import Record
 from failwell.core.redaction.redact import one_line
+from failwell.core.report import phrases
 from failwell.core.report.run import Run, Step
 from failwell.engine import finding
 from failwell.operate import browse, bulk, lookup
@@ -37,7 +37,7 @@ _LIMIT = parsed(_limit, "a number of lines. Use one such as 200, or 'all'")
     "-n", "--limit", metavar="N", callback=_LIMIT, help="At most N of each sort, or 'all'."
 )
 @json_option
-@with_site
+@with_context
 def causes(context: AppContext, limit: int | None, as_json: bool) -> None:
     """List why runs did not succeed, the largest cause first."""
     out, found = Output(), browse.causes(context)
@@ -98,7 +98,7 @@ def _list_causes(out: Output, found: list[Cause], limit: int) -> None:
     "-n", "--limit", metavar="N", default="50", callback=_LIMIT, help="At most N (50), or 'all'."
 )
 @json_option
-@with_site
+@with_context
 def runs(
     context: AppContext,
     states: list[str],
@@ -135,7 +135,7 @@ def runs(
 @click.argument("id")
 @click.option("--full", is_flag=True, help="Keep Celery's own frames in the traceback.")
 @json_option
-@with_site
+@with_context
 def show(context: AppContext, id: str, full: bool, as_json: bool) -> None:
     """Show a run's steps, its traceback and what to do next.
 

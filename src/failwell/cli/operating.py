@@ -7,7 +7,7 @@ from rich.text import Text
 
 from failwell.cli import shell
 from failwell.cli.output import STYLES, Output
-from failwell.cli.shell import Problem, parsed, with_site
+from failwell.cli.shell import Problem, parsed, with_context
 from failwell.context import AppContext
 from failwell.core.redaction.redact import one_line
 from failwell.operate.doctor import examine
@@ -24,7 +24,7 @@ from failwell.settings import duration
 )
 @click.option("--strict", is_flag=True, help="Exit with 1 after a warning too.")
 @shell.json_option
-@with_site
+@with_context
 def doctor(context: AppContext, timeout: float, strict: bool, as_json: bool) -> None:
     """Check the journal, the workers and the settings."""
     out, findings = Output(), examine(context, timeout)
@@ -62,7 +62,7 @@ def doctor(context: AppContext, timeout: float, strict: bool, as_json: bool) -> 
     show_envvar=True,
     help="Keep this token across restarts, in place of a random one.",
 )
-@with_site
+@with_context
 def web(
     context: AppContext, port: int, host: str, allowed_hosts: list[str], token: str | None
 ) -> None:

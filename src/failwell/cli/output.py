@@ -4,15 +4,15 @@ import json
 import sys
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
+from functools import partial
 
 import click
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from failwell.core import phrases
 from failwell.core.redaction.redact import one_line
+from failwell.core.report import phrases
 
 STYLES = {
     **dict.fromkeys(("succeeded", "ok"), "green"),
@@ -29,14 +29,13 @@ _GAP = "  "
 class Output:
     def __init__(self) -> None:
         no_color = getattr(click.get_current_context().obj, "no_color", None) or None
-        plain: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
-        self.out = Console(no_color=no_color, **plain)
-        self.err = Console(no_color=no_color, stderr=True, **plain)
+        console = partial(Console, no_color=no_color, markup=False, emoji=False, highlight=False)
+        self.out, self.err = console(), console(stderr=True)
         self.terminal = self.out.is_terminal
         if reconfigure := getattr(sys.stdout, "reconfigure", None):
             reconfigure(errors="backslashreplace")
 
-    def json(self, value: Any) -> None:
+    def json(self, value: object) -> None:
         click.echo(json.dumps(value, indent=2))
 
     def line(self, text: str | Text = "", style: str = "") -> None:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import wraps
-from typing import Any
+from typing import TypeVar
 
 import click
 from celery import Celery
@@ -17,6 +17,8 @@ from failwell.context import AppContext
 from failwell.core.redaction.redact import one_line
 from failwell.errors import FailwellError, JournalTooNew, JournalUnavailable
 from failwell.operate import bulk
+
+T = TypeVar("T")
 
 REFUSED, USAGE, NOT_FOUND, UNREACHABLE, INTERRUPTED = 1, 2, 3, 4, 130
 
@@ -43,10 +45,10 @@ def reworded(message: object) -> str:
     return text
 
 
-def parsed(parse: Callable[[Any], Any], hint: str = "") -> Callable[..., Any]:
+def parsed(parse: Callable[[T], object], hint: str = "") -> Callable[..., object]:
     """An option's callback, from a function that raises ``ValueError``."""
 
-    def callback(ctx: click.Context, parameter: click.Parameter, value: Any) -> Any:
+    def callback(ctx: click.Context, parameter: click.Parameter, value: T | None) -> object:
         try:
             return None if value is None else parse(value)
         except ValueError as error:
@@ -56,7 +58,7 @@ def parsed(parse: Callable[[Any], Any], hint: str = "") -> Callable[..., Any]:
     return callback
 
 
-def _app_name() -> Any:
+def _app_name() -> object:
     ctx = click.get_current_context()
     return ctx.params.get("app") or ctx.find_root().params.get("app")
 
@@ -74,14 +76,14 @@ def _under_celery() -> bool:
     return hasattr(click.get_current_context().obj, "app")
 
 
-def _find_app() -> Any:
+def _find_app() -> Celery:
     ctx, name = click.get_current_context(), _app_name()
     if _under_celery() and not ctx.params.get("app"):
         # Without any of these Celery makes up an app, whose broker is a guess.
         given = ("app", "broker", "result_backend", "config", "loader")
         if any(map(ctx.find_root().params.get, given)) or ctx.obj.app.main != "default":
             return compat.unproxied(ctx.obj.app)
-    if not name or not name.strip():
+    if not isinstance(name, str) or not name.strip():
         example = "celery -A proj failwell" if _under_celery() else "failwell -A proj"
         raise Problem(f"Name your Celery app, as in: {example} {ctx.info_name}", USAGE)
     try:
@@ -97,7 +99,7 @@ def _find_app() -> Any:
     return compat.unproxied(app)
 
 
-def _load_site() -> AppContext:
+def _load_context() -> AppContext:
     # Whatever the user's modules print must not end up in our JSON.
     with redirect_stdout(sys.stderr):
         app = _find_app()
@@ -127,13 +129,13 @@ def _as_problem(context: AppContext, error: Exception) -> Problem:
     return Problem(message, NOT_FOUND if unknown else REFUSED)
 
 
-def with_site(command: Callable[..., None]) -> Callable[..., None]:
-    """Passes the app's site first. ``-A`` is also accepted after the command's name."""
+def with_context(command: Callable[..., None]) -> Callable[..., None]:
+    """Passes the app's context first. ``-A`` is also accepted after the command's name."""
 
     @click.option("-A", "--app", hidden=True, allow_from_autoenv=False)
     @wraps(command)
-    def run(app: str | None, **options: Any) -> None:
-        context = _load_site()
+    def run(app: str | None, **options: object) -> None:
+        context = _load_context()
         try:
             command(context, **options)
         except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):

@@ -1,10 +1,12 @@
 """The one canvas walker: what follows a step, read from the signatures in its message."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 Sig = Mapping[str, Any]
+#: Celery takes one signature wherever it takes a list of them.
+Signatures = Sig | Iterable[Sig] | None
 #: A message's headers and body as Celery hands them to a task.
 Request = Mapping[str, Any]
 
@@ -42,7 +44,7 @@ class Node(NamedTuple):
     linked: bool = False
 
 
-def listed(value: Any) -> list[Any]:
+def listed(value: Signatures) -> list[Any]:
     if value is None:
         return []
     return [value] if isinstance(value, Mapping) else list(value)
@@ -82,7 +84,9 @@ class Walk:
     def ids(self) -> set[str]:
         return {*(leaf.id for leaf in self.leaves), *self.groups}
 
-    def follow(self, after: list[str], links: Any, chain: Any, linked: bool = False) -> list[str]:
+    def follow(
+        self, after: list[str], links: Signatures, chain: Signatures, linked: bool = False
+    ) -> list[str]:
         for callback in listed(links):
             self.visit(callback, after, None, linked=True)
         for signature in reversed(listed(chain)):
@@ -93,7 +97,7 @@ class Walk:
         self,
         signature: Sig,
         after: list[str],
-        chord_slot: ChordSlot | None,
+        slot: ChordSlot | None,
         *,
         inner: bool = False,
         linked: bool = False,
@@ -105,21 +109,21 @@ class Walk:
         options = signature.get("options") or {}
         if not inner:
             own = (options.get("group_id"), options.get("group_index"), options.get("chord"))
-            chord_slot = chord_slot_of(*own) or chord_slot
+            slot = chord_slot_of(*own) or slot
         kind = signature.get("subtask_type")
         if kind == "chain":
             parts = members(signature)
             for index, part in enumerate(parts, 1):
-                last = chord_slot if index == len(parts) else None
+                last = slot if index == len(parts) else None
                 after = self.visit(part, after, last, inner=inner, linked=linked)
         elif kind == "group":
             self._note_group(options)
-            after = self._fan_out(signature, after, chord_slot, inner, linked)
+            after = self._fan_out(signature, after, slot, inner, linked)
         elif kind == "chord":
-            after = self._chord(signature, after, chord_slot, inner, linked)
+            after = self._chord(signature, after, slot, inner, linked)
         elif options.get("task_id"):
             step_id, task = str(options["task_id"]), str(signature.get("task"))
-            self.leaves.append(Leaf(step_id, task, signature, chord_slot))
+            self.leaves.append(Leaf(step_id, task, signature, slot))
             self.nodes.append(Node(step_id, task, after, linked))
             after = [step_id]
         if options.get("link") or options.get("chain"):
@@ -130,14 +134,14 @@ class Walk:
         self,
         signature: Sig,
         after: list[str],
-        chord_slot: ChordSlot | None,
+        slot: ChordSlot | None,
         inner: bool,
         linked: bool,
     ) -> list[str]:
         ends = [
             end
             for member in members(signature)
-            for end in self.visit(member, after, chord_slot, inner=inner, linked=linked)
+            for end in self.visit(member, after, slot, inner=inner, linked=linked)
         ]
         return list(dict.fromkeys(ends)) or after
 
@@ -145,7 +149,7 @@ class Walk:
         self,
         signature: Sig,
         after: list[str],
-        chord_slot: ChordSlot | None,
+        slot: ChordSlot | None,
         inner: bool,
         linked: bool,
     ) -> list[str]:
@@ -158,7 +162,7 @@ class Walk:
             ends = [join_id(group)]
         if not kwargs.get("body"):
             return ends
-        return self.visit(kwargs["body"], ends, chord_slot, inner=inner, linked=linked)
+        return self.visit(kwargs["body"], ends, slot, inner=inner, linked=linked)
 
     def _note_group(self, options: Mapping[str, Any]) -> str | None:
         if not options.get("task_id"):
@@ -172,7 +176,7 @@ def join_id(group: str) -> str:
     return f"join {group}"
 
 
-def following(step_id: str, request: Mapping[str, Any]) -> Walk:
+def following(step_id: str, request: Request) -> Walk:
     """What a message's callbacks and chain lead to."""
     walk = Walk()
     walk.follow([step_id], request.get("callbacks"), request.get("chain"))
@@ -186,16 +190,16 @@ def body_of(group: str, body: Sig) -> Walk:
     return walk
 
 
-def joins(chord_slots: Sequence[ChordSlot | None]) -> list[ChordSlot]:
-    """One seat for each chord among these."""
-    return list({chord_slot.group: chord_slot for chord_slot in chord_slots if chord_slot}.values())
+def joins(slots: Sequence[ChordSlot | None]) -> list[ChordSlot]:
+    """One slot for each chord among these."""
+    return list({slot.group: slot for slot in slots if slot}.values())
 
 
 def chords_around(walk: Walk, own: ChordSlot | None = None) -> Iterator[tuple[ChordSlot, Walk]]:
     """The started chords around a step, innermost first, each with what its body leads to."""
-    for chord_slot in joins([own, *(leaf.chord_slot for leaf in walk.leaves)]):
-        body = body_of(chord_slot.group, chord_slot.body)
-        yield chord_slot, body
+    for slot in joins([own, *(leaf.chord_slot for leaf in walk.leaves)]):
+        body = body_of(slot.group, slot.body)
+        yield slot, body
         yield from chords_around(body)
 
 

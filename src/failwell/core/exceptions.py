@@ -4,7 +4,7 @@ import ast
 import math
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -20,14 +20,14 @@ MAX_ATTRIBUTE_BYTES = 4096
 MAX_CAUSES = 4
 MAX_DEPTH = 8
 
-_OUTSIDE_DICT = ((OSError, ("errno", "strerror", "filename", "filename2")),)
+#: An ``OSError`` keeps these outside its ``__dict__``.
+_OF_OS_ERROR = ("errno", "strerror", "filename", "filename2")
 
 
-def _attributes(error: BaseException) -> dict[str, Any]:
+def _attributes(error: BaseException) -> dict[str, object]:
     found = dict(vars(error))
-    for kind, names in _OUTSIDE_DICT:
-        if isinstance(error, kind):
-            found |= {name: value for name in names if (value := getattr(error, name)) is not None}
+    if isinstance(error, OSError):
+        found |= {name: one for name in _OF_OS_ERROR if (one := getattr(error, name)) is not None}
     return {k: v for k, v in found.items() if not k.startswith("__") and k != EXTRA}
 
 
@@ -45,7 +45,7 @@ def _is_literal(value: Any, depth: int = 0) -> bool:
     return len(value) <= MAX_ATTRIBUTE_BYTES if kind in (str, bytes) else kind in (bool, type(None))
 
 
-def _survives_any_serializer(value: Any) -> bool:
+def _survives_any_serializer(value: object) -> bool:
     if isinstance(value, list):
         return all(map(_survives_any_serializer, value))
     if isinstance(value, dict):
@@ -59,11 +59,13 @@ def _survives_any_serializer(value: Any) -> bool:
     )
 
 
-def _size(value: Any) -> int:
+def _size(value: object) -> int:
     return len((value if isinstance(value, str) else repr(value)).encode(errors="replace"))
 
 
-def _keep_attributes(error: BaseException, redactor: Redactor, args: Any) -> dict[str, Any]:
+def _keep_attributes(
+    error: BaseException, redactor: Redactor, args: Sequence[object]
+) -> dict[str, Any]:
     """Each is kept exactly or left out, since the caller's code will use it."""
     extra: dict[str, Any] = {"attributes": {}}
     left_out = {}
@@ -82,7 +84,9 @@ def _keep_attributes(error: BaseException, redactor: Redactor, args: Any) -> dic
     return extra
 
 
-def _made_wrong(kind: type[BaseException], args: Any, values: dict[str, Any]) -> list[str]:
+def _made_wrong(
+    kind: type[BaseException], args: Sequence[object], values: dict[str, object]
+) -> list[str]:
     """The attributes to which ``__init__`` would give another value, from the stored arguments."""
     with suppress(Exception):
         args = json.loads(json.dumps(args))
@@ -165,7 +169,7 @@ def _restore(error: BaseException, extra: Mapping[str, Any]) -> None:
 
 @cache
 def _printing_its_args(kind: type) -> type:
-    def reduce(error: BaseException) -> Any:
+    def reduce(error: BaseException) -> tuple[object, ...]:
         return kind, error.args, vars(error)
 
     members = {"__str__": BaseException.__str__, "__reduce__": reduce, "__slots__": ()}
@@ -173,7 +177,7 @@ def _printing_its_args(kind: type) -> type:
     return type(kind.__name__, (kind,), members | names)
 
 
-def _instance(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException | None:
+def _instance(kind: type[BaseException], args: tuple[object, ...]) -> BaseException | None:
     with suppress(Exception):
         error = kind(*args)
         if type(error) is kind:
@@ -181,7 +185,9 @@ def _instance(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException
             return error
     # Its __init__ takes other arguments than it passes on.
     with suppress(Exception):
-        builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+        builtin: type[BaseException] = next(
+            base for base in kind.__mro__ if base.__module__ == "builtins"
+        )
         error = builtin.__new__(kind, *args)
         error.args = args
         return error

@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from celery import Task
 from celery.canvas import Signature, maybe_signature
 
 from failwell.core import canvas
@@ -22,14 +23,14 @@ class Scope(NamedTuple):
     """A step's place inside one ``allow_failure``."""
 
     id: str
-    default: Any
+    default: object
     #: Whether the scope begins with this step.
     first: bool
 
 
-def scopes(holder: Mapping[str, Any]) -> list[Scope]:
+def scopes(options: Mapping[str, Any]) -> list[Scope]:
     """The scopes in a request or in a signature's options, innermost first."""
-    return [Scope(*scope) for scope in holder.get(ALLOW) or ()]
+    return [Scope(*scope) for scope in options.get(ALLOW) or ()]
 
 
 def scope_to_skip(own: list[Scope], tripped: Container[str]) -> Scope | None:
@@ -42,7 +43,7 @@ def is_due(when: Container[object] | None, state: object) -> bool:
     return not when or state in when
 
 
-def allow_failure(signature: Workflow, default: Any = None) -> Workflow:
+def allow_failure(signature: Workflow, default: object = None) -> Workflow:
     """A copy of a signature whose failure, stop or loss gives ``default`` and goes on.
 
     A chain or chord counts as one step. In a group, each member is allowed to fail on its own.
@@ -53,7 +54,7 @@ def allow_failure(signature: Workflow, default: Any = None) -> Workflow:
     return copy  # type: ignore[no-any-return]
 
 
-def within(signature: Any, outer: list[Scope]) -> Any:
+def within(signature: Signature, outer: list[Scope]) -> Signature:
     """A copy of a replacement that is inside the same scopes as the step that it replaces."""
     copy = _copy(signature)
     for scope in outer:
@@ -61,7 +62,7 @@ def within(signature: Any, outer: list[Scope]) -> Any:
     return copy
 
 
-def _allow(signature: Any, scope: Scope) -> None:
+def _allow(signature: Signature, scope: Scope) -> None:
     later = scope._replace(first=False)
     kind = signature.get("subtask_type")
     if kind not in canvas.COMPOSITE:
@@ -73,7 +74,7 @@ def _allow(signature: Any, scope: Scope) -> None:
         _allow(signature["kwargs"]["body"], later)
 
 
-def _copy(signature: Any) -> Any:
+def _copy(signature: Signature) -> Signature:
     """``clone`` shares a group's members, which may also be part of other workflows."""
     copy = maybe_signature(signature, app=getattr(signature, "_app", None)).clone()
     kind = signature.get("subtask_type")
@@ -86,7 +87,9 @@ def _copy(signature: Any) -> Any:
     return copy
 
 
-def on_end(workflow: Workflow, handler: Any, when: str | Iterable[str] | None = None) -> Workflow:
+def on_end(
+    workflow: Workflow, handler: Signature | Task, when: str | Iterable[str] | None = None
+) -> Workflow:
     """Sends ``handler`` once each time the workflow's run ends. Returns the workflow.
 
     The handler's first argument is a dict: ``id``, ``state``, ``cause`` and ``counts``.
@@ -110,21 +113,23 @@ def on_end(workflow: Workflow, handler: Any, when: str | Iterable[str] | None = 
     return root  # type: ignore[no-any-return]
 
 
-def handlers(holder: Mapping[str, Any], headers: Mapping[str, Any]) -> Iterator[list[Any]]:
+def handlers(
+    options: Mapping[str, Any], headers: Mapping[str, Any]
+) -> Iterator[tuple[str, canvas.Sig, list[str] | None]]:
     """The name, signature and states of each ``on_end`` in a request or a signature's options.
 
     Any process may send one, so each takes along the tenant of the message with these headers.
     """
-    for name, signature, when in holder.get(ON_END) or ():
+    for name, signature, when in options.get(ON_END) or ():
         own = canvas.plain_copy(signature) if SCHEMA in headers else signature
         for part in canvas.parts(own) if SCHEMA in headers else ():
             if part.get("subtask_type") not in canvas.COMPOSITE:
                 options = part["options"]
                 options["headers"] = {SCHEMA: headers[SCHEMA], **(options.get("headers") or {})}
-        yield [name, own, when]
+        yield name, own, when
 
 
-def _first_step(signature: Any) -> Any:
+def _first_step(signature: Signature) -> Signature:
     """Every way of composing and sending a canvas keeps a step's own options."""
     _refuse_chunks(signature)
     if signature.get("subtask_type") not in canvas.COMPOSITE:
@@ -142,12 +147,12 @@ def _first_step(signature: Any) -> Any:
     raise ValueError("on_end got an empty workflow, which never runs and so never ends.")
 
 
-def _refuse_chunks(signature: Any) -> None:
+def _refuse_chunks(signature: Signature) -> None:
     if signature.get("task") == _CHUNKS:
         raise TypeError("Inside a larger workflow, write task.chunks(...).group() for the chunks.")
 
 
-def _checked(signature: Any, name: str) -> Any:
+def _checked(signature: object, name: str) -> Signature:
     if not isinstance(signature, Signature):
         raise TypeError(
             f"{name} needs a signature, such as task.s() or a chain, not "

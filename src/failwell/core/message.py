@@ -65,7 +65,7 @@ class Message:
         headers: Mapping[str, Any],
         properties: Mapping[str, Any],
         route: Mapping[str, Any],
-        content: tuple[str, str, Any],
+        content: Content,
     ) -> "Message":
         content_type, content_encoding, body = content
         kept = {name: value for name, value in properties.items() if name not in _NOT_PROPERTIES}

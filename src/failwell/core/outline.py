@@ -26,11 +26,11 @@ _DERIVED = ("argsrepr", "kwargsrepr", "shadow")
 _PARTS = ("tasks", "header", "body")
 
 
-def _is_call(value: Any) -> bool:
+def _is_call(value: object) -> bool:
     return isinstance(value, dict) and isinstance(value.get("task"), str) and "kwargs" in value
 
 
-def _calls(value: Any) -> Iterator[Sig]:
+def _calls(value: object) -> Iterator[Sig]:
     """Every signature at any depth: tasks pass them around as arguments, too."""
     left, seen = [value], set()
     while left:
@@ -42,11 +42,11 @@ def _calls(value: Any) -> Iterator[Sig]:
                 yield one
 
 
-def marked_tasks(value: Any) -> set[str]:
+def marked_tasks(value: object) -> set[str]:
     return {call["task"] for call in _calls(value) if UNSAVED in (call.get("options") or ())}
 
 
-def own_arguments(call: Sig) -> list[Any]:
+def own_arguments(call: Sig) -> list[object]:
     """Those of a chain, group or chord are what it passes to its parts."""
     args, kwargs = list(call.get("args") or ()), call.get("kwargs") or {}
     if not isinstance(kwargs, Mapping):
@@ -65,7 +65,7 @@ def is_for(call: Sig, tasks: Collection[str]) -> bool:
     return call.get("task") in tasks
 
 
-def arguments_for(tasks: Collection[str], value: Any) -> list[Any]:
+def arguments_for(tasks: Collection[str], value: object) -> list[object]:
     """The arguments that a request, or anything in one, holds for these tasks."""
     calls = _calls(value) if tasks else ()
     return [one for call in calls if is_for(call, tasks) for one in own_arguments(call)]
@@ -105,7 +105,7 @@ def without(value: Any, withhold: Callable[[Sig], bool], errbacks: Callable[[Sig
     return value if same else copy
 
 
-def outline(message: Message, args: Any, kwargs: Any, request: Mapping[str, Any]) -> Message:
+def outline(message: Message, args: object, kwargs: object, request: canvas.Request) -> Message:
     """The message with these arguments, and with what follows it in ``request``."""
     embed = {name: request.get(name) for name in EMBEDDED}
     headers = message.headers | dict.fromkeys(_DERIVED, "")

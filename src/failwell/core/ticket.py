@@ -10,7 +10,7 @@ FORMAT = "1"
 
 #: The journal has not yet been told what follows this message.
 PLAN = "p"
-#: Some of the run's messages were sent unrecorded, so its count of open tokens proves nothing.
+#: Some of the run's messages were sent unrecorded, so its count of open steps proves nothing.
 UNTRACKED = "l"
 #: Only the step's failed loop items are redone; its result and successors are left alone.
 REDO = "r"
@@ -45,8 +45,8 @@ def run_id(*seed: object) -> str:
 
 class Ticket(NamedTuple):
     run: str
-    #: Names one step's message. It follows from the sender's token, so a sender that runs twice
-    #: sends the same token twice, and the journal lets only one copy run.
+    #: Names one step's message. It follows from the sender's key, so a sender that runs twice
+    #: sends the same key twice, and the journal lets only one copy run.
     step_key: str
     #: Goes up with each retry and resume of the step.
     attempt_number: int = 0
@@ -75,21 +75,9 @@ class Ticket(NamedTuple):
 
     @classmethod
     def unpack(cls, text: str) -> "Ticket":
-        run, step_key, attempt_number, nonce, sender, flags, parent, resumed, skip, join, place = (
-            text.split("|")
-        )
+        run, key, number, nonce, sender, flags, parent, resumed, skip, join, at = text.split("|")
         return cls(
-            run,
-            step_key,
-            int(attempt_number),
-            nonce,
-            sender,
-            flags,
-            parent,
-            int(resumed),
-            skip,
-            join,
-            int(place),
+            run, key, int(number), nonce, sender, flags, parent, int(resumed), skip, join, int(at)
         )
 
     def header(self, namespace: str, step_id: str) -> str:

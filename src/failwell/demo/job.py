@@ -1,8 +1,10 @@
 """The job: ordinary Celery tasks that sync bank accounts into a ledger."""
 
-from typing import Any
+from collections.abc import Callable
 
-from celery import Celery, chord
+from celery import Celery, Task, chord
+from celery.app.task import Context
+from celery.canvas import Signature
 
 from failwell.demo.world import AccessRevoked, World
 from failwell.loops.loop import each
@@ -10,7 +12,7 @@ from failwell.loops.loop import each
 
 class Job:
     def __init__(self, app: Celery, world: World) -> None:
-        def task(function: Any) -> Any:
+        def task(function: Callable[..., object]) -> Task:
             return app.task(function, name=function.__name__, stop_on=AccessRevoked, shared=False)
 
         def fetch(account: int) -> list[int]:
@@ -33,14 +35,14 @@ class Job:
                     world.book(world.download(account))
             return loop.succeeded
 
-        def alert(request: Any, error: Exception, traceback: str) -> None:
+        def alert(request: Context, error: Exception, traceback: str) -> None:
             world.note("alert", f"{request.task} failed: {error}")
 
         self.fetch, self.store, self.notify = task(fetch), task(store), task(notify)
         self.add_up, self.sync_all, self.alert = task(add_up), task(sync_all), task(alert)
 
-    def sync(self, account: int) -> Any:
+    def sync(self, account: int) -> Signature:
         return (self.fetch.s(account) | self.store.s() | self.notify.s()).on_error(self.alert.s())
 
-    def statement(self, accounts: list[int]) -> Any:
+    def statement(self, accounts: list[int]) -> Signature:
         return chord([self.fetch.s(account) for account in accounts], self.add_up.s())

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from uuid import uuid4
 
 from celery import Celery
@@ -17,7 +16,6 @@ from failwell.adapters.brokers import broker_on
 from failwell.adapters.results import results_in
 from failwell.adapters.results.base import stand_in_id
 from failwell.context import AppContext
-from failwell.core import records
 from failwell.core.redaction.redact import Redactor, shorten
 from failwell.core.report.assemble import assemble
 from failwell.hooks.install import install
@@ -91,7 +89,7 @@ def make_app(setup: Setup) -> Celery:
     return app
 
 
-def _real_broker(setup: Setup) -> dict[str, Any]:
+def _real_broker(setup: Setup) -> dict[str, object]:
     # Workers on one Redis share a list of unacknowledged messages, and redeliver each other's.
     redis = {"global_keyprefix": f"{setup.name}:"}
     timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), TIMEOUT)
@@ -102,7 +100,7 @@ def _real_broker(setup: Setup) -> dict[str, Any]:
     }
 
 
-def _embedded_broker(folder: Path) -> dict[str, Any]:
+def _embedded_broker(folder: Path) -> dict[str, object]:
     queue, taken, control = (folder / name for name in ("queue", "taken", "control"))
     for path in (queue, taken, control):
         path.mkdir(exist_ok=True)
@@ -172,7 +170,7 @@ def _clear_backend(app: Celery, name: str) -> None:
         return
     for head in context.store.tagged([ALL], limit=10_000):
         if record := context.store.load(head.id):
-            ids = {row["id"] for row in record.each(records.ATTEMPT).values() if "id" in row}
+            ids = {attempt.id for attempt in record.attempts.values() if attempt.id}
             for step_id in ids | {step.id for step in assemble(record).run.steps}:
                 backend.forget(step_id)
                 backend.forget(stand_in_id(step_id))

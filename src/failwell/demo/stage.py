@@ -4,9 +4,10 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from celery import Celery
+from celery.result import AsyncResult
 from rich.console import Console
 from rich.text import Text
 
@@ -20,7 +21,7 @@ from failwell.errors import UnknownRun
 
 T = TypeVar("T")
 
-#: In seconds. Only a broken run takes this long, however busy the machine.
+#: In seconds. Only a run that hangs takes this long, however busy the machine.
 PATIENCE = 60
 
 
@@ -58,7 +59,7 @@ class Stage:
     def say(self, text: str | Text) -> None:
         self._console.print(Text.assemble("   ", text))
 
-    def ended(self, result: Any) -> Run:
+    def ended(self, result: AsyncResult) -> Run:
         def look() -> Run | None:
             with suppress(UnknownRun):
                 run = api.report(result, app=self._app)
@@ -67,7 +68,7 @@ class Stage:
 
         return self._wait(look, "a run did not end")
 
-    def play(self, result: Any, show_value: bool = True) -> tuple[Run, Any]:
+    def play(self, result: AsyncResult, show_value: bool = True) -> tuple[Run, object]:
         """Shows the run once it has ended. Returns it, with what ``get()`` gives or raises."""
         run = self.ended(result)
         for line in str(run).splitlines():
@@ -85,7 +86,7 @@ class Stage:
             self.say(told)
         return run, outcome
 
-    def resume(self, run: Run, why: str, show_value: bool = True) -> tuple[Run, Any]:
+    def resume(self, run: Run, why: str, show_value: bool = True) -> tuple[Run, object]:
         self._console.print()
         self.say(Text.assemble(f"{why} ", ("failwell.resume(run.id)", "dim")))
         return self.play(api.resume(run.id, app=self._app), show_value)

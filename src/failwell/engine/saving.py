@@ -1,9 +1,12 @@
 """What the journal is told about a step as it starts: its arguments, plan and message."""
 
 import inspect
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
+
+from celery import Task
 
 from failwell.context import AppContext
 from failwell.core import canvas, marks, outline, records
@@ -22,7 +25,7 @@ from failwell.store.interface import TASK, Claim, key
 
 
 @lru_cache(maxsize=4096)
-def _parameters(task: Any) -> Parameters:
+def _parameters(task: Task) -> Parameters:
     try:
         found = inspect.signature(task.run).parameters.values()
     except (AttributeError, TypeError, ValueError):
@@ -33,12 +36,14 @@ def _parameters(task: Any) -> Parameters:
     return Parameters(tuple(one.name for one in fixed), rest, required)
 
 
-def _named(context: AppContext, task: Any, args: Any, kwargs: Any) -> list[tuple[str, Any]]:
+def _named(
+    context: AppContext, task: Task, args: Sequence[object], kwargs: Mapping[str, Any]
+) -> list[tuple[str, object]]:
     name = getattr(task, "name", None)
     if name in ("celery.map", "celery.starmap") and "it" in kwargs:
         inner = _parameters(context.task((kwargs.get("task") or {}).get("task", "")))
         calls = [[item] if name == "celery.map" else item for item in kwargs["it"]]
-        kwargs = kwargs | {"it": [dict(inner.name(call, {})) for call in calls]}
+        kwargs = {**kwargs, "it": [dict(inner.name(call, {})) for call in calls]}
     return _parameters(task).name(args, kwargs)
 
 
@@ -65,7 +70,7 @@ def _repr_levels(context: AppContext) -> int:
 
 
 def redactor_for(
-    context: AppContext, task: Any, request: Request, ticket: Ticket | None = None
+    context: AppContext, task: Task, request: Request, ticket: Ticket | None = None
 ) -> Redactor:
     redactor = Redactor(context.settings.redact)
     redactor.learn(
@@ -78,7 +83,7 @@ def redactor_for(
     return redactor
 
 
-def arguments(context: AppContext, task: Any, request: Request, ticket: Ticket) -> str:
+def arguments(context: AppContext, task: Task, request: Request, ticket: Ticket) -> str:
     if request["task"] == canvas.UNLOCK:
         return ""
     args, kwargs = request.get("args") or (), request.get("kwargs") or {}

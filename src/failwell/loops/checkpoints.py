@@ -4,14 +4,13 @@ import threading
 import time
 from collections import Counter, defaultdict, deque
 from functools import partial
-from typing import Any
 
 from failwell.core import records
 from failwell.core.payloads import ItemKey
 from failwell.core.ticket import digest, fresh
 from failwell.engine.step.attempt import Attempt
 from failwell.store.guard import Journal
-from failwell.store.interface import Change
+from failwell.store.interface import Change, Store
 
 #: In seconds: how long a finished item may go unrecorded.
 INTERVAL = 0.05
@@ -87,5 +86,5 @@ class Checkpoints:
         self.flush()
 
 
-def _read(run: str, names: list[str], store: Any) -> dict[str, bytes]:
-    return dict(store.blobs(run, names))
+def _read(run: str, names: list[str], store: Store) -> dict[str, bytes]:
+    return store.blobs(run, names)

@@ -24,12 +24,11 @@ class Limit:
                 number = float(text)
             if 0 <= number <= 1:
                 return cls(share=number)
-            if (
-                number > 1
-                and not text.endswith("%")
-                and (number.is_integer() or number == float("inf"))
-            ):
-                return cls(share=1) if number == float("inf") else cls(count=int(number))
+            if number > 1 and not text.endswith("%"):
+                if number == float("inf"):
+                    return cls(share=1)
+                if number.is_integer():
+                    return cls(count=int(number))
         except ValueError:
             pass
         raise ValueError(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
 from types import FrameType, TracebackType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 from uuid import UUID
 
 from celery import current_app
@@ -19,7 +19,7 @@ from failwell.core import causes
 from failwell.core.exceptions import message_of
 from failwell.core.payloads import ItemKey
 from failwell.core.redaction.redact import Redactor, one_line, shorten
-from failwell.core.tally import Tally
+from failwell.core.tally import CheckpointStore, Tally
 from failwell.core.ticket import digest
 from failwell.engine import saving, stops
 from failwell.engine.step.attempt import Attempt
@@ -76,13 +76,13 @@ class Item(Generic[T]):
     ) -> bool:
         return self._loop._ended(self, error)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
         raise TypeError(f"each gives the item only inside a with statement:\n{_FORM}")
 
-    def __getitem__(self, name: object) -> Any:
-        return self.value
+    def __getitem__(self, name: object) -> NoReturn:
+        self.__getattr__("value")
 
     def _label(self) -> str:
         return f"#{self._position}" if self._key is None else str(self._key)
@@ -113,7 +113,7 @@ class Loop(Generic[T]):
         self._tally = attempt.tally if attempt else Tally()
         self._place = place_of(caller) if checkpoint else ""
         self._name = ""
-        self._checkpoints: Checkpoints | None = None
+        self._checkpoints: CheckpointStore | None = None
         self._connections: list[Any] = []
         self._rollbacks: list[dict[int, int]] = []
         self._outer: Loop[Any] | None = None
@@ -187,15 +187,12 @@ class Loop(Generic[T]):
         while outer and outer._item:
             around.append(outer._item._label())
             outer = outer._outer
-        place = digest(self._place, *around)
-        tally.started = tally.started or Counter()
-        tally.started[place] += 1
-        self._name = f"{place}.{tally.started[place]}"
-        tally.checkpoints = tally.checkpoints or Checkpoints(attempt, attempt.journal)
-        self._checkpoints, self._connections = tally.checkpoints, django_connections()
-        return tally.checkpoints.done_before(self._name)  # type: ignore[no-any-return]
+        self._name = tally.name_loop(digest(self._place, *around))
+        self._checkpoints = tally.open_checkpoints(partial(Checkpoints, attempt, attempt.journal))
+        self._connections = django_connections()
+        return self._checkpoints.done_before(self._name)
 
-    def _key(self, value: Any) -> ItemKey | None:
+    def _key(self, value: T) -> ItemKey | None:
         key = value if self._key_of is None else self._key_of(value)
         if type(key) is int or type(key) is str:
             return key
@@ -250,7 +247,6 @@ class Loop(Generic[T]):
             loop._inner_failed, covered = True, covered or loop._checkpoint
             labels += [loop._item._label()] if loop._item else []
             loop = loop._outer
-        self._tally.unchecked = self._tally.unchecked or not covered
         redactor, home = self._redactor(), type(self._task).__module__
         label = shorten(redactor.scrub("/".join(reversed(labels))), 200)
         where = causes.raised_at(error, home)
@@ -260,6 +256,7 @@ class Loop(Generic[T]):
             label,
             cause,
             lambda: causes.describe(error, home, redactor, trace=causes.format_traceback(error)),
+            checkpointed=covered,
         )
         text = shorten(redactor.scrub(message_of(error)), causes.MESSAGE_LENGTH)
         # Only the first of a cause is an error, so that alerting on errors gives one alert.

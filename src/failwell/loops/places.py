@@ -4,14 +4,13 @@ import ast
 import linecache
 from functools import lru_cache
 from types import FrameType
-from typing import Any
 from uuid import UUID
 
 from failwell.core.payloads import ItemKey
 from failwell.core.ticket import digest
 
 
-def plain_key(key: Any, chosen: bool) -> ItemKey | None:
+def plain_key(key: object, chosen: bool) -> ItemKey | None:
     """``chosen`` says that it came from a ``key=`` function, which may give more kinds."""
     if isinstance(key, str | int) and not isinstance(key, bool):
         return int(key) if isinstance(key, int) else str.__str__(key)
@@ -41,7 +40,7 @@ def place_of(frame: FrameType | None) -> str:
     return digest(*names)
 
 
-def _value(value: Any) -> object:
+def _value(value: object) -> object:
     if type(value).__module__.startswith("failwell."):
         return None  # An item of an outer each, which its key names.
     return repr(value) if isinstance(value, dict | list) else plain_key(value, chosen=True)

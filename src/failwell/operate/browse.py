@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from failwell.context import AppContext
 from failwell.core.records import Head, Record
@@ -39,7 +39,7 @@ class Cause:
     def expected(self) -> bool:
         return self.kind in EXPECTED
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         return jsonable(vars(self).items()) | {"expected": self.expected}
 
 
@@ -70,7 +70,7 @@ class Listed:
             what += f" in {cause['task']}"
         return ": ".join(filter(None, (what, cause.get("message"))))
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         return jsonable(vars(self).items())
 
 
@@ -84,7 +84,7 @@ class Filter:
     since: float | None = None
 
 
-def _object(text: str) -> dict[str, Any]:
+def _object(text: str) -> dict[str, object]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
@@ -99,7 +99,7 @@ def _time(milliseconds: int) -> datetime | None:
         return None
 
 
-def _texts(data: dict[str, Any], *names: str) -> dict[str, str]:
+def _texts(data: dict[str, object], *names: str) -> dict[str, str]:
     return {name: value if isinstance(value := data.get(name), str) else "" for name in names}
 
 

@@ -25,7 +25,7 @@ _PAGE = 2000
 _OVERLAP = 200
 
 
-@dataclass
+@dataclass(frozen=True)
 class Action:
     verb: Verb
     options: Options = field(default_factory=Options)
@@ -39,7 +39,9 @@ class Action:
     rate: float | None = None
 
 
-class Outcome(NamedTuple):
+class Receipt(NamedTuple):
+    """What came of an action on one run."""
+
     id: str
     #: A skipped run needed nothing; a refused one needs attention. An unconfirmed cancel is of
     #: an id that the journal does not know.
@@ -78,7 +80,7 @@ def runs_of(context: AppContext, cause: str, verb: Verb) -> list[str]:
 
 def carry_out(
     context: AppContext, action: Action, runs: Sequence[str], stop: threading.Event
-) -> Iterator[Outcome]:
+) -> Iterator[Receipt]:
     """Goes on past a run that refuses. An outage ends it, since every other run would refuse."""
     gap = 1 / action.rate if action.rate and not action.dry_run else 0.0
     due = 0.0
@@ -86,30 +88,30 @@ def carry_out(
         if stop.wait(min(max(0.0, due - time.monotonic()), threading.TIMEOUT_MAX)):
             return
         began = time.monotonic()
-        outcome = apply(context, action, run)
-        if outcome.result in ("done", "unconfirmed"):
+        receipt = apply(context, action, run)
+        if receipt.result in ("done", "unconfirmed"):
             due = began + gap
-        yield outcome
+        yield receipt
 
 
-def apply(context: AppContext, action: Action, run: str) -> Outcome:
+def apply(context: AppContext, action: Action, run: str) -> Receipt:
     try:
         record = context.store.load(run)
         if record is None and action.unseen:
             return _unconfirmed(run) if action.dry_run else _cancel(context, action, run)
         if record is None:
-            return Outcome(run, "skipped", f"Run {run} has been pruned from the journal.")
+            return Receipt(run, "skipped", f"Run {run} has been pruned from the journal.")
         if needless := _why_needless(action, record):
-            return Outcome(run, "skipped", f"Run {run} {needless}.")
+            return Receipt(run, "skipped", f"Run {run} {needless}.")
         return _act(context, action, record)
     except Exception as error:
         if is_outage(error):
             raise
         if isinstance(error, FailwellError):
-            return Outcome(run, "refused", str(error))
+            return Receipt(run, "refused", str(error))
         logger.debug("Could not %s run %s", action.verb, run, exc_info=True)
         problem = f"{type(error).__name__}: {error}"
-        return Outcome(run, "refused", f"Run {run} cannot be {PAST[action.verb]}: {problem}")
+        return Receipt(run, "refused", f"Run {run} cannot be {PAST[action.verb]}: {problem}")
 
 
 def _why_needless(action: Action, record: Record) -> str | None:
@@ -129,7 +131,7 @@ def _why_needless(action: Action, record: Record) -> str | None:
     return None
 
 
-def _act(context: AppContext, action: Action, record: Record) -> Outcome:
+def _act(context: AppContext, action: Action, record: Record) -> Receipt:
     run = record.head.id
     if action.dry_run:
         if action.verb == "resume" and record.head.state != "running":
@@ -140,21 +142,21 @@ def _act(context: AppContext, action: Action, record: Record) -> Outcome:
         dismiss.dismiss(context, record)
     else:
         return _cancel(context, action, run)
-    return Outcome(run, "done")
+    return Receipt(run, "done")
 
 
-def _cancel(context: AppContext, action: Action, run: str) -> Outcome:
+def _cancel(context: AppContext, action: Action, run: str) -> Receipt:
     cancelled = cancel.cancel(context, run, action.terminate)
     if cancelled is None:
         return _unconfirmed(run)
     return (
-        Outcome(run, "done") if cancelled else Outcome(run, "skipped", f"Run {run} has just ended.")
+        Receipt(run, "done") if cancelled else Receipt(run, "skipped", f"Run {run} has just ended.")
     )
 
 
-def _unconfirmed(run: str) -> Outcome:
+def _unconfirmed(run: str) -> Receipt:
     why = "Its run is cancelled when a worker meets it. If the id is mistyped, nothing is."
-    return Outcome(run, "unconfirmed", f"Unconfirmed: the journal has no run {run}. {why}")
+    return Receipt(run, "unconfirmed", f"Unconfirmed: the journal has no run {run}. {why}")
 
 
 def way_on(context: AppContext, record: Record) -> Options | str:

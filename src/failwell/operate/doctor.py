@@ -11,7 +11,7 @@ from failwell.adapters.brokers import broker_on
 from failwell.adapters.journal import HOW_TO_TURN_ON
 from failwell.adapters.results import results_in
 from failwell.context import AppContext
-from failwell.core import phrases
+from failwell.core.report import phrases
 from failwell.errors import JournalTooNew, JournalUnavailable
 from failwell.operate import browse
 from failwell.store.guard import PATIENT

@@ -5,9 +5,10 @@ from collections import Counter
 from weakref import WeakKeyDictionary
 
 from failwell.context import AppContext, logger
-from failwell.core import phrases, records
+from failwell.core import records
 from failwell.core.message import moment
 from failwell.core.records import Record
+from failwell.core.report import phrases
 from failwell.retention import eviction
 from failwell.retention.eviction import BATCH, FAILED, RUNNING, SUCCEEDED
 from failwell.retention.tombstones import TombstoneMaker

@@ -1,5 +1,7 @@
 """The buttons: resume, cancel and dismiss, for a run or a whole cause."""
 
+from dataclasses import replace
+
 from flask import Blueprint, redirect, request, url_for
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import UnprocessableEntity
@@ -30,18 +32,17 @@ def _action(verb: Verb) -> Action:
 @routes.post(f"/runs/<id>/{_VERB}")
 def on_run(id: str, verb: Verb) -> ResponseReturnValue:
     context = dashboard().context
-    outcome = bulk.apply(context, _action(verb), lookup.run_id(context, id))
-    if outcome.result != "done":
-        return pages.run(outcome.id, refusal=outcome.reason), 409
-    return redirect(url_for("pages.run", id=outcome.id, did=verb), 303)
+    receipt = bulk.apply(context, _action(verb), lookup.run_id(context, id))
+    if receipt.result != "done":
+        return pages.run(receipt.id, refusal=receipt.reason), 409
+    return redirect(url_for("pages.run", id=receipt.id, did=verb), 303)
 
 
 @routes.post(f"/causes/<id>/{_VERB}")
 def on_cause(id: str, verb: Verb) -> ResponseReturnValue:
     context, jobs = dashboard()
     action, cause = _action(verb), lookup.cause(context, id)
-    action.cause = cause.id
-    started = jobs.start(context, action, cause)
+    started = jobs.start(context, replace(action, cause=cause.id), cause)
     started.finished.wait(_QUICK)
     return redirect(url_for(".job", id=started.id, cause=cause.id), 303)
 

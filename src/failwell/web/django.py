@@ -2,15 +2,15 @@
 
 from functools import cache
 from io import BytesIO
-from typing import Any
 
 from celery import Celery, current_app
-from django.apps import apps
+from django.apps import AppConfig, apps
+from django.apps.registry import Apps
 from django.contrib.auth import REDIRECT_FIELD_NAME
 from django.core.exceptions import ImproperlyConfigured, PermissionDenied
 from django.db import router
 from django.db.models.signals import post_migrate
-from django.http import HttpResponse, HttpResponseRedirect
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import NoReverseMatch, path, reverse
 from django.utils.http import urlencode
 from django.views.decorators.csrf import csrf_exempt
@@ -34,7 +34,7 @@ _PERMISSIONS = {
 _LACKS = "failwell.lacks"
 
 
-def _create_permissions(registry: Any = apps, using: str | None = None) -> None:
+def _create_permissions(registry: Apps = apps, using: str | None = None) -> None:
     """They belong to no model, so that a project needs no app and no migration for them."""
     try:
         permission = registry.get_model("auth", "Permission")
@@ -51,9 +51,9 @@ def _create_permissions(registry: Any = apps, using: str | None = None) -> None:
         )
 
 
-def _after_migrate(sender: Any, using: str, **extra: Any) -> None:
+def _after_migrate(sender: AppConfig, using: str, apps: Apps = apps, **_: object) -> None:
     if sender.label == "auth":
-        _create_permissions(extra.get("apps", apps), using)
+        _create_permissions(apps, using)
 
 
 post_migrate.connect(_after_migrate)
@@ -72,7 +72,7 @@ def _dashboard(app: Celery) -> Flask:
     return wsgi_app(app, authorize=_authorize)
 
 
-def _turn_away(request: Any) -> Any:
+def _turn_away(request: HttpRequest) -> HttpResponse:
     if request.user.is_authenticated or request.method != "GET":
         raise PermissionDenied("The failwell dashboard is for staff.")
     try:
@@ -83,7 +83,7 @@ def _turn_away(request: Any) -> Any:
     return HttpResponseRedirect(f"{login}?{query}")
 
 
-def _environ(request: Any, rest: str) -> dict[str, Any]:
+def _environ(request: HttpRequest, rest: str) -> dict[str, object]:
     """Built afresh, because under ASGI there is none."""
 
     def native(text: str) -> str:
@@ -108,7 +108,7 @@ def _environ(request: Any, rest: str) -> dict[str, Any]:
 
 # The dashboard refuses cross-site requests by itself.
 @csrf_exempt
-def dashboard(request: Any, rest: str = "") -> Any:
+def dashboard(request: HttpRequest, rest: str = "") -> HttpResponse:
     if not hasattr(request, "user"):
         raise ImproperlyConfigured(
             "The failwell dashboard is for staff, so it needs Django's AuthenticationMiddleware."

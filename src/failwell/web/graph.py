@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
-from failwell.core import phrases
 from failwell.core.redaction.redact import one_line
+from failwell.core.report import phrases
 from failwell.core.report.run import Branch, Fork, Step, fold, steps_in
 
 WIDTH, HEIGHT = 184, 52

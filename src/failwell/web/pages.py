@@ -1,6 +1,7 @@
 """The pages that change nothing."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from flask import Blueprint, redirect, request, url_for
 from flask.typing import ResponseReturnValue
@@ -15,6 +16,8 @@ from failwell.store.interface import UNSUCCESSFUL
 from failwell.web import graph
 from failwell.web.rendering import dashboard, page
 
+T = TypeVar("T")
+
 routes = Blueprint("pages", __name__)
 
 CAUSES, RUNS, STEPS = 20, 50, 100
@@ -26,11 +29,20 @@ def _number(name: str = "page") -> int:
     return min(max(request.args.get(name, 1, type=int), 1), _LAST_PAGE)
 
 
-def _part(items: list[Any], size: int, name: str = "page") -> dict[str, Any]:
+@dataclass(frozen=True)
+class _Part(Generic[T]):
+    shown: list[T]
+    number: int
+    more: bool
+    #: That of its parameter in the URL.
+    name: str = "page"
+
+
+def _part(items: list[T], size: int, name: str = "page") -> _Part[T]:
     """One page of a list. A page beyond the end gives the last."""
     number = min(_number(name), max(1, -(-len(items) // size)))
     shown = items[(number - 1) * size : number * size]
-    return {"shown": shown, "number": number, "more": number * size < len(items), "name": name}
+    return _Part(shown, number, number * size < len(items), name)
 
 
 @routes.app_template_global()
@@ -52,7 +64,7 @@ def causes() -> str:
         failures=parts[0],
         expected=parts[1],
         open_causes=len(failures),
-        bars=browse.histograms(context, [*parts[0]["shown"], *parts[1]["shown"]]),
+        bars=browse.histograms(context, [*parts[0].shown, *parts[1].shown]),
         running=browse.totals(context, ["running"])["running"],
         workers=browse.workers(context),
         recent=browse.runs(context, browse.Filter(), limit=8),
@@ -85,7 +97,7 @@ def runs() -> ResponseReturnValue:
         found = browse.runs(context, _filter(context, typed), RUNS + 1, (number - 1) * RUNS)
     except (ValueError, lookup.NoMatch, lookup.Ambiguous) as error:
         problem, status = str(error), 422
-    part = {"shown": found[:RUNS], "number": number, "more": len(found) > RUNS, "name": "page"}
+    part = _Part(found[:RUNS], number, len(found) > RUNS)
     states = (UNSUCCESSFUL, *RUN_STATES)
     return page("runs.html", runs=part, typed=typed, states=states, problem=problem), status
 

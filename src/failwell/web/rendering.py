@@ -1,6 +1,6 @@
-"""What every page shares: the app's site, the templates' helpers and the error pages."""
+"""What every page shares: the app's context, the templates' helpers and the error pages."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from celery.exceptions import ImproperlyConfigured
 from flask import Flask, Response, current_app, make_response, render_template, request
@@ -9,11 +9,11 @@ from markupsafe import Markup
 from werkzeug.exceptions import HTTPException
 
 from failwell.context import AppContext
-from failwell.core import phrases
 from failwell.core.redaction.redact import Redactor, one_line, shorten
+from failwell.core.report import phrases
 from failwell.errors import FailwellError, JournalTooNew, JournalUnavailable
 from failwell.operate import bulk
-from failwell.web.jobs import Jobs
+from failwell.web.jobs import BulkJobs
 
 #: In the WSGI environment: this visitor may not act, so the pages offer no buttons.
 READ_ONLY = "failwell.read_only"
@@ -27,17 +27,17 @@ _AS_CONTROLS = {
 }
 
 
-class Context(NamedTuple):
+class Dashboard(NamedTuple):
     context: AppContext
-    jobs: Jobs
+    jobs: BulkJobs
 
 
-def dashboard() -> Context:
-    found: Context = current_app.extensions["failwell"]
+def dashboard() -> Dashboard:
+    found: Dashboard = current_app.extensions["failwell"]
     return found
 
 
-def page(template: str, **values: Any) -> str:
+def page(template: str, **values: object) -> str:
     context, jobs = dashboard()
     return render_template(template, namespace=context.namespace, jobs=jobs.running(), **values)
 

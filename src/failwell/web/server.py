@@ -18,14 +18,16 @@ from failwell.context import AppContext
 from failwell.errors import FailwellError
 from failwell.hooks.install import install
 from failwell.web import acting, guard, metrics, pages, rendering
-from failwell.web.jobs import Jobs
+from failwell.web.jobs import BulkJobs
 
 
 def _build(app: Celery, check: Callable[[], None]) -> Flask:
     install(app)
     web = Flask("failwell.web")
     web.config["MAX_CONTENT_LENGTH"] = 64 * 1024
-    web.extensions["failwell"] = rendering.Context(AppContext.of(compat.unproxied(app)), Jobs())
+    web.extensions["failwell"] = rendering.Dashboard(
+        AppContext.of(compat.unproxied(app)), BulkJobs()
+    )
     web.before_request(check)
     web.before_request(guard.refuse_cross_site)
     web.after_request(guard.add_headers)

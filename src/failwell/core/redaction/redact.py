@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote, quote_plus, unquote
 
 from failwell.core.redaction import secrets
@@ -74,7 +74,7 @@ def _masked(text: str, spans: Iterable[Span]) -> str:
     return "".join(parts) + text[max(done, 0) :]
 
 
-def _texts(value: Any) -> set[str]:
+def _texts(value: object) -> set[str]:
     """Of a value that has no parts."""
     if isinstance(value, bytes):
         return {value.decode(errors="replace"), repr(value)[2:-1]}
@@ -104,7 +104,7 @@ class Redactor:
         chosen = any(word in name.lower() for word in self._extra)
         return chosen or not (isinstance(value, int | float) and secrets.is_measure(name[:200]))
 
-    def learn(self, value: Any, secret: bool = False, shown: str = "", depth: int = 0) -> None:
+    def learn(self, value: object, secret: bool = False, shown: str = "", depth: int = 0) -> None:
         """Notes the secrets in a value. With ``shown``, whatever that text leaves out is one."""
         if depth > _MAX_DEPTH:
             return
@@ -131,7 +131,7 @@ class Redactor:
     def _note(self, texts: Iterable[str]) -> None:
         self._secrets.update(text for text in texts if len(text) >= 3)
 
-    def withhold(self, value: Any) -> None:
+    def withhold(self, value: object) -> None:
         """Notes every value in this, however short or deep, as one that must not be kept."""
         left, seen = [value], {}
         while left:
@@ -151,7 +151,7 @@ class Redactor:
     def finds_withheld(self, text: str) -> bool:
         return any(_copies(self._withheld, text))
 
-    def _hidden_items(self, value: Any) -> dict[int, int]:
+    def _hidden_items(self, value: object) -> dict[int, int]:
         """As in ``("Authorization", "...")`` or a command line: each item, and from where in it."""
         if not isinstance(value, list | tuple):
             return {}
@@ -165,14 +165,14 @@ class Redactor:
             found += _copies(self._secrets | self._withheld, text)
         return _masked(text, found) if found else text
 
-    def finds_secret(self, name: str, value: Any) -> bool:
+    def finds_secret(self, name: str, value: object) -> bool:
         """Whether there is a secret anywhere in a plain value."""
         own = Redactor(self._extra)
         own.learn({name: value})
         text = repr(value)
         return bool(own._secrets) or self.is_secret(name, value) or self.scrub(text) != text
 
-    def summary(self, named: Sequence[tuple[str, Any]]) -> str:
+    def summary(self, named: Sequence[tuple[str, object]]) -> str:
         """A call's arguments as short text."""
         for name, value in named:
             if self.is_secret(name, value):
@@ -183,7 +183,7 @@ class Redactor:
         ]
         return shorten(", ".join(shown), SUMMARY_LENGTH)
 
-    def _show(self, value: Any, depth: int) -> str:
+    def _show(self, value: object, depth: int) -> str:
         if value is None or isinstance(value, bool | float):
             return repr(value)
         if isinstance(value, int):
@@ -215,11 +215,11 @@ class Redactor:
         return f"<{type(value).__name__}>"
 
     @staticmethod
-    def _hide_from(item: Any, start: int) -> str:
+    def _hide_from(item: str, start: int) -> str:
         return repr(item[:start] + MASK) if start else MASK
 
 
-def _is_signature(value: Mapping[Any, Any]) -> bool:
+def _is_signature(value: Mapping[object, object]) -> bool:
     """Its positional arguments have no names to tell the secret ones by."""
     return "task" in value and "args" in value and "options" in value
 
@@ -235,7 +235,9 @@ class Parameters(NamedTuple):
     #: How many of the positional ones have no default.
     required: int = 0
 
-    def name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    def name(
+        self, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> list[tuple[str, object]]:
         """Pairs each argument with its parameter."""
         named = list(zip(self.positional, args, strict=False))
         extra = list(args[len(self.positional) :])
@@ -251,7 +253,7 @@ class Parameters(NamedTuple):
 class _Unnamed:
     """Arguments whose parameters are unknown. They count as secret."""
 
-    def __init__(self, args: Sequence[Any]) -> None:
+    def __init__(self, args: Sequence[object]) -> None:
         self.secret = args
 
 

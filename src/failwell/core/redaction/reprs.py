@@ -7,7 +7,6 @@ differ anyway after a trip through JSON. So this looks in the text for each of t
 from collections.abc import Iterator
 from datetime import date
 from decimal import Decimal
-from typing import Any
 from uuid import UUID
 
 #: How far before its limit Celery may have cut a text.
@@ -16,7 +15,7 @@ _SEQUENCES = (list, tuple, set, frozenset)
 _PLAIN = (int, float, type(None), UUID, Decimal)
 
 
-def is_masked(text: str, value: Any, limit: int, levels: int) -> bool:
+def is_masked(text: str, value: object, limit: int, levels: int) -> bool:
     """``limit`` and ``levels`` are the length and the depth at which Celery leaves off."""
     if not text.startswith(("(", "[", "{")):
         return bool(text or value)
@@ -42,7 +41,7 @@ def _find(text: str, piece: str, start: int) -> int:
     return at
 
 
-def _pieces(value: Any, levels: int) -> Iterator[str]:
+def _pieces(value: object, levels: int) -> Iterator[str]:
     if isinstance(value, str):
         yield "'" + value[:4096].replace("'", "\\'") + "'"
     elif isinstance(value, _PLAIN):

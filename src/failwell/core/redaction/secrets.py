@@ -7,7 +7,6 @@ the same characters without a bound. So the time grows only with the length of t
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any
 
 Span = tuple[int, int]
 
@@ -109,7 +108,7 @@ def spans(text: str, extra: tuple[str, ...]) -> list[Span]:
     return [(start, end) for start, end in found if start < end]
 
 
-def in_command(words: Sequence[Any], extra: tuple[str, ...]) -> dict[int, int]:
+def in_command(words: Sequence[object], extra: tuple[str, ...]) -> dict[int, int]:
     """For a command line as a list: the words with a secret, and where in each it starts."""
     found: dict[int, int] = {}
     options: tuple[str, ...] = ()

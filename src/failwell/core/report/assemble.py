@@ -1,35 +1,36 @@
 """From a journal record to a report."""
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
-from typing import Any
 
 from failwell.core import records
 from failwell.core.attempts import AttemptRecord
 from failwell.core.canvas import UNLOCK
 from failwell.core.causes import Error
-from failwell.core.records import Record
+from failwell.core.records import Record, StepState
 from failwell.core.report.graph import Graph
 from failwell.core.report.history import DAMAGE, History
-from failwell.core.report.run import Attempt, Branch, FailedItem, Run, Step, steps_in
-from failwell.core.states import STEP_STATES, RunState, run_state, worst
+from failwell.core.report.run import AttemptReport, Branch, FailedItem, Fork, Run, Step, steps_in
+from failwell.core.states import STEP_STATES, RunState, StepStatus, run_state, worst
 
-#: Attempts after which the step itself is still to come.
-_NOT_YET = ("queued", "waiting", "retried", "requeued", "replaced")
+#: Attempts after which a step that is not open has yet to end.
+_NOT_YET = ("queued", "waiting", "running", "retried", "requeued", "replaced")
+_CLOSED = StepState(status=records.CLOSED)
+_NOT_BEGUN = AttemptRecord()
 
 
-def when(milliseconds: Any) -> datetime | None:
+def when(milliseconds: float | None) -> datetime | None:
     return datetime.fromtimestamp(milliseconds / 1000, timezone.utc) if milliseconds else None
 
 
 @dataclass
 class Assembly:
-    """A report, with what the actions need to know about how it came from the record."""
+    """A report, with what the engine needs to know about how it came from the record."""
 
     run: Run
     graph: Graph
-    #: The token behind each step's latest attempt.
+    #: The key of each step's latest attempt.
     step_keys: dict[str, str]
 
     @property
@@ -96,7 +97,7 @@ def flat(final: Final | None) -> list[Step]:
 
 
 def assemble(record: Record, live: Container[str] | None = None) -> Assembly:
-    """``live`` has the boots of the workers that are alive, if the caller knows them."""
+    """``live`` has the ids of the workers that are alive, if the caller knows them."""
     return _Assembler(record, live).build()
 
 
@@ -110,82 +111,82 @@ class _Assembler:
     def build(self) -> Assembly:
         steps = {name: self._step(name, task) for name, task in self.graph.tasks.items() if task}
         tree = self.graph.tree(steps, self.history.rank)
-        ordered = list(steps_in(tree))
-        self._skip(ordered, steps)
+        if skipped := self._skipped(list(steps_in(tree)), steps):
+            tree = _with_skipped(tree, skipped)
         step_keys = {
             name: recorded[-1].step_key for name, recorded in self.recorded.items() if recorded
         }
-        return Assembly(self._run(ordered, tree), self.graph, step_keys)
+        return Assembly(self._run(tree), self.graph, step_keys)
 
     def _step(self, step_id: str, task: str) -> Step:
-        step = Step(step_id, task)
         try:
             if recorded := self.recorded.get(step_id):
-                self._fill(step, recorded)
+                return self._recorded_step(step_id, task, recorded)
         except DAMAGE:
             self.record.note_damage()
-        return step
+        return Step(step_id, task)
 
-    def _fill(self, step: Step, recorded: list[AttemptRecord]) -> None:
+    def _recorded_step(self, step_id: str, task: str, recorded: list[AttemptRecord]) -> Step:
         last = recorded[-1]
-        step_state = self.record.step_states.get(
-            last.step_key, records.StepState(status=records.CLOSED)
-        )
-        crashes = [Attempt(last.task, "lost") for _ in step_state.deaths.split()]
-        attempts = [_attempt(attempt) for attempt in recorded if attempt.start]
-        if step_state.status == records.QUEUED or last.crashed_out:
-            attempts = attempts[:-1] + crashes if crashes else attempts
-        else:
-            attempts[-1:-1] = crashes
-        step.attempts = attempts[-records.KEPT_ATTEMPTS :]
+        step_state = self.record.step_states.get(last.step_key, _CLOSED)
+        attempts = _attempts(recorded, step_state)
         if last.state == "replaced":
-            step.notes.append(f"Takes the id of {last.task}, which replaced itself.")
-            return
-        step.task, step.arguments = last.task, last.arguments
+            note = f"Takes the id of {last.task}, which replaced itself."
+            return Step(step_id, task, attempts=attempts, notes=[note])
         shown = next((attempt for attempt in reversed(recorded) if not _failed_redo(attempt)), last)
-        step.state = self._state(shown, step_state)
-        if step.state != "pending":
-            latest = _attempt(shown)
-            step.worker, step.started, step.ended = latest.worker, latest.started, latest.ended
-            step.error = latest.error
-            step.allowed, step.cut = shown.allowed, shown.cut
-        _add_items(step, shown)
-        step.notes += [str(note) for note in shown.notes]
-        step.notes += self._notes(last, step_state, recorded)
+        status = _status(shown, step_state)
+        begun = _NOT_BEGUN if status == "pending" else shown
+        items, failed_items = self._items(shown)
+        return Step(
+            id=step_id,
+            task=last.task,
+            state=status,
+            error=begun.error,
+            worker=begun.worker or None,
+            started=when(begun.start),
+            ended=when(begun.end),
+            attempts=attempts,
+            arguments=last.arguments,
+            allowed=begun.allowed,
+            cut=begun.cut,
+            items=items,
+            failed_items=failed_items,
+            notes=[*map(str, shown.notes), *self._notes(last, step_state, recorded)],
+        )
 
-    def _state(self, attempt: AttemptRecord, step_state: records.StepState) -> Any:
-        if step_state.open:
-            return "running" if step_state.status in records.BUSY else "pending"
-        state = attempt.state
-        if state == "handed":
-            return "succeeded"
-        if state in _NOT_YET or state == "running":
-            return "pending"
-        return state if state in STEP_STATES else "failed"
+    def _items(self, attempt: AttemptRecord) -> tuple[dict[str, int], list[FailedItem]]:
+        """The counts and the failures of its loops, as far as they can be read."""
+        counts: dict[str, int] = {}
+        try:
+            if loops := attempt.loops:
+                errors = list(filter(None, map(Error.load, loops["errors"])))
+                counts = {str(name): int(count) for name, count in loops["counts"].items()}
+                return counts, [FailedItem(str(key), errors[at]) for key, at in loops["failed"]]
+        except DAMAGE:
+            self.record.note_damage()
+        return counts, []
 
     def _notes(
-        self, last: AttemptRecord, step_state: records.StepState, recorded: list[AttemptRecord]
+        self, last: AttemptRecord, step_state: StepState, recorded: list[AttemptRecord]
     ) -> list[str]:
         notes = []
-        orphan = self.live is not None and records.worker_of(step_state.owner) not in self.live
-        if step_state.owner and step_state.status == (records.WAITING if orphan else None):
-            step_state = step_state._replace(status=records.QUEUED)
-        if step_state.owner and step_state.status == records.QUEUED and not last.gap:
+        orphaned = self.live is not None and records.worker_of(step_state.owner) not in self.live
+        with_broker = (records.QUEUED, records.WAITING) if orphaned else (records.QUEUED,)
+        if step_state.owner and step_state.status in with_broker and not last.gap:
             notes.append(
                 "Waiting for the broker to redeliver it; on Redis, after a worker's death, that "
                 "takes until the visibility timeout."
             )
         if _failed_redo(last):
-            notes.append(f"Redoing its failed items ended early: {_attempt(last).error}")
-        if any(
-            records.LATE + f"{r.step_key}:{r.attempt_number}" in self.record.fields
-            for r in recorded
-        ):
+            notes.append(f"Redoing its failed items ended early: {last.error}")
+        late = (f"{records.LATE}{one.step_key}:{one.attempt_number}" for one in recorded)
+        if any(name in self.record.fields for name in late):
             notes.append("It finished late, after it had been given up; that continued nothing.")
         return notes
 
-    def _skip(self, ordered: list[Step], steps: dict[str, Step]) -> None:
-        """Marks the steps that can no longer run."""
+    def _skipped(self, ordered: list[Step], steps: dict[str, Step]) -> set[str]:
+        """The ids of the steps that can no longer run."""
+        skipped: set[str] = set()
         blocked: dict[str, bool] = {}
 
         def is_blocked(name: str) -> bool:
@@ -201,14 +202,18 @@ class _Assembler:
             doomed = any(map(is_blocked, self.graph.before(step.id)))
             if (doomed or poll_failed) and step.state == "failed" and step_state is None:
                 # Guessed from the result backend, where a skipped step looks like a failed one.
-                step.state, step.error, doomed = "skipped", None, True
-            if step.state == "pending" and not (step_state and step_state.open):
+                skipped.add(step.id)
+                doomed = True
+            elif step.state == "pending" and not (step_state and step_state.open):
                 if doomed or not self.running:
-                    step.state = "skipped"
-            blocked[step.id] = step.halts or (doomed and step.state == "skipped")
+                    skipped.add(step.id)
+            blocked[step.id] = (
+                doomed if step.id in skipped else step.halts or (doomed and step.state == "skipped")
+            )
+        return skipped
 
-    def _run(self, steps: list[Step], tree: Branch) -> Run:
-        record, head = self.record, self.record.head
+    def _run(self, tree: Branch) -> Run:
+        record, head, steps = self.record, self.record.head, list(steps_in(tree))
         verdict = worst(step.outcome for step in steps)
         culprits = [step for step in steps if step.outcome == verdict != "succeeded"]
         resumes = record.get("resumed").get("count", 0)
@@ -248,8 +253,39 @@ def _failed_redo(attempt: AttemptRecord) -> bool:
     return attempt.redo and attempt.state != "succeeded" and attempt.error is not None
 
 
-def _attempt(attempt: AttemptRecord) -> Attempt:
-    return Attempt(
+def _status(attempt: AttemptRecord, step_state: StepState) -> StepStatus:
+    if step_state.open:
+        return "running" if step_state.busy else "pending"
+    if attempt.state == "handed":
+        return "succeeded"
+    if attempt.state in _NOT_YET:
+        return "pending"
+    return next((status for status in STEP_STATES if status == attempt.state), "failed")
+
+
+def _with_skipped(branch: Branch, skipped: set[str]) -> Branch:
+    def marked(item: Step | Fork) -> Step | Fork:
+        if isinstance(item, Fork):
+            return Fork([_with_skipped(inner, skipped) for inner in item.branches])
+        return replace(item, state="skipped", error=None) if item.id in skipped else item
+
+    return list(map(marked, branch))
+
+
+def _attempts(recorded: list[AttemptRecord], step_state: StepState) -> list[AttemptReport]:
+    """A delivery that crashed has no record of its own, so the step's state counts those."""
+    last = recorded[-1]
+    crashes = [AttemptReport(last.task, "lost") for _ in step_state.deaths.split()]
+    attempts = [_attempt(attempt) for attempt in recorded if attempt.start]
+    if crashes and (step_state.status == records.QUEUED or last.crashed_out):
+        attempts[-1:] = crashes
+    else:
+        attempts[-1:-1] = crashes
+    return attempts[-records.KEPT_ATTEMPTS :]
+
+
+def _attempt(attempt: AttemptRecord) -> AttemptReport:
+    return AttemptReport(
         task=attempt.task,
         state="replaced" if attempt.state == "handed" else attempt.state,
         worker=attempt.worker or None,
@@ -257,10 +293,3 @@ def _attempt(attempt: AttemptRecord) -> Attempt:
         ended=when(attempt.end),
         error=attempt.error,
     )
-
-
-def _add_items(step: Step, attempt: AttemptRecord) -> None:
-    if loops := attempt.loops:
-        errors = list(filter(None, map(Error.load, loops["errors"])))
-        step.items = {str(name): int(count) for name, count in loops["counts"].items()}
-        step.failed_items = [FailedItem(str(key), errors[index]) for key, index in loops["failed"]]

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
-from typing import Any
 
 from failwell.core.causes import Error
 from failwell.core.redaction.redact import one_line, shorten
@@ -12,7 +11,7 @@ from failwell.core.states import WENT_WRONG, RunState, StepStatus
 
 
 @dataclass(frozen=True)
-class Attempt:
+class AttemptReport:
     task: str
     #: A step state; or ``retried``, ``replaced`` or ``requeued`` if another attempt follows.
     state: str
@@ -38,7 +37,7 @@ class Step:
     worker: str | None = None
     started: datetime | None = None
     ended: datetime | None = None
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[AttemptReport] = field(default_factory=list)
     #: Short and redacted.
     arguments: str = ""
     #: It failed or stopped under ``allow_failure``, and the workflow went on.
@@ -64,7 +63,7 @@ class Step:
         """Whether it keeps the steps after it from running."""
         return self.outcome not in ("succeeded", "partial")
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         return asdict(self, dict_factory=jsonable)
 
 
@@ -103,7 +102,7 @@ class Run:
         """The number of steps in each state."""
         return dict(Counter(step.state for step in self.steps))
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         """The report in JSON's types."""
         own = {name: value for name, value in vars(self).items() if name != "tree"}
         return jsonable(own.items()) | {
@@ -120,7 +119,7 @@ class Run:
         return "\n".join(map(one_line, lines))
 
 
-def jsonable(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def jsonable(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
     return {
         name: value.isoformat() if isinstance(value, datetime) else value for name, value in pairs
     }

@@ -9,9 +9,10 @@ from failwell.core.redaction.redact import one_line
 KINDS = {"item": "failed items", "allowed": "allowed failure"}
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+# "actions" is in the tracebacks that the first release stored.
 _PLUMBING = re.compile(
     r'(?:^  File "[^"\n]*(?:-packages/(?:celery|kombu|billiard)'
-    r"|/failwell/(?:hooks|actions|engine|loops|adapters))/"
+    r"|/failwell/(?:hooks|actions|engine|maintenance|loops|adapters))/"
     r".*\n(?:    .*\n)*)+",
     re.MULTILINE,
 )
