@@ -4,13 +4,16 @@ import itertools
 import logging
 import re
 from collections import deque
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
 from weakref import WeakValueDictionary
 
+from celery import Celery, Task
 from kombu.serialization import prepare_accept_content
 
 from failwell.adapters import compat
+from failwell.adapters.handshake import Handshake
 from failwell.adapters.journal import HOW_TO_TURN_ON, locate, namespace, shares_server
 from failwell.core.payloads import Payloads
 from failwell.core.ticket import fresh
@@ -25,47 +28,112 @@ _FROM_SETTINGS = ("settings", "namespace", "journal", "accept", "payloads", "lea
 
 
 def delivery_of(owner: str) -> int:
-    """The number that ``new_holder`` gave. Those who take over from a holder add to its name."""
+    """The number that ``new_owner`` gave. Whoever takes over from an owner adds to its name."""
     return int(re.split(r"\D", owner.partition(".")[2], maxsplit=1)[0])
+
+
+class WorkerState:
+    """What a worker knows of itself and its deliveries. In any other process it stays empty."""
+
+    def __init__(self) -> None:
+        #: Names this start of this worker. Its pool processes inherit it.
+        self.id = fresh()
+        #: Only where a pool of other processes runs the tasks.
+        self.handshake: Handshake | None = None
+        #: This is a spawned pool process, with a copy of the app.
+        self.spawned = False
+        #: The queue whose message the worker is taking in just now.
+        self.delivering = ""
+        self._deliveries = itertools.count()
+        #: What it may still be at work on, by the number of the delivery.
+        self._in_hand: WeakValueDictionary[int, object] = WeakValueDictionary()
+        self._cut_off: deque[object] = deque(maxlen=10_000)
+        self._succeeded: deque[int] = deque(maxlen=10_000)
+        self._unanswered: set[Orphan] = set()
+
+    def start(self, handshake: Handshake | None = None) -> None:
+        self.id, self.handshake = fresh(), handshake
+
+    def inherit(self, worker_id: str, handshake: Handshake | None) -> None:
+        self.id, self.handshake, self.spawned = worker_id, handshake, True
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """For the test worker, which may start beside a real one."""
+        before = self.id, self.handshake
+        try:
+            yield
+        finally:
+            self.id, self.handshake = before
+
+    def note_queue(self, queue: str) -> None:
+        self.delivering = queue
+
+    def new_owner(self, work: object) -> str:
+        """Names one delivery to this worker, which is in hand for as long as ``work`` lives."""
+        number = next(self._deliveries)
+        self._in_hand[number] = work
+        return f"{self.id}.{number}"
+
+    def note_claimed(self, owner: str) -> None:
+        """Lets the main process acknowledge the message."""
+        if self.handshake:
+            self.handshake.give(delivery_of(owner))
+
+    def put_down(self, owner: str, succeeded: bool = False) -> None:
+        """It has ended, so a step that it still holds shows that its close was lost."""
+        number = delivery_of(owner)
+        if succeeded:
+            self._succeeded.append(number)
+        self._in_hand.pop(number, None)
+
+    def keep_in_hand(self, work: object) -> None:
+        """It was cut off with no ending, so it stays in hand until the worker goes."""
+        self._cut_off.append(work)
+
+    def has_in_hand(self, owner: str) -> bool:
+        return delivery_of(owner) in self._in_hand
+
+    def has_succeeded(self, owner: str) -> bool:
+        """Whether it is among the latest deliveries that the pool reported as succeeded."""
+        return delivery_of(owner) in self._succeeded
+
+    @property
+    def unanswered(self) -> Set[Orphan]:
+        """The steps that this worker may have taken over, with no answer to say so."""
+        return self._unanswered
+
+    def note_asked(self, orphan: Orphan) -> None:
+        self._unanswered.add(orphan)
+
+    def note_answered(self, orphan: Orphan) -> None:
+        self._unanswered.discard(orphan)
 
 
 class AppContext:
     """Reads nothing until it is asked to, because Django configures the app after ``install``."""
 
-    def __init__(self, app: Any) -> None:
+    def __init__(self, app: Celery) -> None:
         self.app = app
         self.installed = False
-        #: Names this start of this worker. Its pool processes inherit it.
-        self.worker_id = fresh()
-        #: Set by the worker: a pool of other processes runs the tasks.
-        self.handshake: Any = None
-        #: It is the copy of the app that a spawned pool process was given.
-        self.spawned = False
-        #: The queue whose message the worker is taking in just now.
-        self.delivering = ""
-        #: What this worker may still be at work on, by the number in its holder.
-        self.in_hand: WeakValueDictionary[int, object] = WeakValueDictionary()
-        #: Requests that were cut off with no ending, which stay in hand until the worker goes.
-        self.cut_off: deque[object] = deque(maxlen=10_000)
-        #: The latest deliveries that the pool reported as succeeded.
-        self.succeeded: deque[int] = deque(maxlen=10_000)
+        self.worker = WorkerState()
         #: The chords whose plans this process has already written.
         self.planned: set[tuple[str, str]] = set()
-        #: Tokens that the reaper may have taken, with no answer to say so.
-        self.unanswered: set[Orphan] = set()
         #: The tasks with ``resumable=False``.
         self.unsaved_tasks: set[str] = set()
-        self._deliveries = itertools.count()
         compat.on_conf_update(app, self.reconfigure)
 
     @classmethod
-    def of(cls, app: Any) -> "AppContext":
+    def of(cls, app: Celery) -> "AppContext":
         context: AppContext | None = getattr(app, "failwell_context", None)
         if context is None:
             context = app.failwell_context = cls(app)
         return context
 
-    def reconfigure(self, *_: Any, **__: Any) -> None:
+    def note_installed(self) -> None:
+        self.installed = True
+
+    def reconfigure(self, *_: object, **__: object) -> None:
         """Reads the settings again when they are next needed."""
         for name in _FROM_SETTINGS:
             vars(self).pop(name, None)
@@ -105,24 +173,17 @@ class AppContext:
             raise JournalUnavailable(f"The app {self.app.main!r} has no journal. {HOW_TO_TURN_ON}")
         return self.journal.store
 
-    def stop_on(self, task: Any) -> tuple[type[BaseException], ...]:
+    def stop_on(self, task: Task | None) -> tuple[type[BaseException], ...]:
         own = exception_classes(getattr(task, "stop_on", ()))
         return own + (read(self.app.conf, "stop_on") or ())
 
     def add_unsaved_tasks(self, names: set[str]) -> None:
         self.unsaved_tasks = self.unsaved_tasks | names  # Not in place: other threads read it.
 
-    def task(self, name: str) -> Any:
+    def task(self, name: str) -> Task | None:
         return compat.registry(self.app).get(name)
-
-    def new_owner(self, work: object = None) -> str:
-        """Names one delivery to this worker, which is in hand for as long as ``work`` lives."""
-        number = next(self._deliveries)
-        if work is not None:
-            self.in_hand[number] = work
-        return f"{self.worker_id}.{number}"
 
     @staticmethod
     def temporary_owner() -> str:
-        """Holds a token for a moment, with no heartbeat: its lease runs out if it dies."""
+        """Owns a step for a moment, with no heartbeat: its lease runs out if it dies."""
         return f"{fresh()}.0"

@@ -1,7 +1,9 @@
-"""Django's transactions, for loops: an item whose writes were rolled back is not done."""
+"""Django's connections, and its transactions: a loop's item that was rolled back is not done."""
 
 import sys
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -14,7 +16,27 @@ def django_connections() -> list[Any]:
     return list(db.connections.all())
 
 
-def after_commit(connections: list[Any], record: Any) -> None:
+def _close() -> None:
+    for connection in django_connections():
+        if not connection.in_atomic_block:
+            with suppress(Exception):  # It is broken, and so as good as closed.
+                connection.close()
+
+
+@contextmanager
+def fresh_connections() -> Iterator[None]:
+    """Django closes its connections around each task. Our work outside a task must do the same.
+
+    Left open, one goes stale when the database restarts, and each new pool process inherits it.
+    """
+    _close()
+    try:
+        yield
+    finally:
+        _close()
+
+
+def after_commit(connections: list[Any], record: Callable[[], object]) -> None:
     """Calls ``record`` once every open transaction has committed; never if one is rolled back."""
     for index, connection in enumerate(connections):
         blocks = connection.atomic_blocks if connection.in_atomic_block else ()

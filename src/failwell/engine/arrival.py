@@ -1,19 +1,35 @@
-"""Tells which step a message is: one that the journal expects, or the first of a run."""
+"""A message reaches a worker: which step it is, and whether it ends before it can start."""
 
+import time
+from dataclasses import replace
+from typing import Any
+
+from celery import states
+from celery.backends.base import Backend
+from celery.exceptions import NotRegistered
+from celery.utils.collections import LimitedSet
+
+from failwell.adapters import compat
+from failwell.adapters.results import results_in
+from failwell.adapters.transactions import fresh_connections
 from failwell.context import AppContext
-from failwell.core import canvas, records
+from failwell.core import canvas, outcome, records
 from failwell.core import ticket as tickets
 from failwell.core.attempts import AttemptRecord
 from failwell.core.canvas import Request
-from failwell.core.message import is_redelivered
-from failwell.core.ticket import Ticket, fresh
+from failwell.core.message import Message, is_redelivered
+from failwell.core.ticket import HEADER, Ticket, fresh
+from failwell.engine.step import orphans
+from failwell.engine.step.attempt import Attempt
+from failwell.engine.step.conclusion import conclude
+from failwell.engine.step.delivery import Delivery
 from failwell.store.interface import Store, key
 
 _UNTICKETED = tickets.PLAN + tickets.FOREIGN + tickets.REUSED
 
 
 def ticket_for(context: AppContext, request: Request) -> Ticket:
-    """For a message that has none."""
+    """For a message that has none: a step that the journal expects, or the first of a run."""
     may_be_known = is_redelivered(request) or request.get("parent_id") or request.get("retries")
     if context.journal and may_be_known:
         if known := context.journal.ask(lambda store: _expected(store, request)):
@@ -69,3 +85,46 @@ def _outermost_group(request: Request) -> str | None:
         last = [leaf.options.get("group_id") for leaf in body_walk.leaves[-1:]]
         found += [chord_slot.group, *(group for group in last if group not in body_walk.groups)]
     return next((str(group) for group in reversed(found) if group), None)
+
+
+def note_waiting(attempt: Attempt) -> None:
+    """Records a step that waits in a worker, and ends it at once if its run is cancelled."""
+    if attempt.claim(waiting=True, spool=False) and attempt.cancelled:
+        if not attempt.delivery.is_poll and attempt.take_over(attempt.owner + "c", ""):
+            conclude(attempt, outcome.cancelled())
+
+
+def lift_old_revoke(backend: Backend, step_id: str, ticket: Ticket, revoked: LimitedSet) -> None:
+    """Workers remember a revoked id for hours, and a resume sends that id again."""
+    if not (ticket.resumed and step_id in revoked):
+        return
+    if (results := results_in(backend)).readable:
+        with fresh_connections():
+            # The resume forgot the stored REVOKED, so one that is there is newer.
+            is_old = results.read(step_id).state != states.REVOKED
+    else:
+        age = time.monotonic() - compat.revoked_at(revoked, step_id)
+        is_old = time.time() - age < ticket.resumed / 1000
+    if is_old:
+        revoked.discard(step_id)
+
+
+def end_undeliverable(context: AppContext, message: Any, error: Exception) -> None:
+    """The worker has thrown a message away: its task is unknown here, or it cannot be read."""
+    headers = message.headers or {}
+    content = (message.content_type, message.content_encoding, message.body)
+    saved = Message.of(headers, message.properties or {}, message.delivery_info or {}, content)
+    fields = saved.bare_request()
+    try:
+        fields |= saved.request(context.accept)
+        unreadable = False
+    except Exception:
+        unreadable = True
+    if "id" not in fields or "task" not in fields:
+        return
+    packed = tickets.packed_in(headers.get(HEADER), context.namespace, str(fields["id"]))
+    ticket = Ticket.unpack(packed) if packed else ticket_for(context, fields)
+    attempt = Attempt(Delivery(context, ticket, fields, content), context.worker.new_owner(saved))
+    attempt.note(unreadable=unreadable)
+    ending = outcome.failed(NotRegistered(fields["task"]) if isinstance(error, KeyError) else error)
+    orphans.end_unstarted(attempt, replace(ending, returnable=True))

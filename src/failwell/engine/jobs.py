@@ -90,7 +90,7 @@ def take(context: AppContext, job: Job) -> Job | None:
         return job  # Its run's sweep is given to one worker.
     # Any process may resume, and renews its lease as it goes. A worker has its heartbeat.
     resumes = job.kind == "resume"
-    owner = context.temporary_owner() if resumes else context.new_owner(job)
+    owner = context.temporary_owner() if resumes else context.worker.new_owner(job)
     step = (job.run, job.name, job.state.attempt_number)
     lease = LEASE if resumes else context.lease
     # It was handed over on purpose, so what its last owner had sent stands.
@@ -110,11 +110,11 @@ def take_step(
     fence: bool = True,
 ) -> Verdict:
     """If no answer comes, the step may be this worker's now, and its upkeep must come back."""
-    context.unanswered.add(taken := Orphan(run, step_key, owner))
+    context.worker.note_asked(taken := Orphan(run, step_key, owner))
     step = (run, step_key, attempt_number)
     verdict = context.store.begin_ending(*step, owner, lease, take_from, fence)
     points.reach("after taking over")
-    context.unanswered.discard(taken)
+    context.worker.note_answered(taken)
     return verdict
 
 

@@ -30,7 +30,7 @@ class Options:
 @dataclass
 class Plan:
     assembly: Assembly
-    #: The tokens that get another turn.
+    #: The steps that get another attempt.
     step_keys: list[str]
     #: The run's saved blobs that the resume needs, and the values given as done.
     blobs: dict[str, bytes]

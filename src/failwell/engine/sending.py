@@ -166,7 +166,9 @@ def sender_for(context: AppContext) -> Sender:
     if sender and sender.context is context:
         return sender
     # A spawned pool process has the app twice: the worker's copy, and the one that tasks import.
-    same = sender and sender.context.spawned and sender.context.namespace == context.namespace
+    same = (
+        sender and sender.context.worker.spawned and sender.context.namespace == context.namespace
+    )
     return sender if sender and same else Sender(context)
 
 

@@ -1,1 +1,1 @@
-"""Where failwell attaches to Celery. A hook recognises an event and calls an action."""
+"""Where failwell attaches to Celery. A hook recognises an event and calls the engine."""

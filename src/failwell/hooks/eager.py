@@ -6,7 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from celery import states
+from celery import Celery, Task, states
+from celery.canvas import Signature
 from celery.result import EagerResult
 from celery.utils import uuid
 
@@ -29,7 +30,7 @@ class _Run:
 
 @dataclass
 class _Call:
-    task: Any
+    task: Task
     scopes: list[marks.Scope]
     run: _Run
     started: bool = False
@@ -42,7 +43,7 @@ _call: ContextVar[_Call | None] = ContextVar("failwell_eager_call", default=None
 
 
 @contextmanager
-def _running(app: Any) -> Iterator[_Run]:
+def _running(app: Celery) -> Iterator[_Run]:
     """The outermost ``apply`` is the run."""
     if (run := _run.get()) is not None:
         yield run
@@ -55,7 +56,7 @@ def _running(app: Any) -> Iterator[_Run]:
         _send_handlers(app, run)
 
 
-def _send_handlers(app: Any, run: _Run) -> None:
+def _send_handlers(app: Celery, run: _Run) -> None:
     state = worst(step.outcome for step in run.steps)
     step = next((one for one in run.steps if one.outcome == state != "succeeded"), None)
     for signature, when in run.handlers.values():
@@ -63,7 +64,7 @@ def _send_handlers(app: Any, run: _Run) -> None:
             app.signature(signature).apply((summarise(run.steps[0].id, state, run.steps, step),))
 
 
-def apply_canvas(signature: Any, apply: Callable[[], Any]) -> Any:
+def apply_canvas(signature: Signature, apply: Callable[[], Any]) -> Any:
     with _running(signature.app) as run:
         outermost = not run.steps and not run.handlers
         try:
@@ -75,7 +76,7 @@ def apply_canvas(signature: Any, apply: Callable[[], Any]) -> Any:
             return EagerResult(uuid(), stopped, states.REVOKED)
 
 
-def apply_task(task: Any, apply: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
+def apply_task(task: Task, apply: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
     outer = _call.get()
     retrying = outer is not None and outer.task is task and options.get("retries")
     with _running(task.app) as run:
@@ -99,12 +100,12 @@ def original_error() -> BaseException | None:
     return call.error if call else None
 
 
-def is_starting(task: Any) -> bool:
+def is_starting(task: Task) -> bool:
     call = _call.get()
     return bool(call and call.task.name == task.name and not call.started and task.request.is_eager)
 
 
-def run(task: Any, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def run(task: Task, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     call = _call.get()
     assert call is not None
     call.started = True
@@ -130,7 +131,7 @@ def run(task: Any, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         _run.reset(reset)
 
 
-def _note(call: _Call | None, task: Any, error: BaseException) -> bool:
+def _note(call: _Call | None, task: Task, error: BaseException) -> bool:
     """Records an error. True if it is a stop."""
     context, request = task.failwell_context, task.request
     redactor = saving.redactor_for(context, task, vars(request))
@@ -144,7 +145,7 @@ def _note(call: _Call | None, task: Any, error: BaseException) -> bool:
     return stop is not None
 
 
-def raised(task: Any, error: BaseException) -> NoReturn:
+def raised(task: Task, error: BaseException) -> NoReturn:
     call = _call.get()
     if call is None or stops.is_celerys(error):
         raise error

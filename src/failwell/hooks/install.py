@@ -3,6 +3,7 @@
 import logging
 import sys
 import threading
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from billiard.context import get_spawning_popen
 from celery import Celery
 
 from failwell.adapters import compat
+from failwell.adapters.handshake import Handshake
 from failwell.adapters.mixing import mix_into
 from failwell.context import AppContext
 from failwell.engine.step.chords import is_quiet
@@ -28,7 +30,7 @@ def install(app: Celery) -> None:
         context = AppContext.of(app)
         if context.installed:
             return
-        context.installed = True
+        context.note_installed()
         _once_in_this_process()
     registry = compat.registry(app)
     mix_into(registry, RegistryHooks)
@@ -45,15 +47,16 @@ def install(app: Celery) -> None:
 
 def _pickled(context: AppContext, protocol: int) -> tuple[Any, ...]:
     """Celery pickles an app as its settings alone, and a spawned pool process runs that copy."""
-    worker = (context.worker_id, context.handshake) if get_spawning_popen() else None
+    worker = (context.worker.id, context.worker.handshake) if get_spawning_popen() else None
     return _unpickled, (*context.app.__reduce__(), worker)
 
 
-def _unpickled(load: Any, args: Any, worker: tuple[str, Any] | None) -> Any:
+def _unpickled(
+    load: Callable[..., Celery], args: tuple[Any, ...], worker: tuple[str, Handshake | None] | None
+) -> Celery:
     install(app := load(*args))
     if worker:
-        context = AppContext.of(app)
-        context.spawned, (context.worker_id, context.handshake) = True, worker
+        AppContext.of(app).worker.inherit(*worker)
     return app
 
 

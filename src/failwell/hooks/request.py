@@ -1,23 +1,23 @@
 """A message in the worker's main process: its arrival, and the endings that only it can see."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
-from celery import states
-from celery.exceptions import NotRegistered, Reject, TimeLimitExceeded, WorkerLostError
+from celery import Task
+from celery.exceptions import Reject, TimeLimitExceeded, WorkerLostError
 from celery.worker import state as worker_state
 
 from failwell.adapters import compat, sentry
-from failwell.adapters.results import results_in
+from failwell.adapters.handshake import Handshake
+from failwell.adapters.transactions import fresh_connections
 from failwell.context import AppContext, delivery_of
 from failwell.core import outcome
 from failwell.core import ticket as tickets
 from failwell.core.canvas import UNLOCK
-from failwell.core.message import Message
 from failwell.core.outcome import Ending, Requeued, Retried
 from failwell.core.ticket import HEADER, Ticket
 from failwell.engine import arrival
@@ -26,32 +26,29 @@ from failwell.engine.sending import sending_as
 from failwell.engine.step import orphans
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.conclusion import conclude, run_hooks
-from failwell.engine.step.delivery import Delivery
 from failwell.engine.step.outbox import Phase
 from failwell.engine.stops import Halt
 from failwell.hooks.backend import in_main_process
-from failwell.hooks.databases import fresh_connections
-from failwell.hooks.tracer import new_attempt
+from failwell.hooks.tracer import Handed, new_attempt
 
 
 class RequestHooks:
     """Mixed into each task's ``Request`` class."""
 
     id: str
-    task: Any
-    eta: Any
-    message: Any
+    task: Task
+    eta: datetime | None
     request_dict: dict[str, Any]
     time_start: float | None
     worker_pid: int | None
     acknowledged: bool
-    send_event: Any
+    send_event: Callable[..., None]
 
     _failwell_attempt: Attempt | None = None
-    #: Its packed ticket, its owner, its content, and its queue if others may have a copy.
-    _failwell_delivery: tuple[str, str, Any, str]
+    _failwell_delivery: Handed
     _failwell_requeued = False
-    _failwell_holding = False
+    #: The handshake that is holding back its acknowledgement.
+    _failwell_holding: Handshake | None = None
     _failwell_terminated = False
     #: The journal knows that this worker has the message.
     failwell_noted = False
@@ -65,7 +62,7 @@ class RequestHooks:
                 self.failwell_let_go(claimed=True)
                 answer = on_success(self, outcome, **kwargs)
                 if not outcome[0]:
-                    self.failwell_context.succeeded.append(self._failwell_put_down())
+                    self.failwell_context.worker.put_down(self._failwell_owner, succeeded=True)
                 return answer
 
             cls.on_success = let_go_first  # type: ignore[attr-defined]
@@ -78,25 +75,22 @@ class RequestHooks:
         header = (message.headers or {}).get(HEADER)
         if isinstance(fields.get("headers"), dict):
             fields["headers"] = {k: v for k, v in fields["headers"].items() if k != HEADER}
-        ticket = tickets.packed_in(header, context.namespace, self.id) or self._failwell_place()
+        ticket = (
+            tickets.packed_in(header, context.namespace, self.id) or self._failwell_find_ticket()
+        )
         body = self.body  # type: ignore[attr-defined]
         raw = isinstance(body, bytes | str)
         content = (message.content_type, message.content_encoding, body) if raw else None
-        queue = context.delivering if (message.delivery_info or {}).get("exchange") else ""
-        self._failwell_delivery = fields[HEADER] = (ticket, context.new_owner(self), content, queue)
+        queue = context.worker.delivering if (message.delivery_info or {}).get("exchange") else ""
+        self._failwell_owner = owner = context.worker.new_owner(self)
+        self._failwell_delivery = fields[HEADER] = (ticket, owner, content, queue)
         if self.eta and self.task.name != UNLOCK:
             self.failwell_note()
 
-    def _failwell_place(self) -> str:
+    def _failwell_find_ticket(self) -> str:
         with Contained("find the run of", self.task.name, self.id):
             return arrival.ticket_for(self.failwell_context, self._failwell_fields()).pack()
         return Ticket(tickets.run_id(), tickets.fresh(), flags=tickets.REUSED).pack()
-
-    def _failwell_put_down(self) -> int:
-        """It has ended, so a step that it still holds shows that its close was lost."""
-        number = delivery_of(self._failwell_delivery[1])
-        self.failwell_context.in_hand.pop(number, None)
-        return number
 
     def _failwell_fields(self) -> dict[str, Any]:
         return self.request_dict | (compat.payload_of(self)[2] or {})
@@ -126,25 +120,22 @@ class RequestHooks:
         """Tells the journal of a message that waits here, for its ETA or for a free process."""
         self.failwell_noted = True
         with Contained("record the arrival of", self.task.name, self.id):
-            attempt = self._failwell_new_attempt()
-            if attempt.claim(waiting=True, spool=False) and attempt.cancelled:
-                if attempt.name != UNLOCK and attempt.take_over(attempt.owner + "c", ""):
-                    conclude(attempt, outcome.cancelled())
+            arrival.note_waiting(self._failwell_new_attempt())
 
     def on_accepted(self, *args: Any, **kwargs: Any) -> None:
         """The journal must have the message before the broker is told to forget it."""
         context = self.failwell_context
         self._failwell_attempt = None
         if context.journal and not self.task.acks_late:
-            if context.handshake is None:
+            if (handshake := context.worker.handshake) is None:
                 with Contained("record the start of", self.task.name, self.id):
                     attempt = self._failwell_new_attempt()
                     attempt.claim()
                     if HEADER in self.request_dict:
                         self.request_dict[HEADER] = attempt
-            elif not context.handshake.given(self._failwell_delivery[1]):
-                self._failwell_holding = True
-                context.handshake.hold(self)
+            elif not handshake.given(number := delivery_of(self._failwell_owner)):
+                self._failwell_holding = handshake
+                handshake.hold(number, self.failwell_let_go)
         super().on_accepted(*args, **kwargs)  # type: ignore[misc]
 
     def acknowledge(self) -> None:
@@ -153,13 +144,13 @@ class RequestHooks:
 
     def failwell_let_go(self, claimed: bool = False) -> None:
         """Sends the acknowledgement that was held back."""
-        if self._failwell_holding:
-            handshake = self.failwell_context.handshake
-            if not (claimed or handshake.given(self._failwell_delivery[1])):
+        if handshake := self._failwell_holding:
+            number = delivery_of(self._failwell_owner)
+            if not (claimed or handshake.given(number)):
                 with Contained("record the start of", self.task.name, self.id):
                     self._failwell_new_attempt().claim(spool=False)
-            self._failwell_holding = False
-            handshake.held.discard(self)
+            self._failwell_holding = None
+            handshake.release(number)
             self.acknowledge()
 
     def revoked(self) -> bool:
@@ -169,11 +160,10 @@ class RequestHooks:
             return self._failwell_check_revoked(Ticket.unpack(self._failwell_delivery[0]))
         return bool(super().revoked())  # type: ignore[misc]
 
-    def _failwell_check_revoked(self, resumed: Ticket) -> bool:
-        if resumed.resumed and self.id in worker_state.revoked and self._revoked_before(resumed):
-            worker_state.revoked.discard(self.id)
+    def _failwell_check_revoked(self, ticket: Ticket) -> bool:
+        arrival.lift_old_revoke(self.task.backend, self.id, ticket, worker_state.revoked)
         stamps = self.request_dict.get("stamped_headers")
-        if tickets.REVOKE_LIFTED in resumed.flags:
+        if tickets.REVOKE_LIFTED in ticket.flags:
             self.request_dict["stamped_headers"] = None
         try:
             with self._failwell_watching():
@@ -182,15 +172,6 @@ class RequestHooks:
             self.request_dict["stamped_headers"] = stamps
             if not self._failwell_main().over:
                 self._failwell_attempt = None
-
-    @fresh_connections()
-    def _revoked_before(self, ticket: Ticket) -> bool:
-        """Workers remember a revoked id for hours. A resume forgets the stored REVOKED."""
-        backend = self.task.backend
-        if results_in(backend).readable:
-            return bool(results_in(backend).read(self.id).state != states.REVOKED)
-        age = time.monotonic() - compat.revoked_at(worker_state.revoked, self.id)
-        return time.time() - age < ticket.resumed / 1000
 
     def terminate(self, *args: Any, **kwargs: Any) -> None:
         self._failwell_terminated = True
@@ -201,7 +182,7 @@ class RequestHooks:
         """A cold shutdown, or a lost connection. The rescuer sees to an acknowledged step."""
         self.failwell_let_go()
         if not self.task.acks_late:
-            self.failwell_context.cut_off.append(self)
+            self.failwell_context.worker.keep_in_hand(self)
         try:
             super().cancel(*args, **kwargs)  # type: ignore[misc]
         finally:
@@ -222,17 +203,19 @@ class RequestHooks:
             super().on_timeout(soft, timeout)  # type: ignore[misc]
 
     def on_failure(
-        self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
+        self, exc_info: ExceptionInfo, send_failed_event: bool = True, return_ok: bool = False
     ) -> Any:
         self.failwell_let_go()
         answer = self._failwell_on_failure(exc_info, send_failed_event, return_ok)
         if return_ok or self._failwell_main().over:
-            self._failwell_put_down()
+            self.failwell_context.worker.put_down(self._failwell_owner)
         else:
-            self.failwell_context.cut_off.append(self)
+            self.failwell_context.worker.keep_in_hand(self)
         return answer
 
-    def _failwell_on_failure(self, exc_info: Any, send_failed_event: bool, return_ok: bool) -> Any:
+    def _failwell_on_failure(
+        self, exc_info: ExceptionInfo, send_failed_event: bool, return_ok: bool
+    ) -> Any:
         error = exc_info.exception
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
         handle = super().on_failure  # type: ignore[misc]
@@ -287,24 +270,3 @@ class RequestHooks:
     def _failwell_end(self, ending: Ending) -> bool:
         end = orphans.interrupt if self.time_start else orphans.end_unstarted
         return end(self._failwell_main(), ending)
-
-
-def undeliverable(context: AppContext, message: Any, error: Exception) -> None:
-    """The worker has thrown a message away: its task is unknown here, or it cannot be read."""
-    headers = message.headers or {}
-    content = (message.content_type, message.content_encoding, message.body)
-    saved = Message.of(headers, message.properties or {}, message.delivery_info or {}, content)
-    fields = saved.bare_request()
-    try:
-        fields |= saved.request(context.accept)
-        unreadable = False
-    except Exception:
-        unreadable = True
-    if "id" not in fields or "task" not in fields:
-        return
-    packed = tickets.packed_in(headers.get(HEADER), context.namespace, str(fields["id"]))
-    ticket = Ticket.unpack(packed) if packed else arrival.ticket_for(context, fields)
-    attempt = Attempt(Delivery(context, ticket, fields, content), context.new_owner(saved))
-    attempt.note(unreadable=unreadable)
-    ending = outcome.failed(NotRegistered(fields["task"]) if isinstance(error, KeyError) else error)
-    orphans.end_unstarted(attempt, replace(ending, returnable=True))

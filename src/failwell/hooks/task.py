@@ -4,7 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from celery.canvas import group
+from celery import Celery, Task
+from celery.app.task import Context
+from celery.canvas import Signature, group
 from celery.exceptions import Ignore, ImproperlyConfigured, Retry
 
 from failwell.adapters import compat
@@ -57,11 +59,11 @@ class TaskHooks:
     failwell_context: AppContext
     failwell_base: Any
     _failwell_own_call = False
-    request: Any
+    request: Context
     Request: Any
     run: Callable[..., Any]
     name: str
-    app: Any
+    app: Celery
 
     @property
     def __trace__(self) -> Tracer | None:
@@ -74,7 +76,7 @@ class TaskHooks:
         vars(self)["_failwell_trace"] = tracer and around(self, tracer)
 
     @classmethod
-    def bind(cls, app: Any) -> Any:
+    def bind(cls, app: Celery) -> Any:
         """Binds the user's own class, whose other instances must find their app too."""
         return cls.failwell_base.bind(app)
 
@@ -126,7 +128,7 @@ class TaskHooks:
                 attempt.body.raised(error)
             raise
 
-    def replace(self, sig: Any) -> Any:
+    def replace(self, sig: Signature) -> Any:
         if (attempt := _about_to_hand_on(self)) is None:
             return super().replace(sig)  # type: ignore[misc]
         if scopes := attempt.delivery.scopes:
@@ -175,7 +177,7 @@ class TaskHooks:
         return super().on_failure(original or exc, *args, **kwargs)  # type: ignore[misc]
 
 
-def _fits(task: Any, args: Any, kwargs: Any) -> bool:
+def _fits(task: Task, args: Any, kwargs: Any) -> bool:
     try:
         if check := compat.argument_check(task):
             check(*(args or ()), **(kwargs or {}))
@@ -199,7 +201,7 @@ def _about_to_hand_on(task: TaskHooks) -> Attempt | None:
     return attempt
 
 
-def _call_directly(task: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _call_directly(task: Task, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     try:
         return call(*args, **kwargs)
     except BaseException as error:

@@ -7,11 +7,13 @@ from functools import cache
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
+from celery import Task
 
 from failwell.adapters import compat
 from failwell.context import AppContext
 from failwell.core import marks
 from failwell.core import ticket as tickets
+from failwell.core.message import Content
 from failwell.core.ticket import HEADER, Ticket
 from failwell.engine.containment import Contained
 from failwell.engine.step import executor
@@ -21,11 +23,13 @@ from failwell.engine.stops import Halt
 from failwell.hooks import backend
 
 Tracer = Callable[..., Any]
+#: A packed ticket, the owner, the content, and the queue if others may have a copy.
+Handed = tuple[str, str, Content | None, str]
 #: For a redo of a loop's failed items: the step's result stands, and what follows it has run.
 _NOTHING_FOLLOWS = dict.fromkeys(("chain", "callbacks", "chord", "errbacks"))
 
 
-def around(task: Any, tracer: Tracer) -> Tracer:
+def around(task: Task, tracer: Tracer) -> Tracer:
     def trace(uuid: str, args: Any, kwargs: Any, fields: Any = None) -> Any:
         attempt = traced = None
         with Contained("record the start of", task.name, uuid):
@@ -46,7 +50,7 @@ def around(task: Any, tracer: Tracer) -> Tracer:
 
 
 def new_attempt(
-    context: AppContext, handed: Any, fields: dict[str, Any], pid: int | None
+    context: AppContext, handed: Handed, fields: dict[str, Any], pid: int | None
 ) -> Attempt:
     """From what ``RequestHooks`` has put in a request, for the process that runs it."""
     packed, owner, content, queue = handed
@@ -57,7 +61,7 @@ def new_attempt(
             request[name] = list(fields[name])
     if tickets.REDO in ticket.flags:
         request |= _NOTHING_FOLLOWS
-    owner = f"{owner}.{pid}" if pid and context.handshake else owner
+    owner = f"{owner}.{pid}" if pid and context.worker.handshake else owner
     return Attempt(Delivery(context, ticket, request, content, queue), owner)
 
 
@@ -81,7 +85,7 @@ def _halted(halt: Halt) -> Any:
 
 
 @cache
-def _info_of(event: Any) -> Any:
+def _info_of(event: Any) -> ExceptionInfo:
     """Nobody reads a halt's traceback, so one serves for all."""
     try:
         raise Halt(event) from None

@@ -1,52 +1,45 @@
-"""What runs inside a worker beside its tasks: the heartbeat and the upkeep."""
+"""A worker's start and stop, and the messages that it throws away."""
 
-import os
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from importlib.metadata import version
+from functools import partial
 from typing import Any
 
 from celery import bootsteps, signals
 from celery.concurrency.prefork import TaskPool as PreforkPool
 from celery.exceptions import ImproperlyConfigured
+from celery.worker import WorkController
 from celery.worker import state as worker_state
+from celery.worker.consumer import Consumer
 
-from failwell import points, settings
+from failwell import settings
+from failwell.adapters.brokers.queues import watch_queues
+from failwell.adapters.handshake import Handshake
 from failwell.adapters.journal import HOW_TO_TURN_ON
+from failwell.adapters.transactions import fresh_connections
 from failwell.context import AppContext, logger
-from failwell.core.ticket import fresh
-from failwell.errors import JournalUnavailable
-from failwell.hooks import request
-from failwell.hooks.databases import fresh_connections
-from failwell.hooks.forking import ForkGuard
-from failwell.hooks.handshake import Handshake
-from failwell.hooks.queues import watch_queues
-from failwell.maintenance import rescuer
-from failwell.maintenance.heartbeat import Heartbeat
-from failwell.maintenance.liveness import LivenessCheck
-from failwell.maintenance.upkeep import Upkeep
+from failwell.engine import arrival
+from failwell.maintenance.keeper import Keeper
 from failwell.store import spool
-from failwell.store.guard import Journal
-from failwell.store.locate import presence
 
 
 class WorkerStep(bootsteps.StartStopStep):
     name = "failwell"
 
-    def __init__(self, worker: Any, **options: Any) -> None:
-        context = AppContext.of(worker.app)
-        context.worker_id = fresh()
+    def __init__(self, worker: WorkController, **options: Any) -> None:
+        self.worker, context = worker, AppContext.of(worker.app)
         _check_settings(context)
-        self.keeper = context.journal and Keeper(context, context.journal, worker)
-        prefork = issubclass(worker.pool_cls, PreforkPool)
-        context.handshake = Handshake(worker) if prefork and self.keeper else None
-        watch_queues(context)
+        self.forks, journal = issubclass(worker.pool_cls, PreforkPool), context.journal
+        context.worker.start(Handshake(worker) if self.forks and journal else None)
+        note = partial(_note_prefetched, context)
+        self.keeper = journal and Keeper(context, journal, worker.hostname, note)
+        watch_queues(context.app, context.worker.note_queue)
 
-    def start(self, worker: Any) -> None:
+    def start(self, worker: WorkController) -> None:
         if self.keeper:
-            self.keeper.start()
+            self.keeper.start(_slots(worker), self.forks)
+            signals.worker_shutdown.connect(self._stop_keeper, weak=False)
         else:
             spool.expire()  # It may have had one.
             logger.warning(
@@ -55,13 +48,18 @@ class WorkerStep(bootsteps.StartStopStep):
                 HOW_TO_TURN_ON,
             )
 
-    def stop(self, worker: Any) -> None:
+    def stop(self, worker: WorkController) -> None:
         """Tasks may still be running. The keeper stops with ``worker_shutdown``, after them."""
 
-    def terminate(self, worker: Any) -> None:
+    def terminate(self, worker: WorkController) -> None:
         """A cold shutdown sends no such signal, and a worker inside a test outlives it."""
-        if self.keeper and not worker_state.active_requests:
-            self.keeper.stop(worker, cold=True)
+        if not worker_state.active_requests:
+            self._stop_keeper(worker, cold=True)
+
+    def _stop_keeper(self, sender: WorkController, cold: bool = False, **_: Any) -> None:
+        if self.keeper and sender is self.worker:
+            signals.worker_shutdown.disconnect(self._stop_keeper)
+            self.keeper.stop(lambda: bool(worker_state.active_requests), cold)
 
 
 class ConsumerStep(bootsteps.StartStopStep):
@@ -69,7 +67,7 @@ class ConsumerStep(bootsteps.StartStopStep):
 
     name = "failwell.consumer"
 
-    def __init__(self, consumer: Any, **options: Any) -> None:
+    def __init__(self, consumer: Consumer, **options: Any) -> None:
         context = AppContext.of(consumer.app)
         for name in ("on_unknown_task", "on_invalid_task", "on_decode_error"):
             setattr(consumer, name, _ending_the_step(context, getattr(consumer, name)))
@@ -81,7 +79,7 @@ def _ending_the_step(context: AppContext, discard: Callable[..., None]) -> Calla
         try:
             # First, because the broker forgets the message once Celery has discarded it.
             with fresh_connections():
-                request.undeliverable(context, message, error)
+                arrival.end_undeliverable(context, message, error)
         except Exception:
             logger.exception("Could not end the workflow of a message that cannot be run")
         discard(*args)
@@ -101,147 +99,17 @@ def _check_settings(context: AppContext) -> None:
         logger.warning("failwell has no setting %s, so it has no effect.%s", key, hint)
 
 
-def _slots(worker: Any) -> int:
+def _slots(worker: WorkController) -> int:
     """How many tasks may each want a database connection at once."""
     most = int(getattr(worker, "max_concurrency", None) or worker.concurrency)
     return min(most, 32) if worker.pool_cls.is_green else most
 
 
-class Keeper:
-    """A thread for each chore, so that a slow errback or connection never delays a beat."""
-
-    def __init__(self, context: AppContext, journal: Journal, worker: Any) -> None:
-        self.context, self.journal, self.worker = context, journal, worker
-        about = {"name": worker.hostname, "version": version("failwell"), "presence": True}
-        self.heartbeat = Heartbeat(
-            journal.location, context.namespace, context.worker_id, about, context.settings.lease
-        )
-        self.presence = presence(
-            journal.location, journal.store, context.namespace, context.worker_id
-        )
-        self.stopping, self.present = threading.Event(), threading.Event()
-        self.forks = ForkGuard()
-        self.healthy_since: float | None = None
-        self.beaten = 0.0
-        self.helper: Any = None
-        self.pid = os.getpid()
-        self.threads = [
-            threading.Thread(target=work, name=f"failwell{work.__name__}", daemon=True)
-            for work in (self._beat, self._tend, self._stay_present)
-        ]
-
-    def start(self) -> None:
-        logger.info("failwell keeps its journal at %s", self.journal.location.label)
-        self.heartbeat.about["slots"] = _slots(self.worker)
-        self._beat_once()
-        if issubclass(self.worker.pool_cls, PreforkPool):
-            # After the first beat, so that it comes before the SQLite journal's own guard.
-            self.forks.arm()
-        else:
-            try:
-                self.helper = self.heartbeat.spawn_helper()
-            except Exception as error:
-                logger.warning(
-                    "failwell could not start its heartbeat process (%s). A task that keeps this "
-                    "worker busy for longer than failwell_lease may be declared lost.",
-                    error,
-                )
-        for thread in self.threads:
-            thread.start()
-        if not self.journal.down:
-            self.present.wait(
-                self.heartbeat.lease
-            )  # Before it takes a step that it could die with.
-        signals.worker_shutdown.connect(self.stop, weak=False)
-
-    def _beat_once(self) -> None:
-        started = time.monotonic()
-        if not self.journal.ask(self.heartbeat.beat, probe=True):
-            self.healthy_since = None
-        elif self.healthy_since is None or started - self.beaten > self.heartbeat.lease * 2 / 3:
-            self.healthy_since = started
-        self.beaten = started
-
-    def _beat(self) -> None:
-        while not self.stopping.wait(
-            min(self.heartbeat.interval, 1) if self.journal.down else self.heartbeat.interval
-        ):
-            points.reach("before beating")
-            try:
-                with self.forks.beat:
-                    self._beat_once()
-            except Exception:
-                logger.exception("failwell's heartbeat failed")
-
-    def _stay_present(self) -> None:
-        while not self.stopping.is_set():
-            try:
-                with suppress(JournalUnavailable):
-                    self.presence.keep()
-            except Exception as error:
-                logger.warning("failwell cannot show that this worker is connected: %r", error)
-                return
-            finally:
-                self.present.set()
-            self.stopping.wait(self.heartbeat.interval)
-
-    def _trusted(self) -> bool:
-        since, now, lease = self.healthy_since, time.monotonic(), self.heartbeat.lease
-        return since is not None and now - since >= lease and now - self.beaten < lease / 2
-
-    def _tend(self) -> None:
-        upkeep = Upkeep(self.context, LivenessCheck(self.presence, self.heartbeat.lease))
-        self.context.app.set_current()
-        while not self.stopping.wait(min(self.heartbeat.interval, 1)):
-            if self.journal.down:
-                self.healthy_since = None
-                continue
-            try:
-                with self.forks.upkeep, fresh_connections(), self.journal.in_background():
-                    self._note_prefetched()
-                    upkeep.run(self._trusted, lambda: self.forks.wanted or self.stopping.is_set())
-            except JournalUnavailable:
-                self.healthy_since = None
-            except Exception:
-                logger.exception("failwell's upkeep failed")
-
-    def _note_prefetched(self) -> None:
-        """So that a report can say where they are if this worker dies."""
-        with suppress(RuntimeError):  # The main thread changed the set; the next round will do.
-            for waiting in list(worker_state.reserved_requests):
-                if (
-                    getattr(waiting, "failwell_context", None) is self.context
-                    and not waiting.time_start
-                ):
-                    age = time.monotonic() - waiting.failwell_received
-                    if not waiting.failwell_noted and age > self.heartbeat.interval / 10:
-                        waiting.failwell_note()
-
-    def stop(self, sender: Any, cold: bool = False, **_: Any) -> None:
-        if sender is not self.worker or os.getpid() != self.pid or self.stopping.is_set():
-            return
-        signals.worker_shutdown.disconnect(self.stop)
-        self.stopping.set()
-        for thread in self.threads:
-            if thread.is_alive():
-                thread.join(1 if cold else self.heartbeat.lease)
-        if self.helper:
-            self.helper.kill()
-            self.helper.communicate()
-        with suppress(JournalUnavailable), self.journal.in_background():
-            # An outage may have ended since the last beat, and no worker may follow on this host.
-            if self.journal.down:
-                self.journal.ask(lambda store: store.now(), probe=True)
-            if not self.journal.down and self._replay_all():
-                rescuer.release_finished(self.context)
-                if not cold and not worker_state.active_requests:
-                    self.heartbeat.beat(self.journal.quick, last=True)
-        if not self.threads[-1].is_alive():
-            self.presence.close()
-
-    def _replay_all(self) -> bool:
-        deadline = time.monotonic() + self.heartbeat.lease
-        while not self.journal.replay():
-            if time.monotonic() > deadline:
-                return False
-        return True
+def _note_prefetched(context: AppContext, min_age: float) -> None:
+    """So that a report can say where they are if this worker dies."""
+    with suppress(RuntimeError):  # The main thread changed the set; the next round will do.
+        for request in list(worker_state.reserved_requests):
+            if getattr(request, "failwell_context", None) is context and not request.time_start:
+                age = time.monotonic() - request.failwell_received
+                if not request.failwell_noted and age > min_age:
+                    request.failwell_note()

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from failwell.context import AppContext, delivery_of, logger
+from failwell.context import AppContext, logger
 from failwell.core import records
 from failwell.core.attempts import AttemptRecord, changed
 from failwell.core.records import Record, worker_of
@@ -54,7 +54,7 @@ class Rescuer:
         if not trusted():
             return
         # Nobody else would rescue the unanswered ones, since their owner is alive.
-        found = suspects | context.unanswered
+        found = suspects | context.worker.unanswered
         self._first_seen = {one: at for one, at in self._first_seen.items() if one in found}
         by_run: dict[str, list[Orphan]] = defaultdict(list)
         for one in found:
@@ -68,9 +68,11 @@ class Rescuer:
                     run = run or store.load(run_id)
                     if not (run and _still_holds(run, one)):
                         self._unindexed.discard(one)
-                    elif one in context.unanswered or self._is_due(run, one, one in overdue, dead):
+                    elif one in context.worker.unanswered or self._is_due(
+                        run, one, one in overdue, dead
+                    ):
                         rescue(context, run, one)
-                    context.unanswered.discard(one)
+                    context.worker.note_answered(one)
 
     def _is_due(self, run: Record, orphan: Orphan, overdue: bool, dead: set[str]) -> bool:
         attempt = run.latest(orphan.step_key)
@@ -101,11 +103,11 @@ def release_finished(context: AppContext) -> None:
 
     Their close was lost: with the spool, or when the journal went back to a snapshot.
     """
-    held = context.store.held(context.worker_id)
-    ended = [one for one in held if delivery_of(one.owner) not in context.in_hand]
+    held = context.store.held(context.worker.id)
+    ended = [one for one in held if not context.worker.has_in_hand(one.owner)]
     if ended and context.journal and not context.journal.replay():
         return
-    for one in set(ended) - context.unanswered:
+    for one in set(ended) - context.worker.unanswered:
         if (run := context.store.load(one.run)) and _still_holds(run, one):
             attempt = changed(run.latest(one.step_key), gap="The journal missed how a step ended.")
             _release(context, run, attempt, one.owner)
@@ -114,7 +116,7 @@ def release_finished(context: AppContext) -> None:
 
 
 def _release(context: AppContext, run: Record, attempt: AttemptRecord, owner: str) -> None:
-    if delivery_of(owner) in context.succeeded:
+    if context.worker.has_succeeded(owner):
         sweeper.close_by_guess(context, run, changed(attempt, state="succeeded"))
         return
     # Still open: the sweeper asks the result backend.

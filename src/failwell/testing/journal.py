@@ -32,7 +32,7 @@ class _InMemory:
 
 
 class _Pinned:
-    """A site forgets its journal whenever a setting changes. This one has nowhere to find it."""
+    """A context forgets its journal whenever a setting changes. This one has nowhere to find it."""
 
     pinned: Journal
 
@@ -44,15 +44,14 @@ class _Pinned:
 @contextmanager
 def journal_in_memory(context: AppContext) -> Iterator[None]:
     link, space = _link(os.getpid()), fresh()
-    kind, before = type(context), (context.worker_id, context.handshake)
+    kind = type(context)
     mix_into(context, _Pinned)
     vars(context)["pinned"] = Journal(_InMemory(SqlStore(link, space)), space)
-    context.handshake = None
     try:
-        yield
+        with context.worker.borrowed():
+            yield
     finally:
         context.__class__ = kind
-        context.worker_id, context.handshake = before
         del vars(context)["pinned"]
         context.planned.clear()
         deletes = [table.delete().where(table.c.space == space) for table in metadata.sorted_tables]

@@ -8,6 +8,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from celery import Celery
 from celery.app.task import Context
 from celery.worker import state as worker_state
 from celery.worker.control import Panel
@@ -15,7 +16,6 @@ from kombu.serialization import prepare_accept_content
 
 from failwell.adapters import offline
 from failwell.context import AppContext
-from failwell.core.ticket import fresh
 from failwell.engine.sending import sending_as
 from failwell.engine.step import chords
 from failwell.hooks.backend import adopt
@@ -35,7 +35,7 @@ _COMMANDS = ("revoke", "terminate", "revoke_by_stamped_headers")
 
 
 class Node:
-    def __init__(self, app: Any, limit: int) -> None:
+    def __init__(self, app: Celery, limit: int) -> None:
         self.app, self.context = app, AppContext.of(app)
         self.agenda, self.faults = Agenda(limit), Faults(app)
         self.pool = Pool(app, self.agenda, self.faults, self._die)
@@ -56,7 +56,7 @@ class Node:
             stack.enter_context(offline.swapped(vars(app), now=self._now))
             stack.enter_context(offline.worker_process(self._note_errback))
             stack.enter_context(journal_in_memory(context))
-            self._boot()
+            self._start()
             yield
 
     def _now(self) -> Any:
@@ -120,9 +120,9 @@ class Node:
 
     # Life and death
 
-    def _boot(self) -> None:
-        self.context.worker_id = fresh()
-        self.context.store.beat(self.context.worker_id, json.dumps({"name": HOSTNAME}), _LEASE)
+    def _start(self) -> None:
+        self.context.worker.start()
+        self.context.store.beat(self.context.worker.id, json.dumps({"name": HOSTNAME}), _LEASE)
 
     def _die(self, running: Any) -> None:
         """The broker takes back what was not acknowledged, and a new worker finds the rest."""
@@ -132,6 +132,6 @@ class Node:
         for request in [running, *(job.request for job in waiting)]:
             worker_state.task_ready(request)
             request.message.reject(requeue=not request.acknowledged)
-        self.context.store.beat(self.context.worker_id, "{}", 0)
-        self._boot()
+        self.context.store.beat(self.context.worker.id, "{}", 0)
+        self._start()
         Upkeep(self.context).run(trusted=lambda: True)

@@ -58,7 +58,7 @@ def _too_many_crashes(attempt: Attempt) -> int:
     if journal is None or len(deaths) < context.settings.max_crashes:
         return 0
     before = journal.ask(lambda store: store.workers()) or {}
-    alive = {context.worker_id}
+    alive = {context.worker.id}
     unsure = (set(deaths) & before.keys()) - alive
     # A worker that died a moment ago still has its lease, but its beat has stopped.
     deadline = time.monotonic() + 2.5 * context.settings.lease / BEATS_PER_LEASE

@@ -109,7 +109,7 @@ def _raise_swallowed(attempt: Attempt) -> None:
 
 def _claim(attempt: Attempt) -> tuple[Attempt, bool]:
     """The attempt to run under, and whether it may run."""
-    delivery, owner, handshake = attempt.delivery, attempt.owner, attempt.context.handshake
+    delivery, owner, handshake = attempt.delivery, attempt.owner, attempt.context.worker.handshake
     granted = attempt.claim()
     if not granted and delivery.queue:
         if ticket := admission.ticket_of_copy(attempt):
@@ -120,7 +120,7 @@ def _claim(attempt: Attempt) -> tuple[Attempt, bool]:
         with Contained("look for the last process of", attempt.name, attempt.id):
             orphans.end_if_put_back(attempt)
     if handshake and not delivery.acks_late:
-        handshake.give(owner)
+        attempt.context.worker.note_claimed(owner)
     return attempt, granted
 
 

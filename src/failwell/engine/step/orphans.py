@@ -159,7 +159,7 @@ def rescue(attempt: Attempt, run: Record) -> None:
 def take(attempt: Attempt, take_from: str) -> bool:
     """For a worker's upkeep, which unlike a task may not go on with no answer from the journal."""
     context, (run, step_key, number, *_) = attempt.context, attempt.delivery.ticket
-    owner = context.new_owner(attempt)
+    owner = context.worker.new_owner(attempt)
     verdict = jobs.take_step(context, run, step_key, number, owner, context.lease, take_from)
     if verdict.granted:
         attempt.hold_as(owner, verdict)

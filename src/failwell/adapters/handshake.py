@@ -9,11 +9,14 @@ import mmap
 import os
 import tempfile
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from billiard.reduction import DupFd
 
-from failwell.context import delivery_of
+if TYPE_CHECKING:  # A process that only publishes never imports the worker.
+    from celery.worker import WorkController
+
 
 #: In seconds. After that the main process makes the claim itself.
 PATIENCE = 0.05
@@ -23,9 +26,9 @@ SLOTS = 4096
 class Handshake:
     """Made before the pool starts. A fork inherits its memory, and a spawn is given the file."""
 
-    def __init__(self, worker: Any) -> None:
+    def __init__(self, worker: "WorkController") -> None:
         self._worker = worker
-        self.held: set[Any] = set()
+        self._held: dict[int, Callable[[], None]] = {}
         self._due = 0.0
         with tempfile.TemporaryFile() as file:
             file.write(bytes(8 * SLOTS))
@@ -42,23 +45,24 @@ class Handshake:
     def __setstate__(self, shared: Any) -> None:
         self._map(shared.detach())
 
-    def give(self, owner: str) -> None:
-        number = delivery_of(owner)
+    def give(self, number: int) -> None:
         self._claimed[number % SLOTS] = number + 1
 
-    def given(self, owner: str) -> bool:
-        number = delivery_of(owner)
+    def given(self, number: int) -> bool:
         return self._claimed[number % SLOTS] == number + 1
 
-    def hold(self, request: Any) -> None:
+    def hold(self, number: int, let_go: Callable[[], None]) -> None:
         """Most requests end, and let go by themselves, before the timer comes round."""
-        self.held.add(request)
+        self._held[number] = let_go
         # By the clock and not by a flag, since a lost connection may cancel the timer.
         if (now := time.monotonic()) >= self._due:
             self._due = now + PATIENCE
             self._worker.timer.call_after(PATIENCE, self._let_go)
 
+    def release(self, number: int) -> None:
+        self._held.pop(number, None)
+
     def _let_go(self) -> None:
         self._due = 0.0
-        for request in list(self.held):
-            request.failwell_let_go()
+        for let_go in list(self._held.values()):
+            let_go()

@@ -1,0 +1,153 @@
+"""What runs inside a worker beside its tasks: the heartbeat, its presence and the upkeep."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import version
+from subprocess import Popen
+
+from failwell import points
+from failwell.adapters.transactions import fresh_connections
+from failwell.context import AppContext, logger
+from failwell.errors import JournalUnavailable
+from failwell.maintenance import rescuer
+from failwell.maintenance.forking import ForkGuard
+from failwell.maintenance.heartbeat import Heartbeat
+from failwell.maintenance.liveness import LivenessCheck
+from failwell.maintenance.upkeep import Upkeep
+from failwell.store.guard import Journal
+from failwell.store.locate import presence
+
+
+class Keeper:
+    """A thread for each chore, so that a slow errback or connection never delays a beat."""
+
+    def __init__(
+        self,
+        context: AppContext,
+        journal: Journal,
+        hostname: str,
+        note_prefetched: Callable[[float], None],
+    ) -> None:
+        """``note_prefetched`` records the messages that have waited here for so many seconds."""
+        self.context, self.journal, self._note_prefetched = context, journal, note_prefetched
+        about = {"name": hostname, "version": version("failwell"), "presence": True}
+        self.heartbeat = Heartbeat(
+            journal.location, context.namespace, context.worker.id, about, context.settings.lease
+        )
+        self.presence = presence(
+            journal.location, journal.store, context.namespace, context.worker.id
+        )
+        self.stopping, self.present = threading.Event(), threading.Event()
+        self.forks = ForkGuard()
+        self.healthy_since: float | None = None
+        self.beaten = 0.0
+        self.helper: Popen[bytes] | None = None
+        self.pid = os.getpid()
+        self.threads = [
+            threading.Thread(target=work, name=f"failwell{work.__name__}", daemon=True)
+            for work in (self._beat, self._tend, self._stay_present)
+        ]
+
+    def start(self, slots: int, forks: bool) -> None:
+        logger.info("failwell keeps its journal at %s", self.journal.location.label)
+        self.heartbeat.about["slots"] = slots
+        self._beat_once()
+        if forks:
+            # After the first beat, so that it comes before the SQLite journal's own guard.
+            self.forks.arm()
+        else:
+            try:
+                self.helper = self.heartbeat.spawn_helper()
+            except Exception as error:
+                logger.warning(
+                    "failwell could not start its heartbeat process (%s). A task that keeps this "
+                    "worker busy for longer than failwell_lease may be declared lost.",
+                    error,
+                )
+        for thread in self.threads:
+            thread.start()
+        if not self.journal.down:
+            # Before it takes a step that it could die with.
+            self.present.wait(self.heartbeat.lease)
+
+    def _beat_once(self) -> None:
+        started = time.monotonic()
+        if not self.journal.ask(self.heartbeat.beat, probe=True):
+            self.healthy_since = None
+        elif self.healthy_since is None or started - self.beaten > self.heartbeat.lease * 2 / 3:
+            self.healthy_since = started
+        self.beaten = started
+
+    def _beat(self) -> None:
+        while not self.stopping.wait(
+            min(self.heartbeat.interval, 1) if self.journal.down else self.heartbeat.interval
+        ):
+            points.reach("before beating")
+            try:
+                with self.forks.beat:
+                    self._beat_once()
+            except Exception:
+                logger.exception("failwell's heartbeat failed")
+
+    def _stay_present(self) -> None:
+        while not self.stopping.is_set():
+            try:
+                with suppress(JournalUnavailable):
+                    self.presence.keep()
+            except Exception as error:
+                logger.warning("failwell cannot show that this worker is connected: %r", error)
+                return
+            finally:
+                self.present.set()
+            self.stopping.wait(self.heartbeat.interval)
+
+    def _trusted(self) -> bool:
+        since, now, lease = self.healthy_since, time.monotonic(), self.heartbeat.lease
+        return since is not None and now - since >= lease and now - self.beaten < lease / 2
+
+    def _tend(self) -> None:
+        upkeep = Upkeep(self.context, LivenessCheck(self.presence, self.heartbeat.lease))
+        self.context.app.set_current()
+        while not self.stopping.wait(min(self.heartbeat.interval, 1)):
+            if self.journal.down:
+                self.healthy_since = None
+                continue
+            try:
+                with self.forks.upkeep, fresh_connections(), self.journal.in_background():
+                    self._note_prefetched(self.heartbeat.interval / 10)
+                    upkeep.run(self._trusted, lambda: self.forks.wanted or self.stopping.is_set())
+            except JournalUnavailable:
+                self.healthy_since = None
+            except Exception:
+                logger.exception("failwell's upkeep failed")
+
+    def stop(self, is_busy: Callable[[], bool], cold: bool = False) -> None:
+        if os.getpid() != self.pid or self.stopping.is_set():
+            return
+        self.stopping.set()
+        for thread in self.threads:
+            if thread.is_alive():
+                thread.join(1 if cold else self.heartbeat.lease)
+        if self.helper:
+            self.helper.kill()
+            self.helper.communicate()
+        with suppress(JournalUnavailable), self.journal.in_background():
+            # An outage may have ended since the last beat, and no worker may follow on this host.
+            if self.journal.down:
+                self.journal.ask(lambda store: store.now(), probe=True)
+            if not self.journal.down and self._replay_all():
+                rescuer.release_finished(self.context)
+                if not cold and not is_busy():
+                    self.heartbeat.beat(self.journal.quick, last=True)
+        if not self.threads[-1].is_alive():
+            self.presence.close()
+
+    def _replay_all(self) -> bool:
+        deadline = time.monotonic() + self.heartbeat.lease
+        while not self.journal.replay():
+            if time.monotonic() > deadline:
+                return False
+        return True
