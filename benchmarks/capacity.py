@@ -15,7 +15,7 @@ from benchmarks.figures import Figure
 from benchmarks.rig import Side
 from failwell.context import AppContext
 from failwell.core.ticket import fresh
-from failwell.engine import resume_plan
+from failwell.engine.resume import choice
 from failwell.retention import pruner
 from failwell.store.interface import SAVED, STATE, TASK, Change, Claim
 from support import wait_for
@@ -146,7 +146,7 @@ def _resumable(side, steps):
     while page := side.store.tagged([STATE + "failed"], limit=2000, offset=len(runs)):
         runs += [head.id for head in page]
     for run in runs:
-        resume_plan.plan(context, side.store.load(run), resume_plan.Options())
+        choice.choose(context, side.store.load(run), choice.Options())
     trace = failwell.report(runs[-1], app=side.app).cause.error.traceback
     if (frames := trace.count('  File "')) < 15:
         raise RuntimeError(f"the traceback has only {frames} frames")

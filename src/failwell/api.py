@@ -11,8 +11,8 @@ from failwell.context import AppContext
 from failwell.core.report.run import Run
 from failwell.engine import cancel as cancelling
 from failwell.engine import finding as reporting
-from failwell.engine import resume as resuming
-from failwell.engine.resume_plan import Options
+from failwell.engine.resume import resuming
+from failwell.engine.resume.choice import Options
 from failwell.hooks.install import install
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -66,9 +67,15 @@ def own_names(tree):
                 yield node.attr
 
 
-def leaks(text):
+@cache
+def names_in(folder):
+    """A class may inherit them from the file beside it."""
+    return {name for path in folder.glob("*.py") for name in own_names(ast.parse(path.read_text()))}
+
+
+def leaks(text, inherited=frozenset()):
     tree = ast.parse(text)
-    own = set(own_names(tree))
+    own = {*own_names(tree), *inherited}
     for node in ast.walk(tree):
         for path in imported(node):
             first, *rest = path.split(".")
@@ -92,7 +99,7 @@ def test_nothing_leaks_out_of_the_adapters():
         (str(path.relative_to(SOURCE)), name)
         for path in SOURCE.rglob("*.py")
         if SOURCE / "adapters" not in path.parents
-        for name in leaks(path.read_text())
+        for name in leaks(path.read_text(), names_in(path.parent))
     }
     # core/ lies below the adapters, and a signature's public ``app`` may be any current app.
     assert found == {("core/marks.py", "_app")}

@@ -11,10 +11,10 @@ from kombu.transport.native_delayed_delivery import calculate_routing_key
 from kombu.utils import json as kombu_json
 
 import failwell
+from failwell.adapters.brokers.republishing import republish
 from failwell.core.message import Message
 from failwell.core.payloads import Payloads
 from failwell.core.ticket import Ticket
-from failwell.engine import resume
 from lab import Lab
 from support import wait_for
 
@@ -104,7 +104,9 @@ def test_a_message_that_was_delayed_waits_only_for_what_is_left(labs):
         body = json.dumps([[], {"case": case.name, "name": name}, {}])
         message = Message.of(headers, {}, route, (*CONTENT[:2], body))
         with lab.app.producer_or_acquire() as producer:
-            resume.republish(context, producer, message, Ticket(case.id(name), name))
+            republish(
+                context.app, producer, message, Ticket(case.id(name), name), context.namespace
+            )
 
     def waiting():
         with lab.app.connection() as connection:

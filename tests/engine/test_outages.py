@@ -7,8 +7,9 @@ from celery import chord, group
 from celery.exceptions import ChordError
 
 import failwell
+from failwell.adapters.brokers.republishing import republish
 from failwell.core.ticket import Ticket
-from failwell.engine import finish, jobs, resume
+from failwell.engine import finish, jobs
 from failwell.engine.step import orphans
 from failwell.store.interface import ALL
 from lab import Boom, Lab
@@ -242,7 +243,9 @@ def test_a_copy_that_began_in_an_outage_leaves_the_step_to_its_holder(servers, r
         saved = orphans.saved_message(context, record.head.id, step_key)
         message = context.payloads.decode_message(saved)
         with lab.app.producer_or_acquire() as producer:
-            resume.republish(context, producer, message, Ticket(record.head.id, step_key))
+            republish(
+                context.app, producer, message, Ticket(record.head.id, step_key), context.namespace
+            )
         case.wait("start", 2)
         proxy.heal()
         wait_for(lambda: f"{proxy.through(url)} is back" in other.log())

@@ -20,7 +20,7 @@ from failwell.context import AppContext
 from failwell.core.redaction.redact import one_line
 from failwell.core.report import phrases
 from failwell.engine import finding
-from failwell.engine.resume_plan import Options
+from failwell.engine.resume.choice import Options
 from failwell.errors import UnknownRun
 from failwell.hooks.install import install
 from failwell.operate import bulk, lookup

@@ -13,12 +13,11 @@ from failwell.adapters import compat
 from failwell.adapters.results import results_in
 from failwell.context import AppContext
 from failwell.core.redaction.redact import Redactor
-from failwell.engine import errbacks
+from failwell.engine import eager, errbacks
 from failwell.engine.containment import Contained
 from failwell.engine.step import chords, classify, retrying, succeeding
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.conclusion import conclude
-from failwell.hooks import eager
 
 #: The ``Request`` that the worker's main process is handling an event of.
 in_main_process: ContextVar[Any] = ContextVar("failwell_main_request", default=None)

@@ -16,10 +16,10 @@ from failwell.context import AppContext, logger
 from failwell.core import marks
 from failwell.core import ticket as tickets
 from failwell.core.message import Message
+from failwell.engine import eager
 from failwell.engine.containment import Contained
 from failwell.engine.publisher import publishing
 from failwell.engine.sending import Outgoing, Sender, sender_for
-from failwell.hooks import eager
 
 _MARKS = (marks.ON_END, marks.ALLOW)
 

@@ -13,13 +13,13 @@ from failwell.adapters import compat
 from failwell.adapters.mixing import mixed
 from failwell.context import AppContext
 from failwell.core import canvas, marks, outline
-from failwell.engine import saving, stops
+from failwell.engine import eager, saving, stops
 from failwell.engine.containment import Contained
 from failwell.engine.step import deferring, executor, retrying
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.outbox import Phase
 from failwell.errors import Stopped
-from failwell.hooks import backend, eager, request
+from failwell.hooks import backend, request
 from failwell.hooks.tracer import Tracer, around
 from failwell.settings import exception_classes
 

@@ -7,8 +7,9 @@ from failwell.context import AppContext
 from failwell.core import outcome, records
 from failwell.core.outcome import Ending, Retried
 from failwell.core.records import Record
-from failwell.engine import finish, jobs, resume
+from failwell.engine import finish, jobs
 from failwell.engine.jobs import Job
+from failwell.engine.resume import resuming
 from failwell.engine.sending import sending_as
 from failwell.engine.step import deferring, orphans
 from failwell.engine.step.attempt import Attempt
@@ -64,7 +65,7 @@ def _send_retry(attempt: Attempt, call: list[object]) -> None:
 
 _RUNNERS: dict[jobs.Kind, Callable[[AppContext, Record, Job], None]] = {
     "on_end": _on_end,
-    "resume": resume.carry_on,
+    "resume": resuming.carry_on,
     "ending": _deferred,
     "value": _deferred,
     "retry": _deferred,

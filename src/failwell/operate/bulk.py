@@ -10,8 +10,9 @@ from typing import Literal, NamedTuple
 from failwell.adapters import outages
 from failwell.context import AppContext, logger
 from failwell.core.records import Record
-from failwell.engine import cancel, jobs, resume, resume_plan
-from failwell.engine.resume_plan import Options
+from failwell.engine import cancel, jobs
+from failwell.engine.resume import resuming
+from failwell.engine.resume.choice import Options, choose
 from failwell.errors import CannotResume, FailwellError, JournalUnavailable
 from failwell.operate import dismiss
 from failwell.settings import duration
@@ -135,9 +136,9 @@ def _act(context: AppContext, action: Action, record: Record) -> Receipt:
     run = record.head.id
     if action.dry_run:
         if action.verb == "resume" and record.head.state != "running":
-            resume_plan.plan(context, record, action.options)
+            choose(context, record, action.options)
     elif action.verb == "resume":
-        resume.resume(context, run, action.options)
+        resuming.resume(context, run, action.options)
     elif action.verb == "dismiss":
         dismiss.dismiss(context, record)
     else:
@@ -164,7 +165,7 @@ def way_on(context: AppContext, record: Record) -> Options | str:
     for expired, lost in ((False, False), (False, True), (True, False), (True, True)):
         options = Options(rerun_lost=lost, rerun_expired=expired)
         try:
-            resume_plan.plan(context, record, options)
+            choose(context, record, options)
         except CannotResume as error:
             refusal = str(error)
         except Exception as error:

@@ -6,7 +6,7 @@ from flask import Blueprint, redirect, request, url_for
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import UnprocessableEntity
 
-from failwell.engine.resume_plan import Options
+from failwell.engine.resume.choice import Options
 from failwell.operate import browse, bulk, lookup
 from failwell.operate.bulk import Action, Verb
 from failwell.web import pages

@@ -1,7 +1,7 @@
 """Decides what a resume would run, and refuses one that cannot work. It changes nothing."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,11 +24,11 @@ from failwell.store.interface import Store
 class Options:
     rerun_lost: bool = False
     rerun_expired: bool = False
-    done: Mapping[Any, Any] = field(default_factory=dict)
+    done: Mapping[Any, object] = field(default_factory=dict)
 
 
 @dataclass
-class Plan:
+class Choice:
     assembly: Assembly
     #: The steps that get another attempt.
     step_keys: list[str]
@@ -39,7 +39,7 @@ class Plan:
     redo: bool
 
 
-def plan(context: AppContext, record: Record, options: Options) -> Plan:
+def choose(context: AppContext, record: Record, options: Options) -> Choice:
     assembly = assemble(record)
     run = assembly.run
 
@@ -60,7 +60,7 @@ def plan(context: AppContext, record: Record, options: Options) -> Plan:
     step_keys = {assembly.step_keys.get(step.id, ""): step for step in steps}
     polling = [name for name in record.step_states if record.latest(name).state == "broken"]
     blobs = blobs_of(context.store, record)
-    chosen = Plan(assembly, [*step_keys, *polling], blobs, {}, redo)
+    chosen = Choice(assembly, [*step_keys, *polling], blobs, {}, redo)
     done = _done_by_step(options.done, [] if redo else steps, refuse)
     for step_key, step in step_keys.items():
         if problem := _problem(context, record, chosen, step_key, step, options, done):
@@ -78,7 +78,9 @@ def blobs_of(store: Store, record: Record) -> dict[str, bytes]:
     return store.blobs(record.head.id, wanted)
 
 
-def _done_by_step(done: Mapping[Any, Any], steps: list[Step], refuse: Any) -> dict[str, Any]:
+def _done_by_step(
+    done: Mapping[Any, object], steps: list[Step], refuse: Callable[[str], CannotResume]
+) -> dict[str, object]:
     ids = {step.id.lower(): step.id for step in steps}
     found = {}
     for reference, value in done.items():
@@ -95,11 +97,11 @@ def _done_by_step(done: Mapping[Any, Any], steps: list[Step], refuse: Any) -> di
 def _problem(
     context: AppContext,
     record: Record,
-    chosen: Plan,
+    chosen: Choice,
     step_key: str,
     step: Step,
     options: Options,
-    done: dict[str, Any],
+    done: dict[str, object],
 ) -> str | None:
     """Why one step stands in the way, if it does."""
     attempt = record.latest(step_key)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from celery import Celery, Task, states
@@ -33,9 +33,17 @@ class _Call:
     task: Task
     scopes: list[marks.Scope]
     run: _Run
-    started: bool = False
     error: BaseException | None = None
-    step: Step | None = None
+    #: Where its step is in the run, once it has started.
+    index: int | None = None
+
+    def start(self) -> None:
+        self.index = len(self.run.steps)
+        self.run.steps.append(Step(str(self.task.request.id), self.task.name, "succeeded"))
+
+    def note(self, **changes: Any) -> None:
+        if self.index is not None:
+            self.run.steps[self.index] = replace(self.run.steps[self.index], **changes)
 
 
 _run: ContextVar[_Run | None] = ContextVar("failwell_eager_run", default=None)
@@ -102,18 +110,18 @@ def original_error() -> BaseException | None:
 
 def is_starting(task: Task) -> bool:
     call = _call.get()
-    return bool(call and call.task.name == task.name and not call.started and task.request.is_eager)
+    return bool(
+        call and call.task.name == task.name and call.index is None and task.request.is_eager
+    )
 
 
 def run(task: Task, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     call = _call.get()
     assert call is not None
-    call.started = True
-    step = call.step = Step(str(task.request.id), task.name, "succeeded")
-    call.run.steps.append(step)
+    call.start()
     call.run.tripped.difference_update(scope.id for scope in call.scopes if scope.first)
     if scope := marks.scope_to_skip(call.scopes, call.run.tripped):
-        step.state = "skipped"
+        call.note(state="skipped")
         return scope.default
     # What the body applies is a run of its own.
     reset = _run.set(None)
@@ -123,25 +131,26 @@ def run(task: Task, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not call.scopes or stops.is_celerys(error):
             raised(task, error)
         if not _note(call, task, error):
-            logger.error("Task %s[%s] failed, as allowed", task.name, step.id, exc_info=error)
-        step.allowed, call.error = True, None
+            logger.error(
+                "Task %s[%s] failed, as allowed", task.name, task.request.id, exc_info=error
+            )
+        call.note(allowed=True)
+        call.error = None
         call.run.tripped.add(call.scopes[0].id)
         return call.scopes[0].default
     finally:
         _run.reset(reset)
 
 
-def _note(call: _Call | None, task: Task, error: BaseException) -> bool:
+def _note(call: _Call, task: Task, error: BaseException) -> bool:
     """Records an error. True if it is a stop."""
     context, request = task.failwell_context, task.request
     redactor = saving.redactor_for(context, task, vars(request))
     if stop := stops.as_stop(context, task, error):
         stops.log_stop(stop, task, request.id, redactor)
-    if call:
-        call.error = Stopped(stop.reason) if stop else stops.as_failure(error) or error
-        if call.step:
-            call.step.state = "stopped" if stop else "failed"
-            call.step.error = causes.describe(error, type(task).__module__, redactor)
+    call.error = Stopped(stop.reason) if stop else stops.as_failure(error) or error
+    described = causes.describe(error, type(task).__module__, redactor)
+    call.note(state="stopped" if stop else "failed", error=described)
     return stop is not None
 
 

@@ -32,9 +32,9 @@ from failwell.core.redaction.redact import one_line
 from failwell.core.report.assemble import Assembly, Final, assemble, flat
 from failwell.core.report.run import Step
 from failwell.core.ticket import Ticket, digest, fresh
-from failwell.engine import addons, finding, finish, jobs, results, resume_plan
+from failwell.engine import addons, finding, finish, jobs, results
 from failwell.engine.jobs import Job
-from failwell.engine.resume_plan import Options, Plan
+from failwell.engine.resume.choice import Choice, Options, blobs_of, choose
 from failwell.engine.sending import flags_of, now, sending_as
 from failwell.engine.step import chords, orphans
 from failwell.engine.step.conclusion import conclude, go_on
@@ -61,12 +61,12 @@ def resume(context: AppContext, reference: object, options: Options) -> AsyncRes
     if jobs.resume_under_way(record):
         record = _take_over(context, record)
         return _final_result(context, record, assemble(record))
-    plan = resume_plan.plan(context, record, options)
+    choice = choose(context, record, options)
     with context.app.producer_or_acquire() as producer:
         _check_broker(producer)
-        job, decided, undo = _decide(context, record, plan)
-        _Resumer(context, decided, job, plan.blobs | plan.given).carry_out(producer, undo)
-    return _final_result(context, decided, plan.assembly)
+        job, decided, undo = _decide(context, record, choice)
+        _Resumer(context, decided, job, choice.blobs | choice.given).carry_out(producer, undo)
+    return _final_result(context, decided, choice.assembly)
 
 
 def _check_broker(producer: Producer) -> None:
@@ -80,16 +80,16 @@ def _check_broker(producer: Producer) -> None:
         ) from error
 
 
-def _decide(context: AppContext, record: Record, plan: Plan) -> tuple[Job, Record, Change]:
+def _decide(context: AppContext, record: Record, choice: Choice) -> tuple[Job, Record, Change]:
     """Writes the decision. Returns its job, the run as it is now, and what would take it back."""
-    run = plan.assembly.run
-    count, before = run.resumes + 1, {one: record.step_states[one] for one in plan.step_keys}
-    bad = [step for step in run.steps if step.state != "succeeded" and not plan.redo]
+    run = choice.assembly.run
+    count, before = run.resumes + 1, {one: record.step_states[one] for one in choice.step_keys}
+    bad = [step for step in run.steps if step.state != "succeeded" and not choice.redo]
     payload = _Payload(
         token=f"resume{count}",
         turns={step_key: state.attempt_number + 1 for step_key, state in before.items()},
         forget=[(step.id, step.task) for step in bad],
-        redo=plan.redo,
+        redo=choice.redo,
     )
     held = StepState(0, records.HELD, context.temporary_owner())
     job = Job(run.id, "resume", payload["token"], payload, held)
@@ -101,14 +101,14 @@ def _decide(context: AppContext, record: Record, plan: Plan) -> tuple[Job, Recor
         cancelled=False,
         step_states={step_key: StepState(number) for step_key, number in payload["turns"].items()},
         fields={**dict.fromkeys(guesses), records.RESUMED: resumed},
-        blobs=dict(plan.given),
+        blobs=dict(choice.given),
         due=context.lease,
     )
     undo = Change(
         cancelled=record.cancelled,
         step_states=before,
         fields={name: record.fields.get(name) for name in change.fields | jobs.fields_of(job)},
-        blobs={name: plan.blobs.get(name) for name in plan.given},
+        blobs={name: choice.blobs.get(name) for name in choice.given},
     )
     change = jobs.scheduled(change, job, jobs.LEASE)
     if context.store.update(run.id, change, record.version) is None:
@@ -137,7 +137,7 @@ def _take_over(context: AppContext, record: Record) -> Record:
 def carry_on(context: AppContext, record: Record, job: Job) -> None:
     """Does a resume that this process has taken, from as far as its last owner had come."""
     latest = jobs.holding(record, job.name) or job
-    blobs = resume_plan.blobs_of(context.store, record)
+    blobs = blobs_of(context.store, record)
     with context.app.producer_or_acquire() as producer:
         _Resumer(context, record, replace(job, payload=latest.payload), blobs).carry_out(producer)
 
@@ -152,13 +152,8 @@ class _Resumer:
     def __init__(
         self, context: AppContext, record: Record, job: Job, blobs: dict[str, bytes]
     ) -> None:
-        self.context, self.store, self.record, self.job, self.blobs = (
-            context,
-            context.store,
-            record,
-            job,
-            blobs,
-        )
+        self.context, self.store = context, context.store
+        self.record, self.job, self.blobs = record, job, blobs
         self.run, self.payload = job.run, cast(_Payload, job.payload)
         self.lease = jobs.Lease(context, job)
 
