@@ -49,6 +49,9 @@ def _play(
 ) -> None:
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="failwell-demo-"))
+        # Whatever the journal keeps on this host goes with the folder.
+        stack.callback(setattr, tempfile, "tempdir", tempfile.tempdir)
+        tempfile.tempdir = folder
         setup = Setup.of(folder, broker, backend)
         app = stack.enter_context(servers.make_app(setup))
         with signals.abrupt():
