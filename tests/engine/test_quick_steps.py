@@ -34,7 +34,7 @@ def test_only_a_slow_step_seizes(lab):
     case.wait("errback")
     store = lab.app.failwell_context.store
     [run] = store.find(result.id)
-    statuses = [token.status for token in store.load(run).tokens.values()]
+    statuses = [state.status for state in store.load(run).step_states.values()]
     case.open()
     assert statuses == [records.HELD if lab.settings["lab_quick"] else records.ENDING]
     assert lab.ended(result).state == "failed"

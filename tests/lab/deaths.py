@@ -142,7 +142,7 @@ def watch_declarations():
 
 def lose_patience_early():
     """As after five minutes without a broker."""
-    deferring.BROKER_PATIENCE = deferring.LATER // 2
+    deferring.BROKER_PATIENCE = deferring.MIN_DELAY // 2
 
 
 def spawn_by_default():

@@ -13,7 +13,7 @@ logger = logging.getLogger("failwell")
 class Contained:
     """Logs what its block raises, and goes on after it.
 
-    ``but_outages`` lets an outage through, for work that can be put off instead.
+    ``but_outages`` lets an outage through, for work that can be deferred instead.
     """
 
     __slots__ = ("_but_outages", "_step_id", "_task", "_what")

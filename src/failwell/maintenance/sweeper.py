@@ -57,7 +57,7 @@ def sweep(context: AppContext, store: Store, head: Head, trusted: bool) -> Recor
             pause = 500
     if trusted:
         pause = min([pause, *(wait for wait in expiry.waits(context, record).values() if wait > 0)])
-    if any(step_state.status in records.BUSY for step_state in record.step_states.values()):
+    if any(state.busy for state in record.step_states.values()):
         pause = min(pause, LONGEST_BUSY_PAUSE * context.lease)
     store.update(head.id, Change(due=pause if record.open else min(pause, max(silence, 500))))
     return record if trusted else None

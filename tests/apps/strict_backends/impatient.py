@@ -2,4 +2,4 @@
 
 from failwell.engine.step import deferring
 
-deferring.PATIENCE = deferring.LATER // 2
+deferring.PATIENCE = deferring.MIN_DELAY // 2

@@ -17,8 +17,8 @@ from failwell.engine.sending import now
 from failwell.engine.step.attempt import Attempt
 
 #: In milliseconds: when to try again.
-LATER = 2000
-LATEST = 60_000
+MIN_DELAY = 2000
+MAX_DELAY = 60_000
 #: A broker that takes no message for this long fails the step, since it may be refusing it.
 BROKER_PATIENCE = 300_000
 #: Nothing waits for longer, since what looks like an outage may be a refusal that never ends.
@@ -84,7 +84,7 @@ def _defer(
     if payload:
         attempt.keep(records.DEFERRED + attempt.delivery.ticket.step_key, payload)
     attempt.note(deferred=kind, deferred_since=attempt.record.deferred_since or now())
-    attempt.hand_over(min(max(LATER, _waited(attempt) // 4), LATEST))
+    attempt.hand_over(min(max(MIN_DELAY, _waited(attempt) // 4), MAX_DELAY))
     logger.warning(
         "Task %s[%s] has ended, but the result backend or the broker is away. A worker will pass "
         "that on when it is back.",
