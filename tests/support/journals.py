@@ -65,7 +65,7 @@ class Place(ExitStack):
         if self.kind == "redis":
             client = self.redis()
             names = client.keys(self.prefix + "*")
-            return {name.decode().removeprefix(self.prefix): client.dump(name) for name in names}
+            return {name.decode().removeprefix(self.prefix): _value(client, name) for name in names}
         query = "SELECT * FROM failwell_{} WHERE space = :space"
         rows = {table: sorted(map(_text, self.sql(query.format(table)))) for table in _TABLES}
         return {table: found for table, found in rows.items() if found}
@@ -76,6 +76,11 @@ class Place(ExitStack):
         if all("'counter'" in note for note in found.get("notes", ())):
             found.pop("notes", None)
         return sorted(found.keys() - {"format", "counters", "usage"})
+
+
+def _value(client, name):
+    """A large hash is dumped in an order that changes as it is read."""
+    return client.hgetall(name) if client.type(name) == b"hash" else client.dump(name)
 
 
 def _text(values):

@@ -27,6 +27,9 @@ CLEAN = 0  # the store marks it as succeeded by itself
 FINISH = 1  # the process that closed its last token finishes it
 SWEEP = 2  # its tokens prove nothing, so a sweep finishes it by its plan
 
+#: With a step key, it names the entry that holds that step's state.
+STEP = "t:"
+
 # Prefixes of a run's fields.
 ATTEMPT = "a:"  # + token:slot; one attempt
 PLAN = "p:"  # + token or chord; the steps that follow
@@ -77,7 +80,7 @@ class StepState(NamedTuple):
         return self.status in BUSY
 
     def pack(self) -> str:
-        return "|".join(map(str, self))
+        return "%d|%s|%s|%s|%s" % self  # noqa: UP031 (a third of the cost of a join)
 
     @classmethod
     def unpack(cls, text: str) -> "StepState":

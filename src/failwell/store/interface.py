@@ -5,10 +5,17 @@ the store's own clock.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from failwell.core.records import CLEAN, Head, Record, StepState
+from failwell.core.records import Head, Record
+from failwell.core.step import CRASHED as CRASHED
+from failwell.core.step import OVERTAKEN as OVERTAKEN
+from failwell.core.step import RELEASED as RELEASED
+from failwell.core.step import RETRIED as RETRIED
+from failwell.core.step import Change as Change
+from failwell.core.step import Claim as Claim
+from failwell.core.step import Close as Close
+from failwell.core.step import Write as Write
 
 # Tags index runs by the time of their last change of state. A store keeps these up by itself:
 ALL = "all"
@@ -20,71 +27,12 @@ STATE = "state:"
 TASK = "task:"
 CAUSE = "cause:"
 
-# How a close leaves its token, beside CLOSED and RETURNABLE.
-RETRIED = "retried"  # queued again, one turn on
-RELEASED = "released"  # the broker will redeliver it
-CRASHED = "crashed"  # the same, after the step's process died
-OVERTAKEN = "overtaken"  # as it is: the attempt was refused the right to end the step
-
 
 def key(text: str) -> str:
     """An id or tag as the stores index it."""
     if text.isascii() and text.isprintable() and len(text) <= 300:
         return text
     return "".join(char if char.isprintable() else "?" for char in text[:300])
-
-
-@dataclass
-class Write:
-    """What a claim and a close share."""
-
-    run: str
-    step_key: str
-    attempt_number: int
-    owner: str
-    #: The attempt, as JSON.
-    row: str
-    #: Set only where the run does not have them yet.
-    fields: dict[str, str] = field(default_factory=dict)
-    blobs: dict[str, bytes] = field(default_factory=dict)
-    #: Ids under which ``find`` gives this run.
-    ids: list[str] = field(default_factory=list)
-    tags: list[str] = field(default_factory=list)
-    finish_by: int = CLEAN
-    #: How long the holder may go without a heartbeat.
-    lease: int = 15_000
-
-
-@dataclass
-class Claim(Write):
-    """A worker is about to run a step, or (``waiting``) holds it until its ETA.
-
-    A store with no room answers a waiting claim as usual, but does not write it.
-    """
-
-    task: str = ""
-    nonce: str = ""
-    #: The attempt that sent the message. If that one was fenced, this one must not run.
-    sender: str = ""
-    waiting: bool = False
-    #: The message is acknowledged late, so the broker may deliver it again.
-    redeliverable: bool = False
-    #: The holder that is handing the step over.
-    take_from: str = ""
-
-
-@dataclass
-class Close(Write):
-    """An attempt is over."""
-
-    status: str = "closed"
-    #: The tokens that it published, each with its row.
-    children: dict[str, str] = field(default_factory=dict)
-    keep_message: bool = False
-    #: The counter to add one to.
-    count: str = ""
-    #: If this close leaves no token open, that does not prove a success: the caller finishes it.
-    unsure: bool = False
 
 
 class Verdict(NamedTuple):
@@ -107,29 +55,6 @@ class Tombstone(NamedTuple):
 
 
 TombstonesOf = Callable[[Record], Iterable[Tombstone]]
-
-
-@dataclass
-class Change:
-    """An edit of a run. ``None`` leaves a part alone; as a field or blob, it deletes it."""
-
-    state: str | None = None
-    summary: str | None = None
-    cancelled: bool | None = None
-    finish_by: int | None = None
-    step_states: dict[str, StepState] = field(default_factory=dict)
-    fields: dict[str, str | None] = field(default_factory=dict)
-    blobs: dict[str, bytes | None] = field(default_factory=dict)
-    #: Closed tokens that leave the record.
-    forget_steps: list[str] = field(default_factory=list)
-    #: Ids under which ``find`` is no longer to give the run.
-    forget_ids: list[str] = field(default_factory=list)
-    #: Replaces the run's causes: id to JSON.
-    causes: dict[str, str] | None = None
-    #: Milliseconds until the run is next swept; negative for never.
-    due: int | None = None
-    #: For any token that is set to held.
-    lease: int = 0
 
 
 class Updated(NamedTuple):
@@ -259,7 +184,7 @@ class Store(Protocol):
     def drop(self, run: str, seen: Record | None = None) -> bool:
         """With ``seen``, only if the run has neither moved on nor been cancelled since."""
 
-    def add_tombstones(self, tombstones: Sequence[Tombstone]) -> None: ...
+    def add_tombstones(self, tombstones: Sequence[Tombstone], /) -> None: ...
 
     def tombstoned(self, run: str, names: Sequence[str]) -> set[str]:
         """Those of the names that have a tombstone."""

@@ -27,7 +27,13 @@ _BLOCK = 4096
 _DRAFT_AGE = 600
 
 #: Where format 1 has another name for a field.
-_STORED = {"step_key": "token", "attempt_number": "turn", "owner": "holder", "finish_by": "care"}
+_STORED = {
+    "step_key": "token",
+    "attempt_number": "turn",
+    "owner": "holder",
+    "finish_by": "care",
+    "record": "row",
+}
 _FIELDS = {stored: name for name, stored in _STORED.items()}
 _KINDS = {"Claim": Claim, "Close": Close}
 

@@ -1,58 +1,66 @@
-"""How the journal talks to Redis: its scripts, and writes that are decided in Python."""
+"""How the journal talks to Redis: its scripts, and the commands that they are given."""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from importlib.resources import files
 from typing import Any, NamedTuple
 
+from redis import ConnectionPool
 from redis.exceptions import RedisError, ResponseError
 
-from failwell.core.records import FORMAT, dump
+from failwell.core.records import FORMAT
 from failwell.errors import JournalTooNew, JournalUnavailable
 from failwell.store.redis.link import Link, Script
 
+#: Between the parts of an index's member, and of a list in one value.
+SEP = "\x1f"
+
+
+class FromNow(NamedTuple):
+    """As a command's argument: a time on the server's clock."""
+
+    milliseconds: int
+
+
+NOW = FromNow(0)
+
 #: Its name, a key without the journal's prefix, and arguments.
-Command = tuple[str | bytes | int, ...]
-
-_REFUSAL = re.compile("OOM|maxmemory|READONLY|MISCONF|NOREPLICAS|NOPERM|ACL|can't (run|access)")
-#: A Redis that is full lets a script go on writing once it has begun to, and lets it delete.
-_BEGIN: Command = ("HDEL", "usage", "")
-
-
-def _script(*parts: str) -> Script:
-    folder = files("failwell.store.redis") / "lua"
-    sources = [(folder / f"{part}.lua").read_text("utf-8") for part in ("base", *parts)]
-    return Script("\n".join(sources))
-
-
-# Read together, so that upgrading the package under a running worker cannot mix two versions.
-_SCRIPTS = {
-    **{name: _script("prelude", "run", name) for name in ("claim", "seize", "close", "update")},
-    **{name: _script("quick", "quick_read", name) for name in ("quick_claim", "quick_close")},
-    "quick_start": _script("quick", "quick_start"),
-    "trim": _script("prelude", "trim"),
-    "query": _script("prelude", "query"),
-    "batch": _script("batch"),
-}
+Command = tuple[str | bytes | int | FromNow, ...]
 
 
 class Guarded(NamedTuple):
     #: Reads, each after the reply that it must give. No reply counts as empty.
     expected: Sequence[tuple[str, Command]]
-    commands: Sequence[Command]
+    commands: "Sequence[Command | Guarded]"
 
 
-def number(value: Any) -> int:
+_REFUSAL = re.compile("OOM|maxmemory|READONLY|MISCONF|NOREPLICAS|NOPERM|ACL|can't (run|access)")
+#: A Redis that is full lets a script go on writing once it has begun to, and lets it delete.
+_BEGIN: Command = ("HDEL", "usage", "")
+#: Not ASCII, so that damaged bytes go back as they came.
+_dump = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
+
+
+def _script(name: str) -> Script:
+    folder = files("failwell.store.redis") / "lua"
+    return Script("\n".join((folder / f"{part}.lua").read_text("utf-8") for part in ("base", name)))
+
+
+# Read together, so that upgrading the package under a running worker cannot mix two versions.
+SCRIPTS = {name: _script(name) for name in ("batch", "commit", "intersect")}
+
+
+def number(value: str | bytes | int | None) -> int:
     try:
-        return int(value)
-    except (TypeError, ValueError):
+        return int(value or 0)
+    except ValueError:
         return 0
 
 
 def exact(text: str) -> bytes:
-    """The bytes behind a text from ``Calls.exact_query``."""
+    """The bytes behind a text from ``Calls.query``."""
     return text.encode(errors="surrogateescape")
 
 
@@ -70,57 +78,80 @@ def _translated(error: Exception) -> Exception:
     return JournalUnavailable(f"{type(error).__name__}: {error}")
 
 
-class Calls:
-    def __init__(self, pool: Any, prefix: str) -> None:
-        self.link = Link(pool)
-        self.prefix = prefix.encode()
+class Arguments:
+    """One script's KEYS and binary ARGV. A request can name a key only by its place here."""
 
-    def script(self, name: str, *args: bytes) -> Any:
+    def __init__(self, prefix: str, *keys: str) -> None:
+        self._prefix = prefix
+        self.keys = {prefix + name: place for place, name in enumerate(("format", *keys), 1)}
+        self.values: list[bytes] = []
+
+    def key(self, name: str) -> int:
+        return self.keys.setdefault(self._prefix + name, len(self.keys) + 1)
+
+    def foreign_key(self, key: bytes) -> int:
+        """One that is not the journal's."""
+        return self.keys.setdefault(key.decode(errors="surrogateescape"), len(self.keys) + 1)
+
+    def value(self, value: bytes) -> int:
+        self.values.append(value)
+        return len(self.values) + 1
+
+    def command(self, command: Command | Guarded) -> object:
+        """As ``lua/base.lua`` takes it."""
+        if isinstance(command, Guarded):
+            expected = [(reply, self.command(read)) for reply, read in command.expected]
+            return {"expected": expected, "commands": self.commands(command.commands)}
+        parts: list[object] = [*command]
+        parts[1] = self.key(str(command[1]))
+        for place, part in enumerate(command):
+            if type(part) is int:
+                parts[place] = str(part)
+            elif type(part) is bytes:
+                parts[place] = {"at": self.value(part)}
+        return parts
+
+    def commands(self, commands: Iterable[Command | Guarded]) -> list[object]:
+        return [*map(self.command, commands)]
+
+
+class Calls:
+    """Replies are as redis-py gives them, untyped."""
+
+    def __init__(self, pool: ConnectionPool, prefix: str) -> None:
+        self.link, self.prefix = Link(pool), prefix
+
+    def script(self, name: str, arguments: Arguments, request: object) -> Any:
+        texts = [text.encode("utf-8", "surrogateescape") for text in arguments.keys]
+        parts = (*texts, exact(_dump(request)), *arguments.values)
         try:
-            return self.link.run(_SCRIPTS[name], self.prefix, *args)
+            return self.link.run(SCRIPTS[name], *parts, keys=len(texts))
         except (RedisError, OSError) as error:
             raise _translated(error) from error
 
-    def request(self, name: str, request: object, *more: bytes) -> Any:
-        return self.script(name, dump(request).encode(), *more)
+    def _batch(self, commands: Iterable[Command | Guarded], as_json: bool) -> Any:
+        arguments = Arguments(self.prefix)
+        request = {"commands": arguments.commands(commands), "as_json": as_json}
+        return self.script("batch", arguments, request)
 
-    def query(self, op: str, **request: Any) -> Any:
-        return json.loads(self.request("query", request | {"op": op}).decode(errors="replace"))
-
-    def exact_query(self, op: str, **request: Any) -> Any:
-        """For a reply that may hold binary values."""
-        reply = self.request("query", request | {"op": op})
-        return json.loads(reply.decode(errors="surrogateescape"))
-
-    def _batch(self, writes: Sequence[Guarded]) -> list[Any]:
-        binary: list[bytes] = []
-
-        def part(value: str | bytes | int) -> object:
-            if not isinstance(value, bytes):
-                return str(value)
-            binary.append(value)
-            return [len(binary) + 2]
-
-        request = [
-            (
-                [(reply, [*map(part, read)]) for reply, read in expected],
-                [[*map(part, command)] for command in commands],
-            )
-            for expected, commands in writes
-        ]
-        return list(self.request("batch", request, *binary))
-
-    def do(self, *commands: Command) -> list[Any]:
+    def do(self, *commands: Command | Guarded) -> list[Any]:
         """Atomically. Returns their replies."""
-        return list(self._batch([Guarded((), commands)])[0])
+        return list(self._batch(commands, as_json=False)) if commands else []
 
-    def commit(self, writes: Sequence[Guarded]) -> list[bool]:
+    def timed_query(self, *commands: Command) -> tuple[list[Any], int]:
+        """The replies as text (see ``exact``), and the server's time."""
+        replies, now = json.loads(self._batch(commands, True).decode(errors="surrogateescape"))
+        return list(replies), int(now)
+
+    def query(self, *commands: Command) -> list[Any]:
+        return self.timed_query(*commands)[0] if commands else []
+
+    def commit(self, writes: Sequence[Command | Guarded]) -> list[bool]:
         """Says which were made. It works on a full Redis too, since it is how room is made."""
-        replies = self._batch([Guarded((), [_BEGIN]), *writes])[1:] if writes else []
-        return [reply is not None for reply in replies]
+        return [reply is not None for reply in self.do(_BEGIN, *writes)[1:]] if writes else []
 
     def force(self, *commands: Command) -> None:
-        self.commit([Guarded((), commands)])
+        self.commit(commands)
 
     def scan(self, pattern: bytes) -> Iterator[bytes]:
         """Gives nothing where the server does not allow it."""
@@ -130,3 +161,10 @@ class Calls:
                 options = (b"MATCH", pattern, b"COUNT", b"5000")
                 cursor, keys = self.link.call(b"SCAN", cursor or b"0", *options)
                 yield from keys
+
+    def memory_settings(self) -> dict[str, str]:
+        """Empty where the server refuses INFO, as some hosted ones do."""
+        with suppress(RedisError, OSError):
+            info = self.link.call(b"INFO", b"memory").decode(errors="replace")
+            return dict(re.findall(r"^(maxmemory(?:_policy)?):(\S+)", info, re.MULTILINE))
+        return {}

@@ -8,17 +8,16 @@ it still refuses a late copy, and prunes the run with the right count of bytes.
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from failwell.core.records import FENCE
+from failwell.core.records import FENCE, STEP
 from failwell.store.interface import DISMISSED, SAVED, TASK, UNSUCCESSFUL
-from failwell.store.redis.calls import Calls, Command, Guarded, exact, number
+from failwell.store.redis.calls import SEP, Calls, Command, Guarded, exact, number
 from failwell.store.redis.pack import Pack, summary_in
-from failwell.store.redis.quick import SEP
 from failwell.store.redis.runs import (
     BOOKKEEPING,
     CHUNK,
+    HEAD_CHUNKS,
     IDS,
     STAND_IN,
-    STEP,
     TASK_TAG,
     StoredRun,
     ids_field,
@@ -26,8 +25,6 @@ from failwell.store.redis.runs import (
 
 #: Redis's default bounds of a flat hash.
 _SHORT, _FEW = 64, 128
-#: A listing reads this many chunks, for the summary.
-_HEAD_CHUNKS = 6
 #: In bytes. Larger blobs stay where they are, and a larger run is not worth the wait.
 _SMALL_BLOBS, _LARGEST_RUN = 64 * 1024, 4 * 1024**2
 #: An entry of a sorted set, beside its text: a node, a slot of the hash table, and a bucket or two.
@@ -39,7 +36,7 @@ Entries = dict[bytes, bytes]
 
 
 def _cost(length: int) -> int:
-    """As in ``lua/base.lua``, which takes off the same when the entry goes."""
+    """As in ``lua/commit.lua``, which takes off the same when the entry goes."""
     return length + length // 8 + 96
 
 
@@ -72,13 +69,6 @@ def _overhead_of_blobs(blob_size: int) -> int:
 
 def _encoded(entries: Mapping[str, str]) -> Entries:
     return {exact(name): exact(value) for name, value in entries.items()}
-
-
-def _unchanged(run: StoredRun) -> list[tuple[str, Command]]:
-    """Every write moves one of these."""
-    key = f"run:{run.id}"
-    counts = [(run.hash.get(name, ""), name) for name in ("book", "size", "blob_size")]
-    return [(value, ("HGET", key, name)) for value, name in counts if value.isascii()]
 
 
 def _rewrite(run: StoredRun, entries: Entries, size: int, blob_size: int) -> Iterator[Command]:
@@ -124,7 +114,7 @@ def pack(calls: Calls, runs: Sequence[StoredRun]) -> None:
                 commands.append(("ZADD", f"tag:{DISMISSED}", "NX", run.now, run.id))
             if packed.frames:
                 frames[packed.frames_id] = packed
-        writes.append(Guarded(_unchanged(run), commands))
+        writes.append(Guarded(run.unchanged, commands))
     for name, packed in frames.items():
         data = packed.encode_frames()
         keep: list[Command] = [("HSET", "frames", name, data)]
@@ -147,14 +137,14 @@ def _packed(run: StoredRun, blobs: dict[str, bytes]) -> tuple[Pack, Entries]:
     plain["tags"] = "".join(SEP + tag for tag in run.tags if not tag.startswith(TASK))
     plain["book"] = run.hash["book"]
     packed = Pack.of(fields.pop("summary", ""), fields, blobs)
-    data, head = packed.encode(), _HEAD_CHUNKS * _SHORT
+    data, head = packed.encode(), HEAD_CHUNKS * _SHORT
     if summary_in(data[:head]) != packed.summary:
         plain["summary"] = packed.summary
     entries = _encoded(plain) | {STAND_IN.encode(): _STAND_IN_ROW}
     if _is_flat(entries, len(data) // _SHORT + 3):
         chunks = dict(enumerate(data[at : at + _SHORT] for at in range(0, len(data), _SHORT)))
     else:
-        chunks = {0: data[:head], _HEAD_CHUNKS: data[head:]}
+        chunks = {0: data[:head], HEAD_CHUNKS: data[head:]}
     return packed, entries | {f"{CHUNK}{n}".encode(): chunk for n, chunk in chunks.items()}
 
 
@@ -183,7 +173,7 @@ def unpack(calls: Calls, run: StoredRun) -> None:
     commands += [("HSET", f"saved:{run.id}", name, blob) for name, blob in blobs.items()]
     if blob_size and run.hash.get("state") not in ("running", "succeeded"):
         commands.append(("ZADD", f"tag:{SAVED}", run.now, run.id))
-    calls.commit([Guarded(_unchanged(run), commands)])
+    calls.commit([Guarded(run.unchanged, commands)])
 
 
 def _frames_cost(data: bytes) -> int:

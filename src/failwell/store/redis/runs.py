@@ -6,20 +6,23 @@ from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha1
 
-from failwell.core.records import GUESSED, Head, Record, StepState
+from failwell.core.records import GUESSED, STEP, Head, Record, StepState
+from failwell.core.step import RunView
 from failwell.store.interface import TASK
-from failwell.store.redis.calls import exact, number, readable
+from failwell.store.redis.calls import SEP, Command, exact, number, readable
 from failwell.store.redis.pack import Pack, summary_in
-from failwell.store.redis.quick import SEP
 
 HEAD = ("state", "created", "updated", "task", "summary")
 BOOKKEEPING = ("book", "tags", "size", "blob_size")
 # Prefixes of the hash's other entries that are not fields. The last two are a packed run's.
-STEP, IDS, TASK_TAG, CHUNK = "t:", "i:", "u:", "z:"
+IDS, TASK_TAG, CHUNK = "i:", "u:", "z:"
+PACKED = CHUNK + "0"
+#: A listing reads this many chunks, for the summary.
+HEAD_CHUNKS = 6
 #: All that a failwell from before packing sees of a packed run's steps.
 STAND_IN = GUESSED + "packed"
 
-_BOOK = re.compile(r"-?\d+ (\d+) (\d+) (\d) -?\d+ -?\d+")
+_BOOK = re.compile(r"(-?\d+) (\d+) (\d+) (\d) -?\d+ -?\d+", re.ASCII)
 _NOT_FIELDS = {*HEAD, *BOOKKEEPING, STAND_IN}
 
 
@@ -35,8 +38,14 @@ def head_of(id: str, *values: str) -> Head:
     return Head(readable(id), state, number(created), number(updated), task, summary)
 
 
+def run_view(book: str, state: str, tags: str) -> RunView:
+    numbers = _BOOK.fullmatch(book)
+    open_steps, version, finish_by, cancelled = map(int, numbers.groups() if numbers else "0000")
+    listed = [*filter(None, tags.split(SEP))]
+    return RunView(state, open_steps, version, finish_by, cancelled == 1, listed)
+
+
 def ids_field(ids: Collection[str]) -> dict[str, str]:
-    """As ``lua/run.lua`` names it."""
     text = SEP.join(ids)
     return {IDS + sha1(exact(text), usedforsecurity=False).hexdigest()[:16]: text}
 
@@ -44,7 +53,7 @@ def ids_field(ids: Collection[str]) -> dict[str, str]:
 @dataclass
 class StoredRun:
     id: str
-    #: As ``Calls.exact_query`` gives it.
+    #: As ``Calls.query`` gives it.
     hash: dict[str, str]
     #: Those in the run's other hash.
     blob_names: set[str]
@@ -52,7 +61,7 @@ class StoredRun:
 
     @property
     def packed(self) -> bool:
-        return CHUNK + "0" in self.hash
+        return PACKED in self.hash
 
     @cached_property
     def pack(self) -> Pack:
@@ -61,10 +70,14 @@ class StoredRun:
         return Pack.decode(b"".join(exact(chunks[name]) for name in ordered))
 
     @property
-    def guard(self) -> list[str]:
-        """What ``lua/trim.lua`` drops it by."""
-        book = self.hash.get("book", "")
-        return [self.id, book] if book.isascii() else [self.id]
+    def view(self) -> RunView:
+        return run_view(*(self.hash.get(name, "") for name in ("book", "state", "tags")))
+
+    @property
+    def unchanged(self) -> list[tuple[str, Command]]:
+        """The guard of a write that goes by this reading. Every other write moves one of these."""
+        names = ("book", "size", "blob_size")
+        return [(self.hash.get(name, ""), ("HGET", f"run:{self.id}", name)) for name in names]
 
     def starting(self, prefix: str) -> dict[str, str]:
         return {name: value for name, value in self.hash.items() if name.startswith(prefix)}
@@ -94,13 +107,10 @@ class StoredRun:
         if "state" not in stored:
             return None
         head = head_of(self.id, *(stored.get(name, "") for name in HEAD), "")
-        numbers = _BOOK.fullmatch(stored.get("book", ""))
-        version, finish_by, cancelled = map(int, numbers.groups()) if numbers else (0, 0, 0)
+        _, _, version, finish_by, cancelled, _ = self.view
         blobs = set(map(readable, self.blob_names))
-        record = Record(
-            head, version, finish_by, cancelled == 1, {}, {}, self.tags, blobs, self.now
-        )
-        record.damaged = not numbers
+        record = Record(head, version, finish_by, cancelled, {}, {}, self.tags, blobs, self.now)
+        record.damaged = not _BOOK.fullmatch(stored.get("book", ""))
         if self.packed:
             # An older worker may have written beside the pack since, and then that counts.
             head.summary = head.summary or self.pack.summary

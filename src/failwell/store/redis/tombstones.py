@@ -1,6 +1,6 @@
 """Tombstones on Redis: records of 16 bytes, appended to one of 1,024 strings.
 
-A key for each would take ten times as much. ``lua/base.lua`` looks them up.
+A key for each would take ten times as much. ``lua/commit.lua`` looks them up.
 """
 
 import struct
@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from hashlib import sha1
 
 from failwell.store.interface import Tombstone
-from failwell.store.redis.calls import Calls, Command, Guarded
-from failwell.store.redis.quick import SEP
+from failwell.store.redis.calls import SEP, Calls, Command, Guarded
 
 SHARDS = 1024
 #: A digest of the run and the name, the turn, and the minute when it may go.
@@ -26,7 +25,7 @@ def size(count: int) -> int:
     return count * _EACH + min(count, SHARDS) * _EACH_SHARD
 
 
-def _place(run: str, name: str) -> tuple[str, bytes]:
+def place(run: str, name: str) -> tuple[str, bytes]:
     digest = sha1(f"{run}{SEP}{name}".encode(), usedforsecurity=False).hexdigest()
     return f"tombstones:{int(digest[:3], 16) % SHARDS}", bytes.fromhex(digest[3:19])
 
@@ -34,17 +33,17 @@ def _place(run: str, name: str) -> tuple[str, bytes]:
 def add_tombstones(calls: Calls, tombstones: Sequence[Tombstone]) -> None:
     shards: dict[str, bytes] = defaultdict(bytes)
     for run, name, attempt_number, until in tombstones:
-        key, mark = _place(run, name)
+        key, mark = place(run, name)
         shards[key] += _RECORD.pack(
             mark, min(attempt_number, _LARGEST), min(until // _MINUTE, _LARGEST)
         )
     if shards:
-        appends = [("APPEND", key, records) for key, records in shards.items()]
+        appends: list[Command] = [("APPEND", key, records) for key, records in shards.items()]
         calls.force(*appends, ("HINCRBY", "usage", "tombstones", len(tombstones)))
 
 
 def tombstoned(calls: Calls, run: str, names: Sequence[str]) -> set[str]:
-    places = [_place(run, name) for name in names]
+    places = [place(run, name) for name in names]
     shards = calls.do(*(("GET", key) for key, _ in places))
     found = zip(names, places, shards, strict=True)
     return {name for name, (_, mark), shard in found if mark in (shard or b"")}
@@ -65,7 +64,7 @@ def expire(calls: Calls, before: int, room: int) -> int:
             if len(kept) < count:
                 rest = b"".join(_RECORD.pack(*record) for record in kept)
                 write: Command = ("SET", key, rest) if rest else ("DEL", key)
-                counted = ("HINCRBY", "usage", "tombstones", len(kept) - count)
+                counted: Command = ("HINCRBY", "usage", "tombstones", len(kept) - count)
                 writes.append(Guarded([(str(len(shard)), ("STRLEN", key))], [write, counted]))
                 excess.append(len(wanted) - len(kept))
         early += sum(n for n, made in zip(excess, calls.commit(writes), strict=True) if made)

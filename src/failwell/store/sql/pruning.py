@@ -10,7 +10,7 @@ from failwell.store.interface import CAUSE, DISMISSED, Losses, Tombstone, Tombst
 from failwell.store.sql.queries import SqlQueries, record_of, writing
 from failwell.store.sql.schema import entries, ids, notes, runs, tags
 from failwell.store.sql.session import Session
-from failwell.store.sql.statements import BURIED
+from failwell.store.sql.statements import TOMBSTONE
 
 #: Runs are read together until they add up to this many writes.
 PAGE = 5000
@@ -105,8 +105,8 @@ class SqlPruning(SqlQueries):
     def _bury(self, db: Session, tombstones: Sequence[Tombstone]) -> None:
         # One statement may not write a row twice; and in order, so that two cannot deadlock.
         rows = {
-            run + BURIED + name: {
-                "name": run + BURIED + name,
+            run + TOMBSTONE + name: {
+                "name": run + TOMBSTONE + name,
                 "turn": str(attempt_number),
                 "until": until,
             }
@@ -124,7 +124,7 @@ class SqlPruning(SqlQueries):
         self.link.run(work)
 
     def tombstoned(self, run: str, names: Sequence[str]) -> set[str]:
-        keys = {run + BURIED + name: name for name in names}
+        keys = {run + TOMBSTONE + name: name for name in names}
         where = self._of(notes, notes.c.name.in_(keys), kind="tombstone")
         return {keys[key] for (key,) in self._query(sa.select(notes.c.name).where(where))}
 

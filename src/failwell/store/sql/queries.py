@@ -10,13 +10,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from failwell.core.records import Head, Record, StepState, dump
+from failwell.core.records import STEP, Head, Record, StepState, dump
 from failwell.store.interface import CAUSE, CauseEntry, Orphan, Usage
-from failwell.store.sql.edit import SEP, read_head, split
 from failwell.store.sql.link import Link
 from failwell.store.sql.schema import entries, ids, metadata, notes, runs, tags
 from failwell.store.sql.session import Session
-from failwell.store.sql.statements import BLOB, HEAD, STEP
+from failwell.store.sql.statements import BLOB, HEAD
+from failwell.store.sql.transaction import SEP, read_row, run_view
 
 _HEAD = [runs.c[name] for name in ("run", *HEAD)]
 _LAST_CHARACTER = "\U0010ffff"
@@ -33,7 +33,7 @@ def head_of(row: Sequence[Any]) -> Head:
 
 def record_of(row: Sequence[Any]) -> Record:
     run, now, found, *values = row
-    head = read_head(values)
+    head = read_row(values)
     record = Record(
         head_of([run, *(head[name] for name in HEAD)]),
         head["version"],
@@ -41,7 +41,7 @@ def record_of(row: Sequence[Any]) -> Record:
         head["cancelled"],
         step_states={},
         fields={},
-        tags=split(head["tags"]),
+        tags=[*run_view(head).tags],
         blobs=set(),
         now=now,
     )
@@ -214,7 +214,7 @@ class SqlQueries:
             [(text,)] = self._query(
                 sa.select(joined).where(self._of(tags, tags.c.at >= 0, tag=name))
             )
-            members = set(split(text))
+            members = set(str(text or "").split(SEP))
             found = [run for run in found if run in members]
         return found[offset : offset + limit]
 

@@ -7,11 +7,10 @@ from failwell.core.records import FORMAT
 HEAD = ("state", "created", "updated", "task", "summary")
 COLUMNS = (*HEAD, "open", "version", "revision", "care", "cancelled", "due", "tags")
 
-# Prefixes of the entries that are not fields.
-STEP = "t:"
+#: The prefix of the entries that are blobs.
 BLOB = "b:"
 #: Before a token's or a fence's name, it asks for that one's tombstone: a note named RUN~NAME.
-BURIED = "~"
+TOMBSTONE = "~"
 
 _RUN = "space = :space AND run = :run"
 _BLOBS = f"{_RUN} AND name >= 'b:' AND name < 'b;'"
@@ -70,7 +69,7 @@ class Statements:
         # One look-up for each name: given a list, a planner may read all of a wide run instead.
         entry = f"FROM failwell_entries WHERE {_RUN} AND name = given.value"
         tombstone = f"FROM {_TOMBSTONES} AND name = :run || given.value"
-        value = f"""CASE WHEN substr(given.value, 1, 1) = '{BURIED}'
+        value = f"""CASE WHEN substr(given.value, 1, 1) = '{TOMBSTONE}'
             THEN (SELECT value {tombstone}) ELSE (SELECT value {entry}) END"""
         self.lock = f"SELECT 1 FROM failwell_runs WHERE {_RUN} FOR UPDATE"
         self.read = f"""

@@ -1,15 +1,18 @@
--- The start of every script. ARGV[1] is the key prefix.
+-- The start of every script. KEYS[1] holds the journal's format, and ARGV[1] is the request as
+-- JSON. A request names a key by its place in KEYS, and a binary value by its place in ARGV.
 
-local P, SEP, FORMAT, try = ARGV[1], '\31', '1', redis.pcall
+local try = redis.pcall
 
-local format = try('GET', P .. 'format')
-if format and format ~= FORMAT then
+local format = try('GET', KEYS[1])
+if format and format ~= '1' then
   if type(format) == 'table' and not format.err:find('WRONGTYPE') then return format end
   return redis.error_reply('FAILWELL_FORMAT ' .. (type(format) == 'string' and format or '?'))
 end
 
+local request = cjson.decode(ARGV[1])
 local clock = try('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local NOW = ('%d'):format(now)
 
 -- Deletes what Redis cannot work on, so that one damaged key stops nothing else.
 local function call(command, key, ...)
@@ -23,32 +26,26 @@ local function call(command, key, ...)
   return redis.call(command, key, ...)
 end
 
--- What Redis spends on an entry, roughly.
-local function cost(length) return length + (length - length % 8) / 8 + 96 end
-
-local function split(text)
-  local parts = {}
-  for part in string.gmatch(text or '', '[^\31]+') do parts[#parts + 1] = part end
-  return parts
+-- A command is [name, key, arguments...], where [n] stands for n milliseconds from now and
+-- {at: n} for ARGV[n]. Or it is {expected: [[reply, command]...], commands: [...]}.
+local function run(command)
+  if command.expected then
+    for _, guard in ipairs(command.expected) do
+      if tostring(run(guard[2]) or '') ~= guard[1] then return false end
+    end
+    for _, inner in ipairs(command.commands) do run(inner) end
+    return 1
+  end
+  for i = 3, #command do
+    local part = command[i]
+    if type(part) == 'table' then
+      command[i] = part.at and ARGV[part.at] or part[1] == 0 and NOW or ('%d'):format(now + part[1])
+    end
+  end
+  return call(command[1], KEYS[command[2]], unpack(command, 3))
 end
 
-local function any_forbidden(ids)
-  if call('ZCARD', P .. 'forbidden') == 0 then return false end
-  for _, id in ipairs(ids) do
-    if call('ZSCORE', P .. 'forbidden', id) then return true end
-  end
-end
-
--- The last turn that a tombstone refuses. redis_tombstones.py has the layout.
-local function buried(id, name)
-  local hash = redis.sha1hex(id .. SEP .. name)
-  local shard = call('GET', P .. 'tombstones:' .. tonumber(hash:sub(1, 3), 16) % 1024)
-  if not shard then return nil end
-  local mark, last = struct.pack('>I4I4', tonumber(hash:sub(4, 11), 16), tonumber(hash:sub(12, 19), 16))
-  local at = shard:find(mark, 1, true)
-  while at do
-    last = math.max(last or 0, (struct.unpack('>I4', shard, at + 8)))
-    at = shard:find(mark, at + 16, true)
-  end
-  return last
+local function run_all(commands)
+  for i = 1, #commands do commands[i] = run(commands[i]) end
+  return commands
 end

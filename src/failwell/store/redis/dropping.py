@@ -1,0 +1,60 @@
+"""Takes runs out of Redis, with their entries in every index and their share of its usage."""
+
+from collections.abc import Iterator, Sequence
+
+from failwell.core.records import worker_of
+from failwell.core.states import RUN_STATES
+from failwell.store.interface import ALL, CAUSE, DISMISSED, SAVED, STATE, TASK, UNSUCCESSFUL
+from failwell.store.redis.calls import SEP, Calls, Command, Guarded, number
+from failwell.store.redis.runs import StoredRun
+from failwell.store.redis.transaction import forget_if_unused
+
+
+def drop(calls: Calls, runs: Sequence[StoredRun], tag: str | None = None) -> int:
+    """Those that are as they were read, and still have ``tag``. Says how many."""
+    writes, causes = [], set[str]()
+    for run in runs:
+        if "state" in run.hash:
+            tags = [STATE + run.hash["state"], *run.tags]
+            size, blob_size = number(run.hash.get("size")), number(run.hash.get("blob_size"))
+            commands = [*_releasing(run)]
+        else:
+            tags, size, blob_size, listed = _traces(calls, run)
+            commands = [("SET", "scrub", "0", "NX")] if listed else []
+        causes.update(one for one in tags if one.startswith(CAUSE))
+        tags += [ALL, UNSUCCESSFUL, SAVED, DISMISSED]
+        commands += [("ZREM", f"tag:{one}", run.id) for one in {*tags, tag or ALL}]
+        members = [f"{id}{SEP}{run.id}" for id in run.ids]
+        commands += [
+            ("ZREM", "ids", *members[at : at + 1000]) for at in range(0, len(members), 1000)
+        ]
+        commands += [("UNLINK", f"run:{run.id}"), ("UNLINK", f"saved:{run.id}")]
+        commands.append(("ZREM", "due", run.id))
+        freed = (("rows", size), ("saved", blob_size))
+        commands += [("HINCRBY", "usage", part, -amount) for part, amount in freed if amount > 0]
+        # Another worker may have been first. Only the one that takes it off the index goes on.
+        first: list[tuple[str, Command]] = [("1", ("ZREM", f"tag:{tag}", run.id))] if tag else []
+        writes.append(Guarded([*run.unchanged, *first], commands))
+    return sum(calls.commit([*writes, *map(forget_if_unused, causes)])[: len(writes)])
+
+
+def _releasing(run: StoredRun) -> Iterator[Command]:
+    record = run.record() if run.hash["state"] == "running" else None
+    for step_key, step in record.step_states.items() if record else ():
+        if step.busy:
+            yield "SREM", f"held:{worker_of(step.owner)}", f"{run.id}{SEP}{step_key}"
+
+
+def _traces(calls: Calls, run: StoredRun) -> tuple[list[str], int, int, bool]:
+    """A run that was evicted or damaged cannot say where it is indexed, nor how large it was."""
+    causes, counters, (rows, saved), listed, has_blobs, runs, with_blobs = calls.query(
+        ("HKEYS", "causes"),
+        ("HKEYS", "counters"),
+        ("HMGET", "usage", "rows", "saved"),
+        *(("ZSCORE", f"tag:{tag}", run.id) for tag in (ALL, SAVED)),
+        *(("ZCARD", f"tag:{tag}") for tag in (ALL, SAVED)),
+    )
+    tags = [*run.tags, *(STATE + state for state in RUN_STATES), *(CAUSE + one for one in causes)]
+    tags += [TASK + counter.partition(" ")[2] for counter in counters]
+    size = number(rows) // runs if listed else 0
+    return tags, size, number(saved) // with_blobs if has_blobs else 0, bool(listed)

@@ -1,0 +1,176 @@
+-- Makes an edit of one run if what it was decided on still holds, and counts the bytes.
+-- Otherwise it changes nothing, and returns what it found. transaction.py builds the request.
+
+local RUN, SAVED, USAGE, SEP, NONE = KEYS[2], KEYS[3], KEYS[4], '\31', {}
+
+-- Reading. `names` lists every entry that the request compares or writes.
+
+local names, stored = request.names, {}
+for first = 1, #names, 1000 do
+  local values = call('HMGET', RUN, unpack(names, first, math.min(first + 999, #names)))
+  for i = 1, #values do stored[names[first + i - 1]] = values[i] end
+end
+
+-- The last two are the bytes that `usage` has yet to hear of.
+local open, version, finish_by, cancelled, grown, saved_grown =
+  (stored.book or ''):match('^(-?%d+) (%d+) (%d+) (%d) (-?%d+) (-?%d+)$')
+if not open then open, version, finish_by, cancelled, grown, saved_grown = 0, 0, 0, 0, 0, 0 end
+
+local function number(text) return text and tonumber(text:match('^-?%d+$')) or 0 end
+
+local function over(bound)
+  local v = call('HMGET', USAGE, 'rows', 'saved', bound)
+  return number(v[1]) + number(v[2]) > (tonumber(v[3]) or math.huge)
+end
+
+-- tombstones.py has the layout.
+local function tombstone(key, mark)
+  local shard, last = call('GET', key) or '', false
+  local at = shard:find(mark, 1, true)
+  while at do
+    last = math.max(last or 0, (struct.unpack('>I4', shard, at + 8)))
+    at = shard:find(mark, at + 16, true)
+  end
+  return last
+end
+
+local function any_member(key, members)
+  for _, member in ipairs(call('ZCARD', key) > 0 and members or NONE) do
+    if call('ZSCORE', key, member) then return true end
+  end
+  return false
+end
+
+-- Comparing. Each check is [what is expected, how to find it out...].
+
+local holds, found = not request.read_only, {stored = stored}
+local function check(name, expected, value)
+  found[name], holds = value, holds and value == expected
+end
+
+open = open + (request.opened or 0)
+for name, expected in pairs(request.expected) do
+  if not stored[name] and name == request.or_absent then
+    open = open + 1
+  elseif stored[name] ~= expected then
+    holds = false
+  end
+end
+for name, one in pairs(not stored[request.tombstones_unless] and request.tombstones or NONE) do
+  check('~' .. name, one[1], tombstone(KEYS[one[2]], ARGV[one[3]]))
+end
+local forbidden = request.forbidden
+if forbidden then check('forbidden', forbidden[1], any_member(KEYS[forbidden[2]], forbidden[3])) end
+if request.full then check('full', request.full[1], over('room')) end
+if request.version then check('version', request.version, tonumber(version)) end
+
+for _, group in ipairs(request.counted or NONE) do
+  if not stored[group[1]] then open = open + 1 end
+end
+local progress = request.progress or NONE
+if open == 0 and request.at_zero then
+  progress = request.at_zero
+  check('run', progress.expected, finish_by .. ' ' .. cancelled .. (stored.tags or ''))
+end
+if not holds then return {cjson.encode(found)} end
+
+-- Writing. Deletions come first, since a full Redis lets a script go on once it has begun.
+
+local result = request.result
+if result then
+  local key, value = KEYS[result[1]], ARGV[result[2]]
+  if not redis.call('SET', key, value, 'NX', unpack(result, 3)) then return false end
+  redis.call('PUBLISH', key, value)
+end
+
+-- What Redis spends on an entry, roughly.
+local function cost(length) return length > 0 and length + (length - length % 8) / 8 + 96 or 0 end
+
+local writes = {}
+local function put(name, value)
+  local old = stored[name]
+  grown = grown + (value and cost(#value) or 0) - (old and cost(#old) or 0)
+  if value then
+    writes[#writes + 1] = name
+    writes[#writes + 1] = value
+  elseif old then
+    call('HDEL', RUN, name)
+  end
+  stored[name] = value
+end
+
+for name, value in pairs(request.put) do put(name, value) end
+for _, name in ipairs(not progress.drop_blobs and request.dropped_blobs or NONE) do
+  saved_grown = saved_grown - cost(call('HSTRLEN', SAVED, name))
+  call('HDEL', SAVED, name)
+end
+local replies = run_all(request.commands)
+for name, at in pairs(request.blobs or NONE) do
+  if call('HSETNX', SAVED, name, ARGV[at]) == 0 then
+    saved_grown = saved_grown - cost(call('HSTRLEN', SAVED, name))
+    call('HSET', SAVED, name, ARGV[at])
+  end
+  saved_grown = saved_grown + cost(#ARGV[at])
+end
+
+-- Each group is [name, value, bytes beside it, name, value], written only if its first is absent.
+for _, groups in ipairs({request.counted or NONE, request.new}) do
+  for _, group in ipairs(groups) do
+    if not stored[group[1]] then
+      put(group[1], group[2])
+      grown = grown + group[3]
+      if group[4] then put(group[4], group[5]) end
+    end
+  end
+end
+for _, tag in ipairs(request.tags or NONE) do
+  if not ((stored.tags or '') .. SEP):find(SEP .. tag[1] .. SEP, 1, true) then
+    put('tags', (stored.tags or '') .. SEP .. tag[1])
+    grown = grown + 150
+    call('ZADD', KEYS[tag[2]], NOW, request.id)
+  end
+end
+if not stored.state then
+  if not format then call('SET', KEYS[1], '1') end
+  put('created', NOW)
+  grown = grown + 1100
+end
+
+if progress.state then put('state', progress.state) end
+if progress.drop_blobs then
+  call('UNLINK', SAVED)
+  saved_grown = -number(stored.blob_size)
+end
+run_all(progress.commands or NONE)
+
+local function set(name, value)
+  writes[#writes + 1] = name
+  writes[#writes + 1] = value
+end
+
+local function count(name, part, bytes)
+  if bytes ~= 0 then
+    set(name, ('%d'):format(number(stored[name]) + bytes))
+    call('HINCRBY', USAGE, part, ('%d'):format(bytes))
+  end
+  return 0
+end
+
+if not request.count_later then
+  grown = count('size', 'rows', grown + (request.grown or 0))
+  saved_grown = count('blob_size', 'saved', saved_grown + 0)
+end
+if not request.passive then
+  version = version + 1
+  set('updated', NOW)
+end
+finish_by = progress.finish_by or math.max(finish_by, request.finish_by_at_least or 0)
+local book = ('%d %d %d %d %d %d'):format(
+  open, version, finish_by, request.cancelled or cancelled, grown, saved_grown)
+set('book', book)
+for first = 1, #writes, 1000 do
+  call('HSET', RUN, unpack(writes, first, math.min(first + 999, #writes)))
+end
+
+local after = book .. '\n' .. stored.state .. '\n' .. (stored.tags or '')
+return request.with_replies and {after, replies, over('limit')} or after

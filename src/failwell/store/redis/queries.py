@@ -1,0 +1,228 @@
+"""The journal on Redis: the operations that span runs."""
+
+import re
+from collections.abc import Sequence
+from itertools import zip_longest
+from urllib.parse import unquote
+
+from failwell.core.records import FORMAT, STEP, Head, worker_of
+from failwell.core.step import View
+from failwell.store.interface import CAUSE, STATE, CauseEntry, Losses, Orphan, Usage
+from failwell.store.redis import packing, tombstones
+from failwell.store.redis.calls import (
+    NOW,
+    SEP,
+    Arguments,
+    Calls,
+    Command,
+    FromNow,
+    Guarded,
+    number,
+    readable,
+)
+from failwell.store.redis.runs import CHUNK, HEAD, HEAD_CHUNKS, head_of, pairs
+
+#: Entries of an index that are read at once.
+PAGE = 500
+_RUNNING = f"tag:{STATE}running"
+_PARTS = ("rows", "saved", "frames", "tombstones")
+_DEAD: Command = ("ZRANGEBYSCORE", "leases", "-inf", NOW)
+
+
+class RedisQueries:
+    _calls: Calls
+
+    def find(self, id: str, prefix: bool = False, limit: int = 10) -> list[str]:
+        created: dict[str, int] = {}
+        first = (id if prefix else id + SEP).encode(errors="replace")
+        start, stop = b"[" + first, b"(" + first + b"\xff"
+        while True:
+            [page] = self._calls.do(("ZRANGEBYLEX", "ids", start, stop, "LIMIT", 0, PAGE))
+            runs = list({entry.decode(errors="replace").rpartition(SEP)[2] for entry in page})
+            found = self._calls.query(*(("HMGET", f"run:{run}", *HEAD[:2]) for run in runs))
+            created |= {run: number(v[1]) for run, v in zip(runs, found, strict=True) if v[0]}
+            if len(page) < PAGE or (prefix and len(created) >= limit):
+                return sorted(created, key=lambda run: (created[run], run), reverse=True)[:limit]
+            start = b"(" + page[-1]
+
+    def forbid(self, ids: Sequence[str], forbidden: bool = True) -> None:
+        if forbidden:
+            self._calls.do(*(("ZADD", "forbidden", NOW, id) for id in ids))
+        else:
+            self._calls.do(*(("ZREM", "forbidden", id) for id in ids))
+
+    def beat(self, worker_id: str, info: str, lease: int) -> None:
+        self._calls.do(
+            ("ZADD", "leases", FromNow(lease), worker_id),
+            ("HSET", "workers", worker_id, info),
+            ("SETNX", "format", FORMAT),
+        )
+
+    def workers(self) -> dict[str, str]:
+        live, infos = self._calls.query(
+            ("ZRANGEBYSCORE", "leases", FromNow(1), "+inf"), ("HGETALL", "workers")
+        )
+        known = pairs(infos)
+        return {readable(one): readable(known[one]) for one in live if one in known}
+
+    def orphaned(self, limit: int) -> list[Orphan]:
+        [dead] = self._calls.query(_DEAD)
+        if not dead:
+            return []
+        # The leases are read again with the sets, since a worker may have come back.
+        sets: list[Command] = [("SRANDMEMBER", f"held:{one}", limit) for one in dead]
+        still_dead, *found = self._calls.query(_DEAD, *sets)
+        orphans: list[Orphan] = []
+        for worker_id, members in zip(dead, found, strict=True):
+            if worker_id in still_dead and len(orphans) < limit:
+                orphans += self._really_held(worker_id, members)
+        return orphans[:limit]
+
+    def held(self, worker_id: str) -> list[Orphan]:
+        return self._really_held(worker_id, *self._calls.query(("SMEMBERS", f"held:{worker_id}")))
+
+    def _really_held(self, worker_id: str, members: Sequence[str]) -> list[Orphan]:
+        """Takes those out of the index that their run does not bear out."""
+        steps = [member.partition(SEP)[::2] for member in members]
+        reads: list[Command] = [("HGET", f"run:{run}", STEP + key) for run, key in steps]
+        held, stale = [], []
+        for member, (run, key), read, packed in zip(
+            members, steps, reads, self._calls.query(*reads), strict=True
+        ):
+            step = View(entries={STEP + key: packed}).step(key)
+            if step and step.busy and worker_of(step.owner) == worker_id:
+                held.append(Orphan(readable(run), readable(key), readable(step.owner)))
+            else:
+                stale.append(
+                    Guarded([(packed or "", read)], [("SREM", f"held:{worker_id}", member)])
+                )
+        self._calls.commit(stale)
+        return held
+
+    def _heads(self, runs: Sequence[str]) -> list[Head]:
+        # A packed run's summary is in the first chunks of its pack.
+        names = (*HEAD, *(f"{CHUNK}{n}" for n in range(HEAD_CHUNKS)))
+        found = self._calls.query(*(("HMGET", f"run:{run}", *names) for run in runs))
+        texts = ([value or "" for value in values] for values in found)
+        return [head_of(run, *v[:5], "".join(v[5:])) for run, v in zip(runs, texts, strict=True)]
+
+    def due(self, limit: int, hold: int) -> list[Head]:
+        page: Command = ("ZRANGEBYSCORE", "due", "-inf", NOW, "WITHSCORES", "LIMIT", 0, limit)
+        due = pairs(*self._calls.query(page))
+        holds = [
+            Guarded([(when, ("ZSCORE", "due", run))], [("ZADD", "due", FromNow(hold), run)])
+            for run, when in due.items()
+        ]
+        return self._heads(
+            [run for run, won in zip(due, self._calls.do(*holds), strict=True) if won]
+        )
+
+    def tagged(
+        self, tags: Sequence[str], since: int = 0, limit: int = 50, offset: int = 0
+    ) -> list[Head]:
+        keys = [f"tag:{tag}" for tag in dict.fromkeys(tags)]
+        if len(keys) == 1:
+            [runs] = self._calls.do(
+                ("ZREVRANGEBYSCORE", keys[0], "+inf", since, "LIMIT", offset, limit)
+            )
+        else:
+            request = {"since": since, "limit": limit, "offset": offset}
+            runs = self._calls.script("intersect", Arguments(self._calls.prefix, *keys), request)
+        heads = self._heads([run.decode(errors="surrogateescape") for run in runs])
+        return [head for head in heads if head.state]
+
+    def count(self, tags: Sequence[str], edges: Sequence[int] = (0,)) -> list[list[int]]:
+        spans = list(zip_longest(edges, (f"({edge}" for edge in edges[1:]), fillvalue="+inf"))
+        reads: list[Command] = [("ZCOUNT", f"tag:{tag}", *span) for tag in tags for span in spans]
+        counts = iter(self._calls.query(*reads))
+        return [[next(counts) for _ in spans] for _ in tags]
+
+    def causes(self) -> list[CauseEntry]:
+        infos = pairs(*self._calls.query(("HGETALL", "causes")))
+        reads: list[Command] = []
+        for key in (f"tag:{CAUSE}{cause}" for cause in infos):
+            reads += [("ZCARD", key), *(("ZRANGE", key, at, at, "WITHSCORES") for at in (0, -1))]
+        found = self._calls.query(*reads)
+        return [
+            CauseEntry(readable(cause), readable(info), runs, number(first[1]), number(last[1]))
+            for (cause, info), runs, first, last in zip(
+                infos.items(), found[::3], found[1::3], found[2::3], strict=True
+            )
+            if runs
+        ]
+
+    def counters(self) -> dict[str, int]:
+        found = pairs(*self._calls.query(("HGETALL", "counters")))
+        return {readable(name): number(value) for name, value in found.items()}
+
+    def tidy(self, age: int) -> None:
+        _, dead, cursor = self._calls.query(
+            ("ZREMRANGEBYSCORE", "forbidden", "-inf", FromNow(-age)),
+            (*_DEAD, "WITHSCORES"),
+            ("GET", "scrub"),
+        )
+        writes = [
+            Guarded(
+                [(lease, ("ZSCORE", "leases", worker_id)), ("0", ("SCARD", f"held:{worker_id}"))],
+                [("ZREM", "leases", worker_id), ("HDEL", "workers", worker_id)],
+            )
+            for worker_id, lease in pairs(dead).items()
+        ]
+        self._calls.commit(writes)
+        if cursor is not False:
+            self._scrub(cursor if cursor.isascii() and cursor.isdecimal() else "0")
+        packing.forget_unused_frames(self._calls)
+
+    def _scrub(self, cursor: str) -> None:
+        """Takes the entries of evicted runs out of one page of the index of ids."""
+        [(cursor, page)] = self._calls.query(("ZSCAN", "ids", cursor, "COUNT", 2000))
+        writes = [
+            Guarded([("0", ("EXISTS", f"run:{one.rpartition(SEP)[2]}"))], [("ZREM", "ids", one)])
+            for one in pairs(page)
+        ]
+        self._calls.commit(
+            [*writes, ("DEL", "scrub") if cursor == "0" else ("SET", "scrub", cursor)]
+        )
+
+    def set_budget(self, room: int, limit: int) -> None:
+        # The script compares these with the runs' bytes alone.
+        [(frames, count)] = self._calls.do(("HMGET", "usage", "frames", "tombstones"))
+        rest = number(frames) + tombstones.size(number(count))
+        self._calls.force(("HSET", "usage", "room", room - rest, "limit", limit - rest))
+
+    def add_losses(self, runs: int) -> None:
+        self._calls.force(("HINCRBY", "usage", "lost", runs), ("HSET", "usage", "lost_at", NOW))
+
+    def losses(self) -> Losses:
+        [found] = self._calls.do(("HMGET", "usage", "lost", "lost_at"))
+        return Losses(*map(number, found))
+
+    def namespaces(self) -> list[str]:
+        start = self._calls.prefix.encode().removesuffix(b":").rpartition(b":")[0] + b":"
+        end = f":{_RUNNING}".encode()
+        keys = self._calls.scan(re.sub(rb"([][*?\\])", rb"\\\1", start) + b"*" + end)
+        names = {key[len(start) : -len(end)].decode(errors="replace") for key in keys}
+        return sorted(unquote(name) for name in names if ":" not in name)
+
+    def usage(self) -> Usage:
+        totals, running, sample = self._calls.query(
+            ("HMGET", "usage", *_PARTS), ("ZCARD", _RUNNING), ("ZRANDMEMBER", _RUNNING, 100)
+        )
+        # Below zero, the count went missing and runs that it had covered were dropped since.
+        wrong = [part for part, total in zip(_PARTS, totals, strict=True) if number(total) < 0]
+        self._calls.do(*(("HDEL", "usage", part) for part in wrong))
+        rows, saved, frames, count = (max(0, number(total)) for total in totals)
+        sizes = self._calls.query(*(("HMGET", f"run:{run}", "size", "blob_size") for run in sample))
+        sampled = sum(number(size) for both in sizes for size in both)
+        memory = self._calls.memory_settings()
+        return Usage(
+            rows + saved + frames + tombstones.size(count),
+            saved,
+            number(memory.get("maxmemory")),
+            memory.get("maxmemory_policy", ""),
+            sampled * running // max(len(sample), 1),
+            tombstones.size(count),
+        )
+
+    def now(self) -> int:
+        return self._calls.timed_query()[1]

@@ -1,0 +1,253 @@
+"""One event in SQL: one read, and one write that holds only if the run's row has not moved."""
+
+import json
+import os
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from failwell.core.records import STEP, StepState, attempt_field, dump, worker_of
+from failwell.core.step import Close, Edit, Event, Progress, RunView, View, Write, consulted
+from failwell.store.commit import Committed
+from failwell.store.interface import ALL, CAUSE, DISMISSED, SAVED, STATE, UNSUCCESSFUL
+from failwell.store.sql.session import Session, check_format
+from failwell.store.sql.statements import BLOB, COLUMNS, TOMBSTONE
+
+SEP = "\x1f"
+#: Each counter is spread over this many rows, so that workers seldom wait for each other's commit.
+COUNTER_ROWS = 8
+#: How often a run is read on PostgreSQL before it is locked.
+UNLOCKED_TRIES = 2
+#: In milliseconds: a step that takes longer has begun its ending since its claim.
+FRESH = 50
+
+_NUMBERS = ("created", "updated", "open", "version", "care")
+
+#: A run's row by its ``COLUMNS``, as the driver gives them.
+Row = dict[str, Any]
+
+
+def read_row(values: Sequence[object]) -> Row:
+    row: Row = dict(zip(COLUMNS, values, strict=False))
+    for name in _NUMBERS:
+        if not isinstance(row[name], int):
+            row[name] = 0
+    row["cancelled"] = row["cancelled"] == 1
+    return row
+
+
+def run_view(row: Row) -> RunView:
+    tags = [tag for tag in str(row["tags"] or "").split(SEP) if tag]
+    state = str(row["state"] or "")
+    return RunView(state, row["open"], row["version"], row["care"], row["cancelled"], tags)
+
+
+class Written(NamedTuple):
+    """How an event left its run."""
+
+    run: str
+    row: Row
+    steps: Mapping[str, StepState]
+    #: On the server's clock, and on this process's monotonic one.
+    at: int
+    when: float
+
+
+class SqlTransaction(ExitStack):
+    def __init__(self, db: Session, space: str, event: Event, last: Written | None) -> None:
+        super().__init__()
+        self._db, self._event, self._last = db, event, last
+        self._key = {"space": space, "run": event.run}
+        self._reads, self._locked = 0, False
+        self._row: Row = {}
+        self._now = 0
+        #: While the view is a guess: an entry that is taken to be absent.
+        self._assumed: str | None = None
+        self.written: Written | None = None
+
+    def guess(self) -> View | None:
+        """A quick step that is its run's only one mostly finds the run as it left it."""
+        close, last = self._event, self._last
+        if not (isinstance(close, Close) and last and last.run == close.run):
+            return None
+        step, age = last.steps.get(close.step_key), int((time.monotonic() - last.when) * 1000)
+        if not step or step.attempt_number != close.attempt_number or age > FRESH:
+            return None
+        if close.fields or close.ids or len(close.children) > 1:
+            return None
+        self._row, self._now = last.row, last.at + age
+        self._assumed = STEP + next(iter(close.children), "")
+        return View(run_view(last.row), {STEP + close.step_key: step.pack()})
+
+    def read(self) -> View:
+        db, event = self._db, self._event
+        self._reads += 1
+        if not self._locked and (self._reads > UNLOCKED_TRIES or not db.sql.postgres):
+            self.enter_context(db.transaction())
+            self._locked = True
+        if self._locked and db.sql.postgres:
+            db.ask(db.sql.lock, self._key)
+        names, tombstones = consulted(event)
+        names += [TOMBSTONE + name for name in tombstones]
+        ids = [event.run]
+        if isinstance(event, Write):
+            names += event.fields
+            ids += event.ids
+        if isinstance(event, Close):
+            names += [STEP + child for child in event.children]
+        asked = self._key | {"names": dump(names), "ids": dump(ids)}
+        [(self._now, found_format, found, *values, forbidden)] = db.ask(db.sql.read, asked)
+        check_format(found_format)
+        self._row, self._assumed = read_row(values), None
+        entries = {
+            name: text for name, text in json.loads(found or "{}").items() if text is not None
+        }
+        last = {name: entries.get(TOMBSTONE + name, "") for name in tombstones}
+        pruned = {name: int(number) for name, number in last.items() if number.isdecimal()}
+        return View(run_view(self._row), entries, pruned, bool(forbidden))
+
+    def commit(self, view: View, edit: Edit) -> Committed | View:
+        db, now, seen = self._db, self._now, self._row["revision"]
+        # The writes that are needed beside the run's row, each with its parameter.
+        parts: dict[str, object] = {}
+        opened = self._note_causes(edit.causes, parts) if edit.causes else []
+        if opened and not self._locked:
+            self._reads = UNLOCKED_TRIES
+            return self.read()
+        children = [
+            one for one in (edit.children or {}).items() if STEP + one[0] not in view.entries
+        ]
+        open_steps = view.run.open_steps + edit.opened + len(children)
+        progress = (not open_steps and edit.if_none_open) or edit.progress
+        row, state = self._edited_row(edit, progress) | {"open": open_steps}, progress.state
+        data = self._add_entries(parts, view, edit, children, keep_blobs=state != "succeeded")
+        row["tags"] = SEP.join(self._add_tags(parts, view.run, edit, state))
+        if edit.ids:
+            parts["ids"] = dump(sorted(set(edit.ids)))
+            if view.forbidden:
+                parts["allowed"] = parts["ids"]
+        if edit.forget_ids:
+            parts["forget_ids"] = dump(edit.forget_ids)
+        if edit.count:
+            parts["counter"] = f"{edit.count}{SEP}{os.getpid() % COUNTER_ROWS}"
+
+        first = "assumed" if self._assumed else "create" if seen is None else "seen"
+        parameters = {**self._key, **row, **parts, "now": now, "data": data}
+        parameters |= {"seen": seen, "assumed": self._assumed}
+        if not db.sql.postgres:
+            for part in (first, *parts):
+                db.ask(db.sql.alone(part), parameters)
+        elif not db.ask(db.sql.joined(first, *parts), parameters):
+            return self.read()
+        if not self._locked and open_steps == 1:
+            self.written = Written(self._event.run, row, edit.step_states, now, time.monotonic())
+        return Committed(run_view(row), opened)
+
+    def _edited_row(self, edit: Edit, progress: Progress) -> Row:
+        row, now = self._row.copy(), self._now
+        row["task"] = row["task"] or edit.task
+        row["care"] = max(row["care"], edit.finish_by_at_least)
+        given = {
+            "state": progress.state,
+            "care": progress.finish_by,
+            "summary": edit.summary,
+            "cancelled": edit.cancelled,
+        }
+        row |= {name: value for name, value in given.items() if value is not None}
+        if progress.due is not None:
+            row["due"] = None if progress.due < 0 else now + progress.due
+        if row["revision"] is None:
+            # Not from 0, so that a run that was dropped and made again does not look unchanged.
+            row.update(created=now, revision=now * 1000)
+        if edit.active:
+            row.update(version=row["version"] + 1, updated=now)
+        row["revision"] = (row["revision"] if isinstance(row["revision"], int) else 0) + 1
+        return row
+
+    def _note_causes(self, causes: Mapping[str, str], parts: dict[str, object]) -> list[str]:
+        """Returns those that had no run before."""
+        db, names = self._db, sorted(causes)
+        notes = dump([{"kind": "cause", "name": n, "value": causes[n], "later": 0} for n in names])
+        if self._locked:
+            # The notes' row locks line up the workers that meet a new cause together.
+            db.ask(db.sql.alone("notes"), self._key | {"notes": notes})
+        else:
+            parts["notes"] = notes
+        asked = self._key | {"names": dump([CAUSE + name for name in names])}
+        return [tag.removeprefix(CAUSE) for (tag,) in db.ask(db.sql.unused_tags, asked)]
+
+    def _add_entries(
+        self,
+        parts: dict[str, object],
+        view: View,
+        edit: Edit,
+        children: list[tuple[str, str]],
+        keep_blobs: bool,
+    ) -> bytes:
+        """JSON cannot carry blobs, so each is a slice of the binary parameter that it returns."""
+        new = (edit.new_fields or {}).items()
+        values: dict[str, str | None] = {
+            name: text for name, text in new if name not in view.entries
+        }
+        for child, record in children:
+            values |= {STEP + child: StepState().pack(), attempt_field(child, 0): record}
+        values |= edit.fields
+        deletes = [name for name, text in values.items() if text is None]
+        puts: dict[str, dict[str, object]] = {
+            name: {"name": name, "value": text} for name, text in values.items() if text is not None
+        }
+        for step_key, step in edit.step_states.items():
+            put = puts[STEP + step_key] = {"name": STEP + step_key, "value": step.pack()}
+            if step.busy:
+                put.update(deadline=self._now + edit.lease, boot=worker_of(step.owner))
+        blobs, start = [], 1
+        for name, blob in edit.blobs.items() if keep_blobs else ():
+            if blob:
+                puts[BLOB + name] = {"name": BLOB + name, "start": start, "size": len(blob)}
+                blobs.append(blob)
+                start += len(blob)
+            else:
+                deletes.append(BLOB + name)
+        if not keep_blobs:
+            parts["delete_blobs"] = True
+        if puts:
+            parts["puts"] = dump([*puts.values()])
+        if len(deletes) == 1:
+            [parts["delete"]] = deletes
+        elif deletes:
+            parts["deletes"] = dump(sorted(deletes))
+        return b"".join(blobs)
+
+    def _add_tags(
+        self, parts: dict[str, object], run: RunView, edit: Edit, state: str | None
+    ) -> list[str]:
+        """Returns the tags that the run's row lists from now on."""
+        causes = [CAUSE + cause for cause in sorted(edit.causes or ())]
+        untagged = set[str]()
+        if edit.causes is not None:
+            untagged = {tag for tag in run.tags if tag.startswith(CAUSE) and tag not in causes}
+        tags = [
+            tag for tag in dict.fromkeys((*run.tags, *edit.tags, *causes)) if tag not in untagged
+        ]
+        tagged = set(tags).difference(run.tags)
+        if state:
+            tagged |= {STATE + state, ALL}
+            if run.state:
+                untagged |= {STATE + run.state, UNSUCCESSFUL, SAVED, DISMISSED}
+            if state != "running":
+                tagged.update(tags)
+            if state not in ("running", "succeeded"):
+                tagged |= {UNSUCCESSFUL, SAVED} if self._has_blobs(edit) else {UNSUCCESSFUL}
+        if edit.fields.get(DISMISSED):
+            tagged.add(DISMISSED)
+        if untagged := untagged - tagged:
+            parts["untagged"] = dump(sorted(untagged))
+        if tagged:
+            parts["tagged"] = dump(sorted(tagged))
+        return tags
+
+    def _has_blobs(self, edit: Edit) -> bool:
+        stored = self._db.ask(self._db.sql.blob_names, self._key)
+        kept = (name for (name,) in stored if name.removeprefix(BLOB) not in edit.blobs)
+        return any(edit.blobs.values()) or any(kept)
