@@ -174,12 +174,12 @@ def fail_like_a_chain(store, message_size):
             run, step_key, blobs={f"m:{step_key}": os.urandom(message_size)}, task="shop.pay"
         )
         finish = close(run, step_key, children=step_states[number + 1 : number + 2])
-        finish.row += " " * 150
+        finish.record += " " * 150
         if number == 0:
             start.ids, start.tags, start.fields = steps, ["task:shop.pay"], {"p:x": " " * 300}
         if number == 2:
             finish.finish_by, finish.keep_message = records.FINISH, True
-            finish.row += " " * 1000
+            finish.record += " " * 1000
         store.claim(start)
         store.close(finish)
     store.update(run, Change(state="failed", summary=" " * 250, due=-1, causes={"boom": "{}"}))

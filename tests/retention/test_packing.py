@@ -27,7 +27,7 @@ def fail(store, run, message=b"\0\xff", task="shop.pay", why="it broke"):
     about = {"ids": [f"{run}-step"], "tags": [f"task:{task}"], "fields": {"parent": "zoë\n"}}
     store.claim(claim(run, blobs={"m:a": message}, task=task, **about))
     ending = close(run, state="failed", finish_by=FINISH, keep_message=True)
-    ending.row = json.dumps({"error": {"traceback": trace}})
+    ending.record = json.dumps({"error": {"traceback": trace}})
     store.close(ending)
     summary = json.dumps({"message": why})
     store.update(run, Change(state="failed", summary=summary, due=-1, causes={"boom": "{}"}))
@@ -87,10 +87,10 @@ def test_runs_share_their_frames_for_as_long_as_one_needs_them(place):
     store.drop("one")
     store.tidy(0)
     assert client.hlen(place.prefix + "frames") == 1
-    assert f"{FRAMES}ValueError: order two" in store.load("two").row("a")["error"]["traceback"]
+    assert f"{FRAMES}ValueError: order two" in store.load("two").get("a:a:0")["error"]["traceback"]
     # Without them, only they are missing.
     client.delete(place.prefix + "frames")
-    assert "ValueError: order two" in store.load("two").row("a")["error"]["traceback"]
+    assert "ValueError: order two" in store.load("two").get("a:a:0")["error"]["traceback"]
     assert store.blobs("two", ["m:a"])
 
 

@@ -37,7 +37,7 @@ def test_a_claim_makes_the_run(store):
     assert (record.head.state, record.head.task, record.version) == ("running", "shop.pay", 1)
     assert before <= record.head.created == record.head.updated <= record.now
     assert record.step_states == {"a": StepState(0, HELD, ME, "n")}
-    assert record.fields == {"parent": "zoë", "a:a:0": row("a", "running", attempt_number=0)}
+    assert record.fields == {"parent": "zoë", "a:a:0": row("a", "running", turn=0)}
     assert (record.tags, record.blobs, record.damaged) == (["task:shop.pay"], {"m:a"}, False)
     assert store.blobs("run", ["m:a", "m:none"]) == {"m:a": b"\0\xff"}
     assert store.find("step") == store.find("run") == ["run"]
@@ -166,7 +166,7 @@ def test_a_child_may_close_before_its_parent(store):
     assert store.load("run").head.state == "running"
     store.close(close(children="b"))
     record = store.load("run")
-    assert (record.head.state, record.row("b")["state"]) == ("succeeded", "succeeded")
+    assert (record.head.state, record.latest("b").state) == ("succeeded", "succeeded")
 
 
 def test_a_late_parent_reopens_a_run_that_seemed_over(store):

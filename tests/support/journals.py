@@ -98,7 +98,7 @@ def claim(run="run", step_key="a", attempt_number=0, owner="boot.1", **more):
         step_key,
         attempt_number,
         owner,
-        row(step_key, "running", attempt_number=attempt_number),
+        row(step_key, "running", turn=attempt_number),
         **more,
     )
 
@@ -119,7 +119,7 @@ def close(
         step_key,
         attempt_number,
         owner,
-        row(step_key, state, attempt_number=attempt_number),
+        row(step_key, state, turn=attempt_number),
         children=rows,
         **more,
     )
