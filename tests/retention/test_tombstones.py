@@ -73,7 +73,7 @@ def test_a_tombstone_lasts_as_long_as_its_message_may(store):
     for run, row in (("lost", "{}"), ("eta", json.dumps({"eta": eta}))):
         store.claim(claim(run))
         store.begin_ending(run, "a", 0, "reaper.1", HOUR, take_from="boot.1")
-        store.close(replace(close(run, owner="reaper.1"), row=row))
+        store.close(replace(close(run, owner="reaper.1"), record=row))
     pruner.prune(site_with(), store)
     end(store, "patient", "succeeded")
     pruner.prune(site_with(broker_transport_options={"visibility_timeout": 43200}), store)
@@ -108,7 +108,7 @@ def test_each_queues_copy_still_runs_once(store):
     from failwell.retention.tombstones import is_another_queues_copy
 
     store.claim(claim())
-    store.close(replace(close(), row=json.dumps({"queue": "one", "start": 1})))
+    store.close(replace(close(), record=json.dumps({"queue": "one", "start": 1})))
     pruner.prune(site_with(), store)
     ticket = Ticket("run", "a")
     for redelivered in (False, True):

@@ -43,13 +43,19 @@ _BEGIN: Command = ("HDEL", "usage", "")
 _dump = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
 
 
-def _script(name: str) -> Script:
+def _script(*parts: str) -> Script:
     folder = files("failwell.store.redis") / "lua"
-    return Script("\n".join((folder / f"{part}.lua").read_text("utf-8") for part in ("base", name)))
+    return Script(
+        "\n".join((folder / f"{part}.lua").read_text("utf-8") for part in ("base", *parts))
+    )
 
 
 # Read together, so that upgrading the package under a running worker cannot mix two versions.
-SCRIPTS = {name: _script(name) for name in ("batch", "commit", "intersect")}
+SCRIPTS = {
+    "batch": _script("request", "batch"),
+    "commit": _script("request", "run", "commit"),
+    "swap": _script("run", "swap"),
+}
 
 
 def number(value: str | bytes | int | None) -> int:
@@ -124,8 +130,11 @@ class Calls:
     def script(self, name: str, arguments: Arguments, request: object) -> Any:
         texts = [text.encode("utf-8", "surrogateescape") for text in arguments.keys]
         parts = (*texts, exact(_dump(request)), *arguments.values)
+        return self.run(name, parts, len(texts))
+
+    def run(self, name: str, parts: Sequence[bytes], keys: int) -> Any:
         try:
-            return self.link.run(SCRIPTS[name], *parts, keys=len(texts))
+            return self.link.run(SCRIPTS[name], *parts, keys=keys)
         except (RedisError, OSError) as error:
             raise _translated(error) from error
 

@@ -36,7 +36,7 @@ Entries = dict[bytes, bytes]
 
 
 def _cost(length: int) -> int:
-    """As in ``lua/commit.lua``, which takes off the same when the entry goes."""
+    """As in ``lua/run.lua``, which takes off the same when the entry goes."""
     return length + length // 8 + 96
 
 

@@ -1,8 +1,8 @@
 """The journal on Redis: the operations that span runs."""
 
 import re
-from collections.abc import Sequence
-from itertools import zip_longest
+from collections.abc import Iterator, Sequence
+from itertools import islice, zip_longest
 from urllib.parse import unquote
 
 from failwell.core.records import FORMAT, STEP, Head, worker_of
@@ -12,7 +12,6 @@ from failwell.store.redis import packing, tombstones
 from failwell.store.redis.calls import (
     NOW,
     SEP,
-    Arguments,
     Calls,
     Command,
     FromNow,
@@ -23,7 +22,7 @@ from failwell.store.redis.calls import (
 from failwell.store.redis.runs import CHUNK, HEAD, HEAD_CHUNKS, head_of, pairs
 
 #: Entries of an index that are read at once.
-PAGE = 500
+PAGE, _WALK = 500, 2000
 _RUNNING = f"tag:{STATE}running"
 _PARTS = ("rows", "saved", "frames", "tombstones")
 _DEAD: Command = ("ZRANGEBYSCORE", "leases", "-inf", NOW)
@@ -120,16 +119,27 @@ class RedisQueries:
     def tagged(
         self, tags: Sequence[str], since: int = 0, limit: int = 50, offset: int = 0
     ) -> list[Head]:
-        keys = [f"tag:{tag}" for tag in dict.fromkeys(tags)]
+        keys = [f"tag:{tag}" for tag in tags]
         if len(keys) == 1:
-            [runs] = self._calls.do(
-                ("ZREVRANGEBYSCORE", keys[0], "+inf", since, "LIMIT", offset, limit)
-            )
+            page = ("LIMIT", offset, limit)
+            [runs] = self._calls.query(("ZREVRANGEBYSCORE", keys[0], "+inf", since, *page))
         else:
-            request = {"since": since, "limit": limit, "offset": offset}
-            runs = self._calls.script("intersect", Arguments(self._calls.prefix, *keys), request)
-        heads = self._heads([run.decode(errors="surrogateescape") for run in runs])
+            runs = [*islice(self._shared_by(keys, since), offset, offset + limit)]
+        heads = self._heads([*runs])
         return [head for head in heads if head.state]
+
+    def _shared_by(self, keys: list[str], since: int) -> Iterator[str]:
+        """Walks the smallest index, newest first."""
+        sizes = self._calls.query(*(("ZCOUNT", key, since, "+inf") for key in keys))
+        (size, smallest), *others = sorted(zip(sizes, keys, strict=True))
+        seen = set[str]()  # A run that is added meanwhile pushes another onto the next page.
+        for start in range(0, size, _WALK):
+            [runs] = self._calls.query(("ZREVRANGE", smallest, start, min(start + _WALK, size) - 1))
+            scores = self._calls.query(*(("ZMSCORE", key, *runs) for _, key in others if runs))
+            for run, *its_scores in zip(runs, *scores, strict=True):
+                if all(its_scores) and run not in seen:
+                    seen.add(run)
+                    yield run
 
     def count(self, tags: Sequence[str], edges: Sequence[int] = (0,)) -> list[list[int]]:
         spans = list(zip_longest(edges, (f"({edge}" for edge in edges[1:]), fillvalue="+inf"))

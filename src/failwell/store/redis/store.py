@@ -13,7 +13,8 @@ from failwell.store.redis import dropping, packing, tombstones
 from failwell.store.redis.calls import Calls, Command, FromNow
 from failwell.store.redis.queries import PAGE, RedisQueries
 from failwell.store.redis.runs import PACKED, StoredRun, pairs
-from failwell.store.redis.transaction import RedisTransaction, Result, ResultExists
+from failwell.store.redis.swap import Result
+from failwell.store.redis.transaction import RedisTransaction, ResultExists
 
 #: In seconds: for how long the blobs that came with a packed run are as good as a new read.
 FRESH = 0.5

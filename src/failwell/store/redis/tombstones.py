@@ -1,6 +1,6 @@
 """Tombstones on Redis: records of 16 bytes, appended to one of 1,024 strings.
 
-A key for each would take ten times as much. ``lua/commit.lua`` looks them up.
+A key for each would take ten times as much. ``lua/run.lua`` looks them up.
 """
 
 import struct

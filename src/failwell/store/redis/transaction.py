@@ -5,21 +5,28 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from failwell.core.records import STEP, StepState, attempt_field, worker_of
-from failwell.core.step import Claim, Edit, Event, Progress, RunView, Update, View, Write, consulted
+from failwell.core.step import (
+    Claim,
+    Close,
+    Edit,
+    Event,
+    Progress,
+    RunView,
+    Update,
+    View,
+    Write,
+    consulted,
+)
 from failwell.store.commit import Committed
 from failwell.store.interface import ALL, CAUSE, DISMISSED, SAVED, STATE, UNSUCCESSFUL
-from failwell.store.redis import tombstones
+from failwell.store.redis import swap, tombstones
 from failwell.store.redis.calls import NOW, SEP, Arguments, Calls, Command, FromNow, Guarded
 from failwell.store.redis.runs import PACKED, StoredRun, ids_field, run_view
+from failwell.store.redis.swap import QUEUED, Result
 
-#: In bytes. A claim with a smaller message leaves the counting of it to the next write.
-_COUNTED_AT_ONCE = 256 * 1024
-_ALWAYS_READ = ("book", "state", "tags", "task", "size", "blob_size", PACKED)
-_QUEUED = StepState().pack()
+_ALWAYS_READ = ("book", "state", "tags", "task", "blob_size", PACKED)
 _RUNNING = RunView("running")
 
-#: Celery's result of a step: its key, its value, and its lifetime in seconds.
-Result = tuple[bytes, bytes, int]
 Request = dict[str, object]
 
 
@@ -48,7 +55,7 @@ class RedisTransaction:
             if not event.sender and (event.ids or event.tags):
                 self._guess = View()
             else:
-                queued = StepState(event.attempt_number).pack() if event.attempt_number else _QUEUED
+                queued = StepState(event.attempt_number).pack() if event.attempt_number else QUEUED
                 self._guess = View(_RUNNING, {STEP + event.step_key: queued})
         elif isinstance(event, Update):
             self._guess = None if event.change.step_states else self._guess or View(_RUNNING)
@@ -60,9 +67,15 @@ class RedisTransaction:
         return self._found(self._calls.script("commit", arguments, request)[0])
 
     def commit(self, view: View, edit: Edit) -> Committed | View:
-        arguments, request = self._expecting(view, edit)
-        self._add_writes(arguments, request, view, edit)
-        reply = self._calls.script("commit", arguments, request)
+        event, calls, short = self._event, self._calls, None
+        if view is self._guess and isinstance(event, (Claim, Close)):
+            short = swap.arguments(calls.prefix, event, view, edit, self._result)
+        if short:
+            reply = calls.run("swap", *short)
+        else:
+            arguments, request = self._expecting(view, edit)
+            self._add_writes(arguments, request, view, edit)
+            reply = calls.script("commit", arguments, request)
         if isinstance(reply, bytes):
             return Committed(_after(reply))
         if reply is None:
@@ -91,7 +104,7 @@ class RedisTransaction:
             return arguments, request
         step = self._entries[0]
         # A child may be claimed before its parent's close has queued it, to the same effect.
-        if view is self._guess and view.entries.get(step) == _QUEUED:
+        if view is self._guess and view.entries.get(step) == QUEUED:
             request["or_absent"] = step
         if isinstance(event, Claim) or step not in view.entries:
             request["tombstones_unless"] = step
@@ -152,7 +165,7 @@ class RedisTransaction:
             names += [entry[0] for entry in new_entries]
         if edit.children:
             request["counted"] = children = [
-                (STEP + child, _QUEUED, 0, attempt_field(child, 0), record)
+                (STEP + child, QUEUED, 0, attempt_field(child, 0), record)
                 for child, record in edit.children.items()
             ]
             names += [child[0] for child in children]
@@ -160,25 +173,15 @@ class RedisTransaction:
         self._add_blobs(arguments, request, edit)
         self._add_progress(arguments, request, view, edit)
         if self._result and edit.active:
-            key, value, expires = self._result
-            expiry = ("EX", str(expires)) if expires else ()
-            request["result"] = arguments.foreign_key(key), arguments.value(value), *expiry
+            key, value, _ = self._result
+            places = arguments.foreign_key(key), arguments.value(value)
+            request["result"] = *places, *swap.expiry(self._result)
 
     def _add_blobs(self, arguments: Arguments, request: Request, edit: Edit) -> None:
-        blobs, dropped, size = {}, [], 0
-        for name, blob in edit.blobs.items():
-            if blob:
-                blobs[name] = arguments.value(blob)
-                size += len(blob)
-            else:
-                dropped.append(name)
-        if blobs:
+        if blobs := {name: arguments.value(blob) for name, blob in edit.blobs.items() if blob}:
             request["blobs"] = blobs
-        if dropped:
+        if dropped := [name for name in edit.blobs if name not in blobs]:
             request["dropped_blobs"] = dropped
-        event = self._event
-        if isinstance(event, Claim) and not (event.waiting or edit.ids or size > _COUNTED_AT_ONCE):
-            request["count_later"] = True
 
     def _add_progress(self, arguments: Arguments, request: Request, view: View, edit: Edit) -> None:
         run = view.run
@@ -248,7 +251,10 @@ def forget_if_unused(cause_tag: str) -> Guarded:
 
 
 def _after(reply: bytes) -> RunView:
-    return run_view(*reply.decode("utf-8", "surrogateescape").split("\n", 2))
+    book, state, tags = reply.decode("utf-8", "surrogateescape").split("\n", 2)
+    open_steps, version, finish_by, cancelled, _ = book.split(" ", 4)
+    listed = tags.split(SEP)[1:]
+    return RunView(state, int(open_steps), int(version), int(finish_by), cancelled == "1", listed)
 
 
 def _ends(state: str | None) -> bool:

@@ -1,7 +1,7 @@
 -- Makes an edit of one run if what it was decided on still holds, and counts the bytes.
 -- Otherwise it changes nothing, and returns what it found. transaction.py builds the request.
 
-local RUN, SAVED, USAGE, SEP, NONE = KEYS[2], KEYS[3], KEYS[4], '\31', {}
+local SEP, NONE = '\31', {}
 
 -- Reading. `names` lists every entry that the request compares or writes.
 
@@ -11,9 +11,7 @@ for first = 1, #names, 1000 do
   for i = 1, #values do stored[names[first + i - 1]] = values[i] end
 end
 
--- The last two are the bytes that `usage` has yet to hear of.
-local open, version, finish_by, cancelled, grown, saved_grown =
-  (stored.book or ''):match('^(-?%d+) (%d+) (%d+) (%d) (-?%d+) (-?%d+)$')
+local open, version, finish_by, cancelled, grown, saved_grown = (stored.book or ''):match(READ_BOOK)
 if not open then open, version, finish_by, cancelled, grown, saved_grown = 0, 0, 0, 0, 0, 0 end
 
 local function number(text) return text and tonumber(text:match('^-?%d+$')) or 0 end
@@ -21,17 +19,6 @@ local function number(text) return text and tonumber(text:match('^-?%d+$')) or 0
 local function over(bound)
   local v = call('HMGET', USAGE, 'rows', 'saved', bound)
   return number(v[1]) + number(v[2]) > (tonumber(v[3]) or math.huge)
-end
-
--- tombstones.py has the layout.
-local function tombstone(key, mark)
-  local shard, last = call('GET', key) or '', false
-  local at = shard:find(mark, 1, true)
-  while at do
-    last = math.max(last or 0, (struct.unpack('>I4', shard, at + 8)))
-    at = shard:find(mark, at + 16, true)
-  end
-  return last
 end
 
 local function any_member(key, members)
@@ -77,14 +64,9 @@ if not holds then return {cjson.encode(found)} end
 -- Writing. Deletions come first, since a full Redis lets a script go on once it has begun.
 
 local result = request.result
-if result then
-  local key, value = KEYS[result[1]], ARGV[result[2]]
-  if not redis.call('SET', key, value, 'NX', unpack(result, 3)) then return false end
-  redis.call('PUBLISH', key, value)
+if result and not store_result(KEYS[result[1]], ARGV[result[2]], unpack(result, 3)) then
+  return false
 end
-
--- What Redis spends on an entry, roughly.
-local function cost(length) return length > 0 and length + (length - length % 8) / 8 + 96 or 0 end
 
 local writes = {}
 local function put(name, value)
@@ -101,16 +83,11 @@ end
 
 for name, value in pairs(request.put) do put(name, value) end
 for _, name in ipairs(not progress.drop_blobs and request.dropped_blobs or NONE) do
-  saved_grown = saved_grown - cost(call('HSTRLEN', SAVED, name))
-  call('HDEL', SAVED, name)
+  saved_grown = saved_grown + drop_blob(name)
 end
 local replies = run_all(request.commands)
 for name, at in pairs(request.blobs or NONE) do
-  if call('HSETNX', SAVED, name, ARGV[at]) == 0 then
-    saved_grown = saved_grown - cost(call('HSTRLEN', SAVED, name))
-    call('HSET', SAVED, name, ARGV[at])
-  end
-  saved_grown = saved_grown + cost(#ARGV[at])
+  saved_grown = saved_grown + put_blob(name, ARGV[at])
 end
 
 -- Each group is [name, value, bytes beside it, name, value], written only if its first is absent.
@@ -143,31 +120,15 @@ if progress.drop_blobs then
 end
 run_all(progress.commands or NONE)
 
-local function set(name, value)
-  writes[#writes + 1] = name
-  writes[#writes + 1] = value
-end
-
-local function count(name, part, bytes)
-  if bytes ~= 0 then
-    set(name, ('%d'):format(number(stored[name]) + bytes))
-    call('HINCRBY', USAGE, part, ('%d'):format(bytes))
-  end
-  return 0
-end
-
-if not request.count_later then
-  grown = count('size', 'rows', grown + (request.grown or 0))
-  saved_grown = count('blob_size', 'saved', saved_grown + 0)
-end
+count('size', 'rows', grown + (request.grown or 0))
+count('blob_size', 'saved', saved_grown + 0)
 if not request.passive then
   version = version + 1
-  set('updated', NOW)
+  put('updated', NOW)
 end
 finish_by = progress.finish_by or math.max(finish_by, request.finish_by_at_least or 0)
-local book = ('%d %d %d %d %d %d'):format(
-  open, version, finish_by, request.cancelled or cancelled, grown, saved_grown)
-set('book', book)
+local book = BOOK:format(open, version, finish_by, request.cancelled or cancelled, 0, 0)
+put('book', book)
 for first = 1, #writes, 1000 do
   call('HSET', RUN, unpack(writes, first, math.min(first + 999, #writes)))
 end
