@@ -236,7 +236,7 @@ def test_a_busy_sqlite_file_is_no_outage(tmp_path, caplog):
 
 
 def test_sqlite_waits_no_longer_than_its_url_says(tmp_path, monkeypatch):
-    monkeypatch.setattr("failwell.store.sql.link.SQLITE_TIMEOUT", 3600)
+    monkeypatch.setattr("failwell.store.sql.session.SQLITE_TIMEOUT", 3600)
     with journal_at(f"sqlite:///{tmp_path}/j.db?timeout=0.01") as journal:
         beat(journal.store)
         with locked(tmp_path / "j.db"), pytest.raises(JournalUnavailable, match="locked"):

@@ -1,4 +1,4 @@
-"""What the journal holds about a run. This, with the names below, is journal format 1."""
+"""What the journal holds about a run. docs/contributing/format.md has the whole of format 1."""
 
 import json
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ FORMAT = 1
 #: A step keeps this many attempts.
 KEPT_ATTEMPTS = 20
 
-# A token's status. A run ends when none of its tokens is open.
+# A step's status. A run ends when none of its steps is open.
 QUEUED = "queued"
 WAITING = "waiting"  # a worker holds the message until its ETA
 HELD = "held"  # the step is running
@@ -22,21 +22,21 @@ RETURNABLE = "returnable"  # closed, but the broker may bring the message back
 OPEN = (QUEUED, WAITING, HELD, ENDING)
 BUSY = (HELD, ENDING)
 
-# How much care a run's ending needs.
+# Who finishes a run.
 CLEAN = 0  # the store marks it as succeeded by itself
-FINISH = 1  # the process that closed its last token finishes it
-SWEEP = 2  # its tokens prove nothing, so a sweep finishes it by its plan
+FINISH = 1  # the process that closed its last step finishes it
+SWEEP = 2  # its open steps prove nothing, so a sweep finishes it by its plan
 
 #: With a step key, it names the entry that holds that step's state.
 STEP = "t:"
 
 # Prefixes of a run's fields.
-ATTEMPT = "a:"  # + token:slot; one attempt
-PLAN = "p:"  # + token or chord; the steps that follow
-FENCE = "x:"  # + token:turn; the holder that ended the attempt from outside
-LATE = "late:"  # + token:turn; it finished all the same
+ATTEMPT = "a:"  # + step key:slot; one attempt
+PLAN = "p:"  # + step key or chord; the steps that follow
+FENCE = "x:"  # + step key:attempt; the owner that ended the attempt from outside
+LATE = "late:"  # + step key:attempt; it finished all the same
 TRIPPED = "s:"  # + join:scope; an allowed failure in that chord's header
-ALLOWED = "d:"  # + token:turn; it failed, so its stored result is only its default
+ALLOWED = "d:"  # + step key:attempt; it failed, so its stored result is only its default
 HANDLER = "h:"  # + id; an on_end handler
 OUTBOX = "o:"  # + ending; on_end handlers are still to be sent
 GUESSED = "g:"  # + step id digest; a step seen only in the result backend
@@ -46,9 +46,9 @@ ANNOUNCED = "announced"  # the last ending that its on_end handlers were due for
 PARTLY_SENT = "broken"  # publishing its group or chord raised half-way
 
 # Prefixes of a run's blobs, which hold users' data and are never shown.
-MESSAGE = "m:"  # + token
-VALUE = "v:"  # + token; the result of a step whose workflow did not go on
-DEFERRED = "e:"  # + token; an ending or a retry that an outage kept from being passed on
+MESSAGE = "m:"  # + step key
+VALUE = "v:"  # + step key; the result of a step whose workflow did not go on
+DEFERRED = "e:"  # + step key; an ending or a retry that an outage kept from being passed on
 JOIN = "j:"  # + chord digest; what a failed chord's join had collected
 RESULTS = "r:"  # final results that a resume may need after they have expired
 CHECKPOINT = "c:"  # + step digest:chunk
@@ -59,7 +59,7 @@ def attempt_field(step_key: str, attempt_number: int) -> str:
 
 
 def worker_of(owner: str) -> str:
-    """A holder is a worker's boot and one of its deliveries."""
+    """An owner is a worker's id and one of its deliveries."""
     return owner.partition(".")[0]
 
 
@@ -68,7 +68,7 @@ class StepState(NamedTuple):
     status: str = QUEUED
     owner: str = ""
     nonce: str = ""
-    #: One entry for each delivery that never ended: "!" for a known crash, else the boot.
+    #: One entry for each delivery that never ended: "!" for a known crash, else the worker's id.
     deaths: str = ""
 
     @property

@@ -13,7 +13,7 @@ from failwell.store.interface import Change, Store
 
 #: In seconds: the least time between two looks at a run.
 PAUSE = 2.0
-#: A wide run is long to read, so the pause is a second for each so many tokens that stay.
+#: A wide run is long to read, so the pause is a second for each so many steps that stay.
 STEPS_A_SECOND = 50
 
 #: For each run, when it had last changed at the last look, and the time of the next.
@@ -39,7 +39,8 @@ def fold(context: AppContext, store: Store, head: Head) -> None:
     looks[head.id] = head.updated, time.monotonic() + pause
     if found.step_keys and all_upgraded(store):
         store.add_tombstones(list(TombstoneMaker(context, settled=False)(record, found.step_keys)))
-        # With no version: the run is busy, and nothing changes a token that is spent.
-        change = Change(fields=found.fields, forget_steps=sorted(found.step_keys))
-        change.forget_ids = found.ids
+        # With no version: the run is busy, and nothing changes a step that is spent.
+        change = Change(
+            fields=found.fields, forget_steps=sorted(found.step_keys), forget_ids=found.ids
+        )
         store.update(head.id, change)

@@ -19,7 +19,7 @@ class Fold:
 
     step_keys: set[str] = field(default_factory=set)
     ids: list[str] = field(default_factory=list)
-    #: ``None`` for those that go. A row whose sender goes is hung under the first round.
+    #: ``None`` for those that go. A record whose sender goes is hung under the first round.
     fields: dict[str, str | None] = field(default_factory=dict)
 
 
@@ -71,7 +71,7 @@ class _Tree:
             self.by_id[own[0].id].add(step_key)
 
     def spent_rounds(self) -> dict[str, str]:
-        """Each token that can go, and the first round of its step, which stays."""
+        """Each step key that can go, and the first round of its step, which stays."""
         anchors: dict[str, str] = {}
         for rounds in self.by_id.values():
             line = self.line(rounds) if len(rounds) > 2 * records.KEPT_ATTEMPTS else []

@@ -1,4 +1,4 @@
-"""What a pruned run leaves behind, so that a late copy of one of its messages is still refused.
+"""What a pruned run leaves behind, so that a delayed copy of one of its messages is still refused.
 
 Any acknowledgement can be lost unseen, so every step that has ended is remembered until the
 broker would have brought its message back. Most runs are kept for longer, and leave nothing. A
@@ -30,7 +30,7 @@ class TombstoneMaker:
         self.settled = settled
 
     def __call__(self, record: Record, only: Collection[str] | None = None) -> Iterator[Tombstone]:
-        """``only`` names the tokens that go, where the run stays."""
+        """``only`` names the steps that go, where the run stays."""
         run, ended = record.head.id, record.head.updated
         brief, long = (ended if self.settled else record.now) + self.brief, ended + self.long
         untils: dict[str, int] = {}
@@ -44,7 +44,7 @@ class TombstoneMaker:
         for name in record.step_states if only is None else only:
             step_state = record.step_states[name]
             until = untils.get(name) or (long if step_state.deaths else brief)
-            # A turn that is open, or that the broker may rightly bring back, is not over.
+            # An attempt that is open, or that the broker may rightly bring back, is not over.
             attempt_number = step_state.attempt_number - (step_state.status != records.CLOSED)
             if attempt_number >= 0 and until > record.now:
                 yield Tombstone(run, name, attempt_number, until)

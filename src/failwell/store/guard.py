@@ -114,7 +114,7 @@ class Journal:
             self._failed.give(error)
             return None
         if retry_at and self.down:
-            self._retry_at.value = 0
+            self._retry_at.set(0)
             logger.info("The journal at %s is back.", self.location.label)
         if self._paced:
             self._pace.saw(time.monotonic() - began, heartbeat=probe)
@@ -129,11 +129,11 @@ class Journal:
 
     def _expire(self) -> None:
         if time.monotonic() >= self._expire_at.value:
-            self._expire_at.value = time.monotonic() + EXPIRE_EVERY
+            self._expire_at.set(time.monotonic() + EXPIRE_EVERY)
             spool.expire()
 
     def _pause(self) -> None:
-        self._retry_at.value = time.monotonic() + PAUSE
+        self._retry_at.set(time.monotonic() + PAUSE)
 
     def _went_down(self, error: JournalUnavailable) -> None:
         known = self.down
@@ -150,7 +150,7 @@ class Journal:
             )
 
     def keep(self, writes: Sequence[Write]) -> None:
-        """Puts writes by until the journal is back."""
+        """Spools writes until the journal is back."""
         try:
             self.spool.put(writes)
         except _CELERYS:
@@ -159,7 +159,7 @@ class Journal:
             self._lost.give(error)
 
     def replay(self, stopping: Callable[[], bool] = bool) -> bool:
-        """Sends what was put by. False if some is left. The next sweep finishes what this ends."""
+        """Sends what was spooled. False if some is left. The next sweep finishes what this ends."""
         files, began = self.spool.files(), time.monotonic()
         if not files:
             return True

@@ -45,11 +45,11 @@ class Verdict(NamedTuple):
 
 
 class Tombstone(NamedTuple):
-    """What is left of a token or a fence that has been pruned. It refuses what they refused."""
+    """What is left of a step or a fence that has been pruned. It refuses what they refused."""
 
     run: str
     name: str
-    #: The last turn that is over.
+    #: The last attempt that is over.
     attempt_number: int
     until: int
 
@@ -101,9 +101,9 @@ class Losses(NamedTuple):
 
 class Store(Protocol):
     def claim(self, claim: Claim) -> Verdict:
-        """Takes a token for a holder. Never reopens a closed one.
+        """Takes a step for an owner. Never reopens a closed one.
 
-        A run that is made by any write but its first step's claim gets the care ``SWEEP``.
+        A run that is made by any write but its first step's claim is finished by ``SWEEP``.
         """
 
     def begin_ending(
@@ -116,14 +116,10 @@ class Store(Protocol):
         take_from: str | None = None,
         fence: bool = True,
     ) -> Verdict:
-        """Wins the right to end an attempt; only one holder can.
-
-        With ``take_from`` the attempt is ended from outside: the token must be that holder's or
-        nobody's, and with ``fence`` whatever the attempt publishes is refused from now on.
-        """
+        """Wins the right to end an attempt; only one owner can. See ``BeginEnding``."""
 
     def close(self, close: Close) -> bool:
-        """Opens the children's tokens and closes this one. True if the caller must end the run."""
+        """Opens the children and closes this step. True if the caller must end the run."""
 
     def load(self, run: str) -> Record | None: ...
 
@@ -145,13 +141,13 @@ class Store(Protocol):
         """Says that a worker is alive for ``lease`` more. With 0 it has gone."""
 
     def workers(self) -> dict[str, str]:
-        """The live workers' info by boot."""
+        """The live workers' info by their ids."""
 
     def orphaned(self, limit: int) -> list[Orphan]:
-        """The tokens held by workers whose lease has run out."""
+        """The steps held by workers whose lease has run out."""
 
     def held(self, worker_id: str) -> list[Orphan]:
-        """The tokens that one worker holds, whatever its lease."""
+        """The steps that one worker holds, whatever its lease."""
 
     def due(self, limit: int, hold: int) -> list[Head]:
         """The runs to sweep now. Nobody else is given them for ``hold``."""
@@ -178,7 +174,7 @@ class Store(Protocol):
     ) -> int:
         """Drops a tag's oldest runs, beyond ``keep`` or ``age``. Says how many.
 
-        A run that is running stays. ``mourn`` gives the tombstones that each run leaves.
+        A run that is running stays. ``tombstones_of`` gives what each run leaves behind.
         """
 
     def drop(self, run: str, seen: Record | None = None) -> bool:

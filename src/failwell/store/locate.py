@@ -88,10 +88,10 @@ class SqlLocation:
         return make_url(self.url).set(query={}).render_as_string(hide_password=True)
 
     def open(self, namespace: str, timeout: float) -> Store:
-        from failwell.store.sql.link import Link
+        from failwell.store.sql.link import SqlConnections
         from failwell.store.sql.store import SqlStore
 
-        return SqlStore(Link(self.url, self.connect_args, timeout), namespace)
+        return SqlStore(SqlConnections(self.url, self.connect_args, timeout), namespace)
 
 
 @dataclass

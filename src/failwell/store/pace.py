@@ -42,7 +42,7 @@ class Pace:
         if self._watcher and self._watcher.is_alive():
             return
         if heartbeat or time.monotonic() > self._watched_until.value:
-            self._watched_until.value = time.monotonic() + 2 * REST
+            self._watched_until.set(time.monotonic() + 2 * REST)
             self._stopping = stopping = threading.Event()
             self._watcher = threading.Thread(
                 target=self._watch, args=(stopping,), name="failwell_pace", daemon=True
@@ -56,7 +56,7 @@ class Pace:
     def _watch(self, stopping: threading.Event) -> None:
         slow = quick = 0
         while not stopping.is_set():
-            self._watched_until.value = time.monotonic() + 3 * REST
+            self._watched_until.set(time.monotonic() + 3 * REST)
             try:
                 seconds = _round_trip(self._store())
             except Exception:
@@ -64,7 +64,7 @@ class Pace:
             slow = slow + 1 if seconds >= SLOW else 0
             quick = quick + 1 if seconds < SLOW / 2 else 0
             if quick >= IN_A_ROW and self._slow_until.value:
-                self._slow_until.value = 0
+                self._slow_until.set(0)
                 logger.info("The journal at %s is quick again.", self._label)
             if slow >= IN_A_ROW and not self._slow_until.value:
                 logger.warning(
@@ -73,10 +73,10 @@ class Pace:
                     *(self._label, seconds),
                 )
             if slow >= IN_A_ROW or self.slow:
-                self._slow_until.value = time.monotonic() + VERDICT_LASTS
+                self._slow_until.set(time.monotonic() + VERDICT_LASTS)
                 stopping.wait(REST)
             elif not slow:
-                self._slow_until.value = 0
+                self._slow_until.set(0)
                 return
 
 

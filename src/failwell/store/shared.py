@@ -26,8 +26,7 @@ class SharedNumber:
     def value(self) -> float:
         return self._cell[0]
 
-    @value.setter
-    def value(self, value: float) -> None:
+    def set(self, value: float) -> None:
         self._cell[0] = value
 
 
@@ -40,10 +39,11 @@ class RareWarning:
 
     def give(self, error: Exception) -> None:
         if time.monotonic() < self._quiet_until.value:
-            self._unsaid.value += 1
+            self._unsaid.set(self._unsaid.value + 1)
             return
-        self._quiet_until.value = time.monotonic() + WARN_EVERY
-        unsaid, self._unsaid.value = self._unsaid.value, 0
+        self._quiet_until.set(time.monotonic() + WARN_EVERY)
+        unsaid = self._unsaid.value
+        self._unsaid.set(0)
         more = f" ({unsaid:.0f} more since the last warning)" if unsaid else ""
         logger.warning("%s: %s: %s%s", self._text, type(error).__name__, one_line(error), more)
 

@@ -188,6 +188,7 @@ def _size(folder: Path) -> int:
 
 
 def _revive(kind: str, values: dict[str, Any]) -> Write:
-    write: Write = _KINDS[kind](**{_FIELDS.get(name, name): one for name, one in values.items()})
-    write.blobs = {name: base64.b64decode(value) for name, value in write.blobs.items()}
+    given = {_FIELDS.get(name, name): one for name, one in values.items()}
+    blobs = {name: base64.b64decode(value) for name, value in given.pop("blobs", {}).items()}
+    write: Write = _KINDS[kind](**given, blobs=blobs)
     return write

@@ -11,15 +11,15 @@ from failwell.context import AppContext
 from failwell.core.ticket import fresh
 from failwell.store.guard import PATIENT, Journal
 from failwell.store.interface import Store
-from failwell.store.sql.link import Link
+from failwell.store.sql.link import SqlConnections
 from failwell.store.sql.schema import metadata
 from failwell.store.sql.store import SqlStore
 
 
 @cache
-def _link(pid: int) -> Link:
+def _link(pid: int) -> SqlConnections:
     """One for the process, since making tables and compiling statements outlasts most tests."""
-    return Link("sqlite://", {}, PATIENT)
+    return SqlConnections("sqlite://", {}, PATIENT)
 
 
 @dataclass

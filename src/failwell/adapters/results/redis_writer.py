@@ -13,7 +13,7 @@ from kombu.utils.encoding import bytes_to_str, ensure_bytes
 from redis.exceptions import RedisError, ResponseError
 
 from failwell.adapters import compat
-from failwell.store.redis.link import Link, Script
+from failwell.store.redis.link import RedisConnections, Script
 
 _STORE_IF_NEW = Script("""
 local old = redis.call('GET', KEYS[1])
@@ -54,7 +54,7 @@ class Writer:
         self._backend = backend
         self._bare = compat.KNOWS_RESULT_FIELDS and not backend.app.conf.result_extended
         #: ``None`` where Celery must do the storing.
-        self.link = Link(backend.client.connection_pool) if enabled else None
+        self.link = RedisConnections(backend.client.connection_pool) if enabled else None
 
     def success(self, step_id: str, value: object, request: Context) -> Entry:
         encoded = self._backend.encode_result(value, states.SUCCESS)

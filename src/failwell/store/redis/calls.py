@@ -12,7 +12,7 @@ from redis.exceptions import RedisError, ResponseError
 
 from failwell.core.records import FORMAT
 from failwell.errors import JournalTooNew, JournalUnavailable
-from failwell.store.redis.link import Link, Script
+from failwell.store.redis.link import RedisConnections, Script
 
 #: Between the parts of an index's member, and of a list in one value.
 SEP = "\x1f"
@@ -125,7 +125,7 @@ class Calls:
     """Replies are as redis-py gives them, untyped."""
 
     def __init__(self, pool: ConnectionPool, prefix: str) -> None:
-        self.link, self.prefix = Link(pool), prefix
+        self.link, self.prefix = RedisConnections(pool), prefix
 
     def script(self, name: str, arguments: Arguments, request: object) -> Any:
         texts = [text.encode("utf-8", "surrogateescape") for text in arguments.keys]

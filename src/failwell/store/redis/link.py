@@ -26,7 +26,7 @@ def _template(parts: int) -> bytes:
     return b"*%d\r\n" % parts + b"$%d\r\n%b\r\n" * parts
 
 
-class Link:
+class RedisConnections:
     """Safe across threads, greenlets and forks."""
 
     def __init__(self, pool: Any) -> None:

@@ -3,7 +3,7 @@
 Redis keeps a hash in one flat block as long as no value is over 64 bytes. So a packed run is its
 usual hash with only short values: the pack in chunks (``z:N``), each id (``i:N``) and task tag
 (``u:N``) by itself, and whatever the scripts go by. Those of an older failwell go by the same, so
-it still refuses a late copy, and prunes the run with the right count of bytes.
+it still refuses a delayed copy, and prunes the run with the right count of bytes.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,7 +30,7 @@ _SMALL_BLOBS, _LARGEST_RUN = 64 * 1024, 4 * 1024**2
 #: An entry of a sorted set, beside its text: a node, a slot of the hash table, and a bucket or two.
 _INDEX_ENTRY = 100
 #: Keeps an older failwell from taking the run for one in which nothing went wrong.
-_STAND_IN_ROW = b'{"id":"packed","task":"(upgrade failwell)","state":"failed"}'
+_STAND_IN_RECORD = b'{"id":"packed","task":"(upgrade failwell)","state":"failed"}'
 
 Entries = dict[bytes, bytes]
 
@@ -140,7 +140,7 @@ def _packed(run: StoredRun, blobs: dict[str, bytes]) -> tuple[Pack, Entries]:
     data, head = packed.encode(), HEAD_CHUNKS * _SHORT
     if summary_in(data[:head]) != packed.summary:
         plain["summary"] = packed.summary
-    entries = _encoded(plain) | {STAND_IN.encode(): _STAND_IN_ROW}
+    entries = _encoded(plain) | {STAND_IN.encode(): _STAND_IN_RECORD}
     if _is_flat(entries, len(data) // _SHORT + 3):
         chunks = dict(enumerate(data[at : at + _SHORT] for at in range(0, len(data), _SHORT)))
     else:

@@ -7,13 +7,13 @@ from redis.exceptions import RedisError, ResponseError
 
 from failwell.errors import JournalUnavailable
 from failwell.store.presence import KEPT_FOR, Presence
-from failwell.store.redis.link import Link
+from failwell.store.redis.link import RedisConnections
 
 
 class RedisPresence(Presence):
     def __init__(self, worker_id: str, pool: Any, prefix: str) -> None:
         super().__init__(worker_id)
-        self._pool, self._link, self._prefix = pool, Link(pool), f"{prefix}present:"
+        self._pool, self._link, self._prefix = pool, RedisConnections(pool), f"{prefix}present:"
         self._line: Any = None
 
     def _call(self, *parts: object) -> Any:

@@ -106,23 +106,28 @@ class StoredRun:
         stored = self.hash
         if "state" not in stored:
             return None
-        head = head_of(self.id, *(stored.get(name, "") for name in HEAD), "")
+        pack = self.pack if self.packed else Pack()
+        # An older worker may have written beside the pack since, and then that counts.
+        head = {"summary": pack.summary} | {name: stored[name] for name in HEAD if stored.get(name)}
         _, _, version, finish_by, cancelled, _ = self.view
-        blobs = set(map(readable, self.blob_names))
-        record = Record(head, version, finish_by, cancelled, {}, {}, self.tags, blobs, self.now)
-        record.damaged = not _BOOK.fullmatch(stored.get("book", ""))
-        if self.packed:
-            # An older worker may have written beside the pack since, and then that counts.
-            head.summary = head.summary or self.pack.summary
-            record.fields = self.pack.whole_fields()
-            record.blobs.update(self.pack.blobs)
-            record.damaged |= self.pack.damaged
+        record = Record(
+            head_of(self.id, *(head.get(name, "") for name in HEAD), ""),
+            version,
+            finish_by,
+            cancelled,
+            step_states={},
+            fields=pack.whole_fields(),
+            tags=self.tags,
+            blobs={*map(readable, self.blob_names), *pack.blobs},
+            now=self.now,
+            damaged=pack.damaged or not _BOOK.fullmatch(stored.get("book", "")),
+        )
         for name, value in stored.items():
             if name.startswith(STEP):
                 try:
                     record.step_states[readable(name[2:])] = StepState.unpack(readable(value))
                 except ValueError:
-                    record.damaged = True
+                    record.note_damage()
             elif name not in _NOT_FIELDS and not name.startswith((IDS, TASK_TAG, CHUNK)):
                 record.fields[readable(name)] = readable(value)
         return record

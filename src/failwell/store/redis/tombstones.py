@@ -12,7 +12,7 @@ from failwell.store.interface import Tombstone
 from failwell.store.redis.calls import SEP, Calls, Command, Guarded
 
 SHARDS = 1024
-#: A digest of the run and the name, the turn, and the minute when it may go.
+#: A digest of the run and the name, the last attempt that is over, and the minute when it may go.
 _RECORD = struct.Struct(">8sII")
 _LARGEST = 2**32 - 1
 _MINUTE = 60_000

@@ -19,8 +19,6 @@ T = TypeVar("T")
 
 #: The most connections that one store opens to PostgreSQL.
 CONNECTIONS = 8
-#: In seconds, where the URL has no ``timeout``.
-SQLITE_TIMEOUT = 30
 #: A wait is counted in parts, so that time for which this process stood still counts as one.
 _PARTS = 8
 #: In seconds: how often an idle connection looks whether the app needs it.
@@ -39,7 +37,7 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-class Link:
+class SqlConnections:
     """Safe across threads and forks."""
 
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
@@ -60,8 +58,6 @@ class _SqlitePool:
     """One connection. A busy file is no outage, so only SQLite's own timeout applies."""
 
     def __init__(self, database: Database) -> None:
-        database.options.setdefault("timeout", SQLITE_TIMEOUT)
-        database.options |= {"check_same_thread": False, "isolation_level": None}
         self._session, self._pid = Session(database), os.getpid()
 
     def run(self, work: Callable[[Session], T]) -> T:
@@ -191,9 +187,6 @@ class _PostgresPool:
     """Gives up when the server has been silent for ``timeout``, however long the work takes."""
 
     def __init__(self, database: Database, timeout: float) -> None:
-        database.options.setdefault("connect_timeout", 10)
-        database.options.setdefault("client_encoding", "utf8")
-        database.options.setdefault("fallback_application_name", "failwell")
         self.database, self._timeout = database, timeout
         self._start_process()
 

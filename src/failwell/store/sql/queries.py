@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from failwell.core.records import STEP, Head, Record, StepState, dump
 from failwell.store.interface import CAUSE, CauseEntry, Orphan, Usage
-from failwell.store.sql.link import Link
+from failwell.store.sql.link import SqlConnections
 from failwell.store.sql.schema import entries, ids, metadata, notes, runs, tags
 from failwell.store.sql.session import Session
 from failwell.store.sql.statements import BLOB, HEAD
@@ -52,7 +52,7 @@ def record_of(row: Sequence[Any]) -> Record:
             try:
                 record.step_states[name[len(STEP) :]] = StepState.unpack(str(value))
             except ValueError:
-                record.damaged = True
+                record.note_damage()
         else:
             record.fields[name] = str(value)
     return record
@@ -70,7 +70,7 @@ def writing(db: Session) -> Iterator[None]:
 
 
 class SqlQueries:
-    def __init__(self, link: Link, space: str) -> None:
+    def __init__(self, link: SqlConnections, space: str) -> None:
         self.link, self.space = link, space
         self.sql, self.postgres = link.database.sql, link.database.postgres
         # The upkeep asks the same every second, and building a statement is the dear part.
@@ -136,7 +136,7 @@ class SqlQueries:
         dead = entries.c.boot.not_in(sa.select(notes.c.name).where(self._live()))
         where = self._of(entries, entries.c.deadline <= self.clock, dead)
         query = sa.select(entries.c.run, entries.c.name, entries.c.value).where(where)
-        # At random, so that tokens which cannot be reaped do not hide the rest.
+        # At random, so that steps which cannot be rescued do not hide the rest.
         return query.order_by(sa.func.random()).limit(limit)
 
     def orphaned(self, limit: int) -> list[Orphan]:

@@ -50,13 +50,13 @@ runs = _table(
     Column("tags", Text),
     _partial("failwell_runs_due", "due"),
 )
-#: A run's tokens (``t:``), fields and blobs.
+#: A run's step states (``t:``), fields and blobs.
 entries = _table(
     "entries",
     "run name",
     Column("value", Text),
     Column("blob", LargeBinary),
-    # Set while a token is held: when its holder counts as dead, unless it beats.
+    # Set while a step is held: when its owner counts as dead, unless it beats.
     Column("deadline", BigInteger),
     Column("boot", Text),
     _partial("failwell_entries_deadline", "deadline"),

@@ -19,6 +19,14 @@ from failwell.store.sql.statements import Statements
 
 T = TypeVar("T")
 
+# The drivers' options where the URL has none. Timeouts are in seconds.
+_POSTGRES = {
+    "connect_timeout": 10,
+    "client_encoding": "utf8",
+    "fallback_application_name": "failwell",
+}
+SQLITE_TIMEOUT = 30
+
 
 def check_format(found: object) -> None:
     if found not in (None, FORMAT):
@@ -40,7 +48,9 @@ class Database:
         style = "pyformat" if self.postgres else "named"
         self.dialect = kind(dbapi=self.driver, paramstyle=style)
         self.args, given = self.dialect.create_connect_args(url)
-        self.options = {**given, **options}
+        defaults = _POSTGRES if self.postgres else {"timeout": SQLITE_TIMEOUT}
+        fixed = {} if self.postgres else {"check_same_thread": False, "isolation_level": None}
+        self.options: dict[str, Any] = {**defaults, **given, **options, **fixed}
         # Only SQLAlchemy's own result processing needs its adapters.
         self.options.pop("context", None)
         self.sql = Statements(self.postgres)

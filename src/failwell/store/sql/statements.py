@@ -9,7 +9,7 @@ COLUMNS = (*HEAD, "open", "version", "revision", "care", "cancelled", "due", "ta
 
 #: The prefix of the entries that are blobs.
 BLOB = "b:"
-#: Before a token's or a fence's name, it asks for that one's tombstone: a note named RUN~NAME.
+#: Before a step's or a fence's name, it asks for that one's tombstone: a note named RUN~NAME.
 TOMBSTONE = "~"
 
 _RUN = "space = :space AND run = :run"
