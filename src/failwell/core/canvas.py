@@ -72,6 +72,18 @@ def chord_slot_of(group: object, position: int | None, body: Sig | None) -> Chor
     return ChordSlot(str(group), position, body) if body and group else None
 
 
+class _Place(NamedTuple):
+    """Where in a canvas the walk has found a signature."""
+
+    slot: ChordSlot | None = None
+    #: In the header of a chord that has not started: nobody is counting its parts.
+    unstarted: bool = False
+    linked: bool = False
+
+
+_TOP, _LINKED = _Place(), _Place(linked=True)
+
+
 @dataclass
 class Walk:
     """The steps that run next, up to the chords that have already started."""
@@ -88,81 +100,49 @@ class Walk:
         self, after: list[str], links: Signatures, chain: Signatures, linked: bool = False
     ) -> list[str]:
         for callback in listed(links):
-            self.visit(callback, after, None, linked=True)
+            self.visit(callback, after, _LINKED)
         for signature in reversed(listed(chain)):
-            after = self.visit(signature, after, None, linked=linked)
+            after = self.visit(signature, after, _LINKED if linked else _TOP)
         return after
 
-    def visit(
-        self,
-        signature: Sig,
-        after: list[str],
-        slot: ChordSlot | None,
-        *,
-        inner: bool = False,
-        linked: bool = False,
-    ) -> list[str]:
-        """Records a signature and returns the steps that it ends with.
-
-        ``inner`` marks the header of a chord that has not started: nobody is counting its parts.
-        """
+    def visit(self, signature: Sig, after: list[str], place: _Place = _TOP) -> list[str]:
+        """Records a signature and returns the steps that it ends with."""
         options = signature.get("options") or {}
-        if not inner:
-            own = (options.get("group_id"), options.get("group_index"), options.get("chord"))
-            slot = chord_slot_of(*own) or slot
+        own = (options.get("group_id"), options.get("group_index"), options.get("chord"))
+        if not place.unstarted and (slot := chord_slot_of(*own)):
+            place = _Place(slot, linked=place.linked)
         kind = signature.get("subtask_type")
         if kind == "chain":
-            parts = members(signature)
+            parts, earlier = members(signature), _Place(None, place.unstarted, place.linked)
             for index, part in enumerate(parts, 1):
-                last = slot if index == len(parts) else None
-                after = self.visit(part, after, last, inner=inner, linked=linked)
+                after = self.visit(part, after, place if index == len(parts) else earlier)
         elif kind == "group":
             self._note_group(options)
-            after = self._fan_out(signature, after, slot, inner, linked)
+            after = self._fan_out(signature, after, place)
         elif kind == "chord":
-            after = self._chord(signature, after, slot, inner, linked)
+            after = self._chord(signature, after, place)
         elif options.get("task_id"):
             step_id, task = str(options["task_id"]), str(signature.get("task"))
-            self.leaves.append(Leaf(step_id, task, signature, slot))
-            self.nodes.append(Node(step_id, task, after, linked))
+            self.leaves.append(Leaf(step_id, task, signature, place.slot))
+            self.nodes.append(Node(step_id, task, after, place.linked))
             after = [step_id]
         if options.get("link") or options.get("chain"):
-            return self.follow(after, options.get("link"), options.get("chain"), linked)
+            return self.follow(after, options.get("link"), options.get("chain"), place.linked)
         return after
 
-    def _fan_out(
-        self,
-        signature: Sig,
-        after: list[str],
-        slot: ChordSlot | None,
-        inner: bool,
-        linked: bool,
-    ) -> list[str]:
-        ends = [
-            end
-            for member in members(signature)
-            for end in self.visit(member, after, slot, inner=inner, linked=linked)
-        ]
+    def _fan_out(self, signature: Sig, after: list[str], place: _Place) -> list[str]:
+        ends = [end for member in members(signature) for end in self.visit(member, after, place)]
         return list(dict.fromkeys(ends)) or after
 
-    def _chord(
-        self,
-        signature: Sig,
-        after: list[str],
-        slot: ChordSlot | None,
-        inner: bool,
-        linked: bool,
-    ) -> list[str]:
+    def _chord(self, signature: Sig, after: list[str], place: _Place) -> list[str]:
         kwargs = signature["kwargs"]
         header = kwargs.get("header")
         options = (header if isinstance(header, Mapping) else signature).get("options") or {}
-        ends = self._fan_out(signature, after, None, True, linked)
+        ends = self._fan_out(signature, after, _Place(unstarted=True, linked=place.linked))
         if group := self._note_group(options):
             self.nodes.append(Node(join_id(group), None, ends))
             ends = [join_id(group)]
-        if not kwargs.get("body"):
-            return ends
-        return self.visit(kwargs["body"], ends, slot, inner=inner, linked=linked)
+        return self.visit(kwargs["body"], ends, place) if kwargs.get("body") else ends
 
     def _note_group(self, options: Mapping[str, Any]) -> str | None:
         if not options.get("task_id"):
@@ -186,7 +166,7 @@ def following(step_id: str, request: Request) -> Walk:
 def body_of(group: str, body: Sig) -> Walk:
     """A chord's body and what it leads to."""
     walk = Walk()
-    walk.visit(body, [join_id(group)], None)
+    walk.visit(body, [join_id(group)])
     return walk
 
 

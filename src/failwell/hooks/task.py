@@ -142,7 +142,7 @@ class TaskHooks:
         except Ignore as ignore:
             walk = canvas.Walk()
             with Contained("read the replacement of", attempt.name, attempt.id):
-                walk.visit(sig, [], None)
+                walk.visit(sig, [])
             attempt.body.must_end_with(ignore, replaced=attempt.id in walk.ids)
             raise
 
