@@ -89,7 +89,7 @@ def operation(random):
         change.step_states = dict.fromkeys(
             some(*"ab"), StepState(attempt_number, pick([*OPEN, CLOSED]), owner)
         )
-        change.fields = dict.fromkeys(some("f", "g"), pick(["3", None]))
+        change.fields = dict.fromkeys(some("f", "g", "dismissed"), pick(["3", None]))
         change.forget_ids = some("x")
         change.blobs = dict.fromkeys(some("m:a", "v:a"), pick([b"333", None]))
         change.causes = pick([None, dict.fromkeys(some("c", "c", "d"), pick("ij"))])
@@ -109,7 +109,7 @@ def any_operations(random):
 
 
 def healthy_chains(random):
-    """Redis has scripts of its own for these, which must notice whatever else has happened."""
+    """Redis has a script of its own for these, which must notice whatever else has happened."""
     pick, operations = random.choice, []
     for _ in range(5):
         step_states, steps = "abc"[: pick([1, 2, 3])], []

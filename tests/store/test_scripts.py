@@ -78,6 +78,10 @@ def test_each_write_of_a_chain_takes_one_round_trip(place, trips):
     assert place.store.load("run").head.state == "succeeded"
 
 
+def test_each_write_of_a_publisher_takes_one_round_trip(trips):
+    assert [*map(trips, [claim(), close(children="bc", ids=["b", "c"])])] == [1, 1]
+
+
 @pytest.mark.parametrize("unsure", [True, False], ids=["chord", "group"])
 def test_members_do_not_conflict(place, trips, unsure):
     writes = [taken("a", **FIRST), done("a", "bcd")]

@@ -52,7 +52,8 @@ class RedisTransaction:
     def guess(self) -> View | None:
         event = self._event
         if isinstance(event, Claim):
-            if not event.sender and (event.ids or event.tags):
+            # A run's first step brings its plan, and its publisher brings no message.
+            if not event.sender and (event.ids or event.tags or not event.blobs):
                 self._guess = View()
             else:
                 queued = StepState(event.attempt_number).pack() if event.attempt_number else QUEUED
@@ -196,7 +197,7 @@ class RedisTransaction:
             request["cancelled"] = int(edit.cancelled)
         if not edit.active:
             request["passive"] = True
-        if edit.state or edit.due is not None or edit.finish_by is not None:
+        if edit.progress != Progress() or edit.fields.get(DISMISSED):
             request["progress"] = self._progress(arguments, run, edit, edit.progress)
         if edit.if_none_open and edit.children and view is self._guess:
             request["at_zero"] = {}  # Unlikely with children, so that is left to a conflict.
