@@ -22,6 +22,8 @@ from failwell.store.sql.session import Database, Session
 MARGIN = 16
 #: In seconds: how old a count may be before it is made again, and before it means nothing.
 RECOUNT, FORGET = 1.0, 10.0
+#: In seconds: how often a connection that is kept reads the others' count.
+_GLANCE = 0.1
 #: In seconds. A turn that shows no progress for so long is a dead or frozen process's.
 STALLED = 0.4
 
@@ -71,6 +73,7 @@ class Room:
     def __init__(self, database: Database) -> None:
         where = ("host", "hostaddr", "port", "dbname", "user", "service")
         self._name = digest(*(database.options.get(part) for part in where))
+        self._next_glance = 0.0
 
     def _file(self, kind: str) -> Path:
         return private_folder(f"failwell_{digest(user())}", create=True) / f"{self._name}.{kind}"
@@ -97,9 +100,12 @@ class Room:
 
     def keeps(self, session: Session, new: bool) -> bool:
         """Whether a connection that has done its work may stay open."""
+        if not new and time.monotonic() < self._next_glance:
+            return True
         count = self._latest
         if count.age > RECOUNT or (new and count.spare >= 0):
             self._count(session)
+        self._next_glance = time.monotonic() + _GLANCE
         return self.allows(new)
 
     def _count(self, session: Session) -> None:
