@@ -42,6 +42,10 @@ class Cancelled(TaskRevokedError):
     """What ``get()`` raises after ``failwell.cancel``."""
 
 
+#: What ``get()`` raises for an ending that is no fault. A chord, the log and eager mode go by this.
+QUIET = (Stopped, Cancelled)
+
+
 class TaskExited(Exception):
     """The failure of a task that raised ``SystemExit`` without naming it in ``stop_on``."""
 

@@ -25,9 +25,9 @@ class Succeeded:
 class Ending:
     """It did not succeed, and all that waits for it must be told. See the functions below."""
 
-    step: Literal["failed", "lost", "stopped", "cancelled"]
+    step_state: Literal["failed", "lost", "stopped", "cancelled"]
     #: Celery's state for the step, and for every step that can no longer run.
-    state: str
+    celery_state: str
     #: What ``get()`` raises.
     error: BaseException
     traceback: str | None = None
@@ -44,7 +44,11 @@ class Ending:
 
     @property
     def calls_errbacks(self) -> bool:
-        return self.step in ("failed", "lost")
+        return self.step_state in ("failed", "lost")
+
+    @property
+    def may_be_allowed(self) -> bool:
+        return self.allowable and self.step_state != "cancelled"
 
 
 @dataclass(frozen=True)
@@ -114,7 +118,7 @@ Outcome = (
     | Late
 )
 
-# The table of endings
+# The endings
 
 
 def failed(error: BaseException, traceback: str | None = None) -> Ending:
@@ -131,10 +135,12 @@ def expired() -> Ending:
 
 
 def revoked(reason: str) -> Ending:
+    """Celery revoked this one step. A chord takes that for a failure, as in plain Celery."""
     return Ending("cancelled", states.REVOKED, TaskRevokedError(reason))
 
 
-def cancelled() -> Ending:
+def run_cancelled() -> Ending:
+    """``failwell.cancel`` ended the whole run, so no chord of it calls an errback."""
     return Ending("cancelled", states.REVOKED, Cancelled("the run was cancelled"))
 
 

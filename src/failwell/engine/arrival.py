@@ -89,9 +89,9 @@ def _outermost_group(request: Request) -> str | None:
 
 def note_waiting(attempt: Attempt) -> None:
     """Records a step that waits in a worker, and ends it at once if its run is cancelled."""
-    if attempt.claim(waiting=True, spool=False) and attempt.cancelled:
+    if attempt.claim(waiting=True, spool=False) and attempt.run_cancelled:
         if not attempt.delivery.is_poll and attempt.take_over(attempt.owner + "c", ""):
-            conclude(attempt, outcome.cancelled())
+            conclude(attempt, outcome.run_cancelled())
 
 
 def lift_old_revoke(backend: Backend, step_id: str, ticket: Ticket, revoked: LimitedSet) -> None:

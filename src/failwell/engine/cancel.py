@@ -31,10 +31,10 @@ def cancel(context: AppContext, reference: Any, terminate: bool = False) -> bool
         return cancel(context, reference, terminate)
     if record.head.state != "running":
         return False
-    ending, steps = outcome.cancelled(), assemble(record).run.steps
+    ending, steps = outcome.run_cancelled(), assemble(record).run.steps
     for step in steps:
         if step.state == "pending":
-            results.store_by_id(context, step.id, step.task, ending.state, ending.error)
+            results.store_by_id(context, step.id, step.task, ending.celery_state, ending.error)
     with compat.as_current(context.app):
         _end_waiting(context, record)
     if terminate and (running := [step.id for step in steps if step.state == "running"]):
@@ -51,9 +51,9 @@ def _forbid(context: AppContext, reference: Any) -> Record | None:
     if record := finding.find(store, reference):
         store.forbid(ids, forbidden=False)
         return record
-    ending = outcome.cancelled()
+    ending = outcome.run_cancelled()
     for one in ids:
-        results.store_by_id(context, one, "", ending.state, ending.error)
+        results.store_by_id(context, one, "", ending.celery_state, ending.error)
     return None
 
 
@@ -64,4 +64,4 @@ def _end_waiting(context: AppContext, record: Record) -> None:
             if saved := orphans.saved_message(context, record.head.id, waiting.step_key):
                 attempt = orphans.revive(context, record, waiting.step_key, saved)
                 if attempt.take_over(context.temporary_owner(), ""):
-                    conclude(attempt, outcome.cancelled())
+                    conclude(attempt, outcome.run_cancelled())

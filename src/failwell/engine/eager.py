@@ -12,13 +12,14 @@ from celery.result import EagerResult
 from celery.utils import uuid
 
 from failwell.context import logger
-from failwell.core import causes, marks
+from failwell.core import causes, marks, outcome
+from failwell.core.outcome import Ending
 from failwell.core.report.run import Step
 from failwell.core.report.verdict import summarise
 from failwell.core.states import worst
 from failwell.engine import saving, stops
 from failwell.engine.stops import Halt
-from failwell.errors import Stopped
+from failwell.errors import QUIET
 
 
 @dataclass
@@ -77,7 +78,7 @@ def apply_canvas(signature: Signature, apply: Callable[[], Any]) -> Any:
         outermost = not run.steps and not run.handlers
         try:
             return apply()
-        except Stopped as stopped:
+        except QUIET as stopped:
             if not outermost:
                 raise
             # A stop is no error, so it waits in the result as it would on a worker.
@@ -96,7 +97,7 @@ def apply_task(task: Task, apply: Callable[..., Any], args: Any, options: dict[s
             result = apply(*args, **options)
         finally:
             _call.reset(reset)
-    if isinstance(call.error, Stopped):
+    if isinstance(call.error, QUIET):
         return EagerResult(result.id, call.error, states.REVOKED, name=task.name)
     if call.error is not None and result.state == states.FAILURE:
         return EagerResult(result.id, call.error, states.FAILURE, result.traceback, task.name)
@@ -128,9 +129,12 @@ def run(task: Task, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     try:
         return body(*args, **kwargs)
     except BaseException as error:
-        if not call.scopes or stops.is_celerys(error):
-            raised(task, error)
-        if not _note(call, task, error):
+        if stops.is_celerys(error):
+            raise
+        ending = _note(call, task, error)
+        if not (call.scopes and ending.may_be_allowed):
+            _end(task, ending)
+        if ending.calls_errbacks:
             logger.error(
                 "Task %s[%s] failed, as allowed", task.name, task.request.id, exc_info=error
             )
@@ -142,28 +146,30 @@ def run(task: Task, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         _run.reset(reset)
 
 
-def _note(call: _Call, task: Task, error: BaseException) -> bool:
-    """Records an error. True if it is a stop."""
+def _note(call: _Call, task: Task, error: BaseException) -> Ending:
     context, request = task.failwell_context, task.request
     redactor = saving.redactor_for(context, task, vars(request))
     if stop := stops.as_stop(context, task, error):
         stops.log_stop(stop, task, request.id, redactor)
-    call.error = Stopped(stop.reason) if stop else stops.as_failure(error) or error
+    ending = stops.ending_of(stop) if stop else outcome.failed(stops.as_failure(error) or error)
+    call.error = ending.error
     described = causes.describe(error, type(task).__module__, redactor)
-    call.note(state="stopped" if stop else "failed", error=described)
-    return stop is not None
+    call.note(state=ending.step_state, error=described)
+    return ending
 
 
 def raised(task: Task, error: BaseException) -> NoReturn:
     call = _call.get()
     if call is None or stops.is_celerys(error):
         raise error
-    is_stop = _note(call, task, error)
-    assert call.error is not None
-    if not is_stop:
-        raise call.error
-    request = task.request
+    _end(task, _note(call, task, error))
+
+
+def _end(task: Task, ending: Ending) -> NoReturn:
+    request, state, error = task.request, ending.celery_state, ending.error
+    if state == states.FAILURE:
+        raise error
     if task.store_eager_result and not request.ignore_result:
-        task.backend.store_result(request.id, call.error, states.REVOKED, request=request)
-    task.after_return(states.REVOKED, call.error, request.id, request.args, request.kwargs, None)
+        task.backend.store_result(request.id, error, state, request=request)
+    task.after_return(state, error, request.id, request.args, request.kwargs, None)
     raise Halt from None

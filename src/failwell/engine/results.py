@@ -18,7 +18,7 @@ from failwell.core import marks
 from failwell.core.canvas import Leaf
 from failwell.core.exceptions import message_of, root_cause
 from failwell.engine.containment import Contained
-from failwell.errors import Cancelled, Stopped
+from failwell.errors import QUIET
 
 
 def backend_for(context: AppContext, task_name: str) -> Backend:
@@ -106,7 +106,7 @@ def store(
 def _store_plainly(backend: Backend, request: Context, state: str, error: BaseException) -> None:
     text = printable(message_of(error, 1000), "ascii")
     # Whoever reads it tells a stop, a cancel and a revoke from a failure by these classes.
-    kind = next((one for one in (Stopped, Cancelled, TaskRevokedError) if type(error) is one), None)
+    kind = next((one for one in (*QUIET, TaskRevokedError) if type(error) is one), None)
     plain = kind(text) if kind else Exception(f"{type(error).__name__}: {text}")
     try:
         backend.store_result(request.id, plain, state, request=request)

@@ -8,7 +8,7 @@ from celery.exceptions import Ignore, WorkerShutdown, WorkerTerminate
 from failwell.adapters import compat
 from failwell.adapters.compat import STEERING
 from failwell.context import AppContext, logger
-from failwell.core import causes
+from failwell.core import causes, outcome
 from failwell.core.exceptions import message_of
 from failwell.core.redaction.redact import Redactor, one_line, shorten
 from failwell.errors import Stop, TaskExited
@@ -62,6 +62,11 @@ def as_stop(context: AppContext, task: Task | None, error: BaseException) -> Sto
 def origin(stop: Stop) -> BaseException:
     """What the user's code raised."""
     return stop.__cause__ if isinstance(stop, _Declared) and stop.__cause__ else stop
+
+
+def ending_of(stop: Stop) -> outcome.Ending:
+    """The same on a worker, in eager mode and in a direct call."""
+    return outcome.stopped(stop.reason, origin(stop))
 
 
 def as_failure(error: BaseException) -> TaskExited | None:

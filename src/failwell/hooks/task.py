@@ -18,7 +18,6 @@ from failwell.engine.containment import Contained
 from failwell.engine.step import deferring, executor, retrying
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.outbox import Phase
-from failwell.errors import Stopped
 from failwell.hooks import backend, request
 from failwell.hooks.tracer import Tracer, around
 from failwell.settings import exception_classes
@@ -213,4 +212,4 @@ def _call_directly(task: Task, call: Callable[..., Any], args: Any, kwargs: Any)
             raise stop from stop.__cause__
         redactor = saving.redactor_for(context, task, {"args": args, "kwargs": kwargs})
         stops.log_stop(stop, task, "called directly", redactor)
-        raise Stopped(stop.reason) from error
+        raise stops.ending_of(stop).error from error

@@ -48,7 +48,15 @@ def _rest_of(attempt: Attempt, job: Job, payload: bytes) -> Callable[[], object]
         return partial(_send_retry, attempt, payloads.decode_retry(payload))
     saved = payloads.decode_ending(payload)
     error = attempt.delivery.backend.exception_to_python(saved["error"])
-    ending = Ending(**{**saved, "error": error}, description=attempt.record.error)
+    ending = Ending(
+        saved["step"],
+        saved["state"],
+        error,
+        saved["traceback"],
+        store_own=saved["store_own"],
+        returnable=saved["returnable"],
+        description=attempt.record.error,
+    )
     return partial(conclude, attempt, ending)
 
 

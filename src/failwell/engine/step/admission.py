@@ -24,8 +24,8 @@ def refusal(attempt: Attempt) -> Outcome | None:
     delivery = attempt.delivery
     with Contained("check the start of", attempt.name, attempt.id):
         unstarted: Outcome | None
-        if attempt.cancelled and not delivery.is_poll:
-            unstarted = outcome.cancelled()
+        if attempt.run_cancelled and not delivery.is_poll:
+            unstarted = outcome.run_cancelled()
         elif crashes := _too_many_crashes(attempt):
             attempt.note(crashed_out=True)
             return crashed_out(attempt, crashes)

@@ -92,7 +92,7 @@ class Attempt(Sender):
         return canvas.following(self.id, vars(self.live_request))
 
     @property
-    def cancelled(self) -> bool:
+    def run_cancelled(self) -> bool:
         return bool(self.verdict and self.verdict.cancelled)
 
     @property

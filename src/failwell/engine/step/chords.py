@@ -29,7 +29,7 @@ from failwell.engine import errbacks, results
 from failwell.engine.containment import Contained
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.outbox import Phase
-from failwell.errors import Cancelled, Stopped
+from failwell.errors import QUIET, Cancelled
 from failwell.store.interface import Change
 
 
@@ -63,7 +63,7 @@ def polled_by(poll: Attempt) -> AbstractContextManager[None]:
 
 def is_quiet(error: BaseException | None) -> bool:
     """Whether it is no fault: a stop or a cancel."""
-    return error is not None and isinstance(root_cause(error, ChordError), Stopped | Cancelled)
+    return error is not None and isinstance(root_cause(error, ChordError), QUIET)
 
 
 def _for_body(member: str, error: BaseException, body: Sig) -> tuple[str, BaseException]:
@@ -194,7 +194,7 @@ def _first_to_tell(attempt: Attempt | None, join: Join | None) -> bool:
     if attempt is None or join is None:
         return True
     called = attempt.record.errbacks_called
-    if attempt.cancelled or join.group in called:
+    if attempt.run_cancelled or join.group in called:
         return False
     attempt.note(errbacks_called=[*called, join.group])
     return True

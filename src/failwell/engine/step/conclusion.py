@@ -86,7 +86,11 @@ def _as_it_stands(attempt: Attempt, claimed: Outcome) -> Outcome:
         return Retried()
     if not attempt.commit():
         return Late()
-    return outcome.cancelled() if attempt.cancelled and claimed.step == "cancelled" else claimed
+    return (
+        outcome.run_cancelled()
+        if attempt.run_cancelled and claimed.step_state == "cancelled"
+        else claimed
+    )
 
 
 def _succeed(attempt: Attempt, success: Succeeded) -> bool:
@@ -102,9 +106,9 @@ def _end(attempt: Attempt, ending: Ending) -> None:
     delivery, record = attempt.delivery, attempt.record
     attempt.outbox.enter(Phase.AFTER)
     attempt.note(error=passing.describe(attempt, ending))
-    if ending.state == states.REVOKED or record.crashed_out:
+    if ending.celery_state == states.REVOKED or record.crashed_out:
         # Before the result, whose reader may send the task again at once.
-        started = bool(record.start) or ending.step == "stopped"
+        started = bool(record.start) or ending.step_state == "stopped"
         addons.unlock(delivery.task, attempt.live_request, started)
     if not record.redo:
         with sending_as(attempt), addons.schema_of(attempt.context, delivery.request):
@@ -112,7 +116,7 @@ def _end(attempt: Attempt, ending: Ending) -> None:
     if not attempt.over:  # Unless an outage has deferred it.
         allowed = attempt.record.allowed
         status = records.RETURNABLE if ending.returnable and not allowed else records.CLOSED
-        attempt.close(ending.step, status, keep_message=not allowed)
+        attempt.close(ending.step_state, status, keep_message=not allowed)
 
 
 def _defer_or_fail(attempt: Attempt, ending: Ending) -> None:
@@ -155,7 +159,7 @@ def run_hooks(attempt: Attempt, ending: Ending, einfo: ExceptionInfo | None) -> 
     hooks = [(task.on_failure, (ending.error, *call))] if ending.calls_errbacks else []
     task.request_stack.push(live)
     try:
-        for hook, args in [*hooks, (task.after_return, (ending.state, ending.error, *call))]:
+        for hook, args in [*hooks, (task.after_return, (ending.celery_state, ending.error, *call))]:
             try:
                 with addons.schema_of(attempt.context, attempt.delivery.request):
                     hook(*args)

@@ -32,8 +32,8 @@ def defer_ending(attempt: Attempt, ending: Ending) -> bool:
     delivery = attempt.delivery
     error = flatten(ending.error, delivery.redactor, delivery.backend.plain_exception)
     whole = SavedEnding(
-        step=ending.step,
-        state=ending.state,
+        step=ending.step_state,
+        state=ending.celery_state,
         traceback=ending.traceback,
         store_own=ending.store_own,
         returnable=ending.returnable,

@@ -84,7 +84,7 @@ def raise_for(attempt: Attempt, error: BaseException) -> NoReturn:
     if stop := stops.as_stop(attempt.context, delivery.task, error):
         with Contained("log the stop of", attempt.name, attempt.id):
             stops.log_stop(stop, delivery.task, attempt.id, delivery.redactor)
-        ending = outcome.stopped(stop.reason, stops.origin(stop))
+        ending = stops.ending_of(stop)
         halt = _halt(attempt, ending)
         run_hooks(attempt, ending, None)
         raise halt from None

@@ -180,7 +180,7 @@ def interrupt(attempt: Attempt, ending: Ending) -> bool:
             raise
     if not attempt.take_over(owner + "m", owner):
         return False
-    if attempt.delivery.is_poll and ending.step == "lost" and _retry(attempt, ending.error):
+    if attempt.delivery.is_poll and ending.step_state == "lost" and _retry(attempt, ending.error):
         return False
     return conclude(attempt, ending)
 

@@ -23,7 +23,7 @@ def describe(attempt: Attempt, ending: Ending) -> causes.Error:
     if ending.description:
         return ending.description
     error, delivery, message = ending.raised or ending.error, attempt.delivery, None
-    if ending.step == "stopped":
+    if ending.step_state == "stopped":
         message = str(ending.error).removeprefix(f"{type(error).__name__}: ")
     home = type(delivery.task).__module__ if delivery.task else ""
     with Contained("describe the error of", attempt.name, attempt.id):
@@ -34,7 +34,7 @@ def describe(attempt: Attempt, ending: Ending) -> causes.Error:
 def pass_on(attempt: Attempt, ending: Ending) -> None:
     """Gives the default of an allowed failure, or else ends the workflow. An outage defers it."""
     outbox = attempt.outbox
-    allowed = ending.allowable and ending.step != "cancelled" and attempt.delivery.scopes
+    allowed = ending.may_be_allowed and attempt.delivery.scopes
     for way in (_allow, _end_workflow) if allowed else (_end_workflow,):
         attempt.note(allowed=way is _allow)
         try:
@@ -48,7 +48,7 @@ def pass_on(attempt: Attempt, ending: Ending) -> None:
         # Unless a default has gone on to the next step, the ending counts after all.
         if outbox.dispatched and outbox.children.records:
             break
-    excused = attempt.cancelled or attempt.body.join_error or attempt.record.allowed
+    excused = attempt.run_cancelled or attempt.body.join_error or attempt.record.allowed
     if ending.calls_errbacks and not excused:
         with Contained("call the errbacks of", attempt.name, attempt.id):
             _call_errbacks(attempt, ending)
@@ -57,7 +57,7 @@ def pass_on(attempt: Attempt, ending: Ending) -> None:
 def _allow(attempt: Attempt, ending: Ending) -> None:
     # Before its default is stored, which the rescuer could not tell from a success.
     error = attempt.record.error
-    note = {"state": ending.step, "error": error and vars(error) | {"traceback": None}}
+    note = {"state": ending.step_state, "error": error and vars(error) | {"traceback": None}}
     name = records.ALLOWED + attempt.delivery.ticket.key
     attempt.update_run(Change(fields={name: records.dump(note)}))
     give_default(attempt, attempt.delivery.scopes[0])
@@ -67,7 +67,7 @@ def _end_workflow(attempt: Attempt, ending: Ending) -> None:
     context, delivery, live = attempt.context, attempt.delivery, attempt.live_request
     error, trace = ending.error, ending.traceback
     stored = ending.store_own and results.stores_errors(context, attempt.name, delivery.request)
-    stored = stored and results.store(delivery.backend, live, ending.state, error, trace)
+    stored = stored and results.store(delivery.backend, live, ending.celery_state, error, trace)
     if delivery.is_poll and not attempt.record.chord_ended and live.args:
         # Nothing else would ever end its chord.
         with chords.polled_by(attempt):
@@ -75,10 +75,10 @@ def _end_workflow(attempt: Attempt, ending: Ending) -> None:
     if attempt.record.unreadable and (run := attempt.load_run()):
         # No message names the later steps, but the plan does.
         for step in assemble(run).after(attempt.id):
-            results.store_by_id(context, step.id, step.task, ending.state, error)
+            results.store_by_id(context, step.id, step.task, ending.celery_state, error)
     if not attempt.body.join_error:
         leaves = attempt.following().leaves
-        chords.pass_on(context, leaves, ending.state, error, trace, own=(live, stored))
+        chords.pass_on(context, leaves, ending.celery_state, error, trace, own=(live, stored))
 
 
 def _call_errbacks(attempt: Attempt, ending: Ending) -> None:
@@ -133,7 +133,7 @@ def cut(attempt: Attempt, leaves: list[canvas.Leaf]) -> None:
     attempt.keep_value()
     with attempt.outbox.during(Phase.AFTER):
         ending = outcome.stopped(reason)
-        chords.pass_on(attempt.context, leaves, ending.state, ending.error)
+        chords.pass_on(attempt.context, leaves, ending.celery_state, ending.error)
 
 
 def after_stored_success(attempt: Attempt, value: object) -> None:
