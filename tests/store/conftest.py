@@ -10,6 +10,7 @@ for _, key in ipairs(KEYS) do declared[key] = true end
 local function checked(call)
   return function(command, key, ...)
     if command == 'TIME' then return call(command) end
+    if command == 'INFO' then return call(command, key) end
     if not declared[key] then error('undeclared key ' .. tostring(key)) end
     local many = command == 'DEL' or command == 'UNLINK' or command == 'EXISTS'
     if many and select('#', ...) > 0 then error('unchecked keys') end

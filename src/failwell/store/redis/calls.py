@@ -39,8 +39,6 @@ class Guarded(NamedTuple):
 _REFUSAL = re.compile("OOM|maxmemory|READONLY|MISCONF|NOREPLICAS|NOPERM|ACL|can't (run|access)")
 #: A Redis that is full lets a script go on writing once it has begun to, and lets it delete.
 _BEGIN: Command = ("HDEL", "usage", "")
-#: Not ASCII, so that damaged bytes go back as they came.
-_dump = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
 
 
 def _script(*parts: str) -> Script:
@@ -104,18 +102,21 @@ class Arguments:
         return len(self.values) + 1
 
     def command(self, command: Command | Guarded) -> object:
-        """As ``lua/base.lua`` takes it."""
+        """As ``lua/request.lua`` takes it."""
         if isinstance(command, Guarded):
             expected = [(reply, self.command(read)) for reply, read in command.expected]
             return {"expected": expected, "commands": self.commands(command.commands)}
-        parts: list[object] = [*command]
-        parts[1] = self.key(str(command[1]))
-        for place, part in enumerate(command):
-            if type(part) is int:
-                parts[place] = str(part)
-            elif type(part) is bytes:
-                parts[place] = {"at": self.value(part)}
-        return parts
+        return command[0], self.key(str(command[1])), *command[2:]
+
+    def dump(self, request: object) -> bytes:
+        """Not as ASCII, so that damaged bytes go back as they came."""
+        encoder = json.JSONEncoder(
+            separators=(",", ":"),
+            ensure_ascii=False,
+            check_circular=False,
+            default=lambda value: {"at": self.value(value)},
+        )
+        return exact(encoder.encode(request))
 
     def commands(self, commands: Iterable[Command | Guarded]) -> list[object]:
         return [*map(self.command, commands)]
@@ -129,7 +130,7 @@ class Calls:
 
     def script(self, name: str, arguments: Arguments, request: object) -> Any:
         texts = [text.encode("utf-8", "surrogateescape") for text in arguments.keys]
-        parts = (*texts, exact(_dump(request)), *arguments.values)
+        parts = (*texts, arguments.dump(request), *arguments.values)
         return self.run(name, parts, len(texts))
 
     def run(self, name: str, parts: Sequence[bytes], keys: int) -> Any:
@@ -172,8 +173,5 @@ class Calls:
                 yield from keys
 
     def memory_settings(self) -> dict[str, str]:
-        """Empty where the server refuses INFO, as some hosted ones do."""
-        with suppress(RedisError, OSError):
-            info = self.link.call(b"INFO", b"memory").decode(errors="replace")
-            return dict(re.findall(r"^(maxmemory(?:_policy)?):(\S+)", info, re.MULTILINE))
-        return {}
+        info = json.loads(self.script("batch", Arguments(self.prefix), {"info": "memory"}))
+        return dict(re.findall(r"^(maxmemory(?:_policy)?):(\S+)", str(info), re.MULTILINE))

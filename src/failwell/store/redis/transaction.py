@@ -25,7 +25,7 @@ from failwell.store.redis.runs import PACKED, StoredRun, ids_field, run_view
 from failwell.store.redis.swap import QUEUED, Result
 
 _ALWAYS_READ = ("book", "state", "tags", "task", "blob_size", PACKED)
-_RUNNING = RunView("running")
+_RUNNING, _NO_PROGRESS = RunView("running"), Progress()
 
 Request = dict[str, object]
 
@@ -197,7 +197,7 @@ class RedisTransaction:
             request["cancelled"] = int(edit.cancelled)
         if not edit.active:
             request["passive"] = True
-        if edit.progress != Progress() or edit.fields.get(DISMISSED):
+        if edit.progress != _NO_PROGRESS or edit.fields.get(DISMISSED):
             request["progress"] = self._progress(arguments, run, edit, edit.progress)
         if edit.if_none_open and edit.children and view is self._guess:
             request["at_zero"] = {}  # Unlikely with children, so that is left to a conflict.

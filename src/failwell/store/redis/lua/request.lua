@@ -14,7 +14,9 @@ local function run(command)
   end
   for i = 3, #command do
     local part = command[i]
-    if type(part) == 'table' then
+    if type(part) == 'number' then
+      command[i] = ('%d'):format(part)
+    elseif type(part) == 'table' then
       command[i] = part.at and ARGV[part.at] or part[1] == 0 and NOW or ('%d'):format(now + part[1])
     end
   end
