@@ -65,7 +65,7 @@ def play(page, folder, url):
                 [sys.executable, __file__],
                 input="\n".join(blocks(part, "pycon")),
                 cwd=folder,
-                env=clean_environment("CELERY_"),
+                env=clean_environment("CELERY_") | {"PYTHONPATH": str(ROOT / "tests")},
                 capture_output=True,
                 encoding="utf-8",
                 timeout=100,
