@@ -225,7 +225,7 @@ def _poll_could_not_send(history, one):
     causes = [(call.get("cause") or {}).get("task") for call in one.of("on_end")]
     for call in () if history.on_redis else one.of("errback")[:1]:
         if "chord_unlock" in call["error"] or "celery.chord_unlock" in causes:
-            # Without the results, the ending waits for a reaper.
+            # Without the results, the ending waits for a rescuer.
             waited = call["at"] - 2 * history.lease - _FAILING
             return bool(
                 history.faults_between(call["at"] - _FAILING, call["at"], history.away)

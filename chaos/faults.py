@@ -109,7 +109,7 @@ class LongPauses(WorkerFaults):
 
 class ServerFaults(Lane):
     kinds = ("restart-broker", "restart-journal", "cut", "freeze", "drop-replies")
-    # The reaper waits out a lease after an outage, so a shorter calm would leave it untried.
+    # The rescuer waits out a lease after an outage, so a shorter calm would leave it untried.
     calm = (1.5, 3.5)
 
     def inflict(self, kind):

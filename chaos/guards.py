@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from failwell.engine.step import executor
 from failwell.engine.step.attempt import Attempt
-from failwell.maintenance import rescuer
+from failwell.maintenance import rescuer as rescuing
 
 
 def _swap(owner, name, make):
@@ -12,9 +12,9 @@ def _swap(owner, name, make):
     setattr(owner, name, make(getattr(owner, name)))
 
 
-def reaper():
+def rescuer():
     """Nobody ends the steps of a dead worker."""
-    _swap(rescuer, "rescue", lambda _: lambda *args, **kwargs: None)
+    _swap(rescuing, "rescue", lambda _: lambda *args, **kwargs: None)
 
 
 def fence():
@@ -28,4 +28,4 @@ def claim():
     _swap(executor, "_claim", lambda real: lambda attempt: (real(attempt)[0], True))
 
 
-GUARDS = {guard.__name__: guard for guard in (reaper, fence, claim)}
+GUARDS = {guard.__name__: guard for guard in (rescuer, fence, claim)}

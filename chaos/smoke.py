@@ -27,7 +27,7 @@ def targets(first):
 class Smoke(Driver):
     @property
     def patience(self):
-        never_ends = self.options.plain or self.options.without == "reaper"
+        never_ends = self.options.plain or self.options.without == "rescuer"
         return 3 * self.options.lease if never_ends else PATIENCE
 
     def inflict(self):

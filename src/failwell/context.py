@@ -100,7 +100,7 @@ class WorkerState:
 
     @property
     def unanswered(self) -> Set[Orphan]:
-        """The steps that this worker may have taken over, with no answer to say so."""
+        """The steps that this worker may have taken over, and then got no answer about."""
         return self._unanswered
 
     def note_asked(self, orphan: Orphan) -> None:

@@ -3,6 +3,7 @@
 import pytest
 from celery import chord
 
+from failwell import allow_failure
 from lab import Lab
 from support import Proxy, wait_for
 
@@ -21,15 +22,10 @@ def lab(request, servers, redis_server):
             "broker_write_url": proxy.through(broker),
             "broker_transport_options": {"max_retries": 1},
         }
-        if "impatient" in request.fixturenames:
-            through["lab_mishap"] = "lose_patience_early"
+        if marker := request.node.get_closest_marker("mishap"):
+            through["lab_mishap"] = marker.args[0]
         lab.proxy, lab.main = proxy, lab.worker(settings=through, args=["-Q", "celery"])
         yield lab
-
-
-@pytest.fixture
-def impatient():
-    """Tells ``lab`` that its worker soon gives up on the broker."""
 
 
 def test_a_step_that_could_not_send_its_successor_goes_on_when_it_is_back(lab):
@@ -42,13 +38,38 @@ def test_a_step_that_could_not_send_its_successor_goes_on_when_it_is_back(lab):
     assert case.names("start") == ["a", "b"]
 
 
+@pytest.mark.mishap("fail_a_read_after_taking_over")
+def test_it_goes_on_though_the_journal_is_away_as_a_worker_takes_it_up(lab):
+    case = lab.case()
+    lab.proxy.cut()
+    result = (case.step("a") | case.step("b")).delay()
+    wait_for(lambda: "A read failed." in lab.main.log())
+    lab.proxy.heal()
+    assert result.get(timeout=60) == "b(a())"
+    assert (lab.ended(result).state, case.names("start")) == ("succeeded", ["a", "b"])
+
+
+def test_a_skipped_step_passes_on_the_default_that_skipped_it(lab):
+    case = lab.case()
+    lab.worker(pool="solo", args=["-Q", "direct"])
+    inner = allow_failure(case.step("b"), default="inner")
+    first = case.step("X", "exception").set(queue="direct")
+    lab.proxy.cut()
+    result = (allow_failure(first | inner | case.step("c"), "outer") | case.step("d")).delay()
+    wait_for(lambda: "is away" in lab.main.log())
+    lab.proxy.heal()
+    assert result.get(timeout=60) == "d(outer)"
+    states = {"X": "failed", "b": "skipped", "c": "skipped", "d": "succeeded"}
+    assert (case.states(lab.ended(result)), case.names("start")) == (states, ["X", "d"])
+
+
 @pytest.mark.parametrize("lab", ["redis", "sqlite"], indirect=True)
 def test_a_retry_and_a_chords_poll_wait_for_it(lab):
     case = lab.case()
     lab.proxy.cut()
     header = [case.step("X", "retries") | case.step("a")]
     result = chord(header, case.step("b")).on_error(case.errback()).delay()
-    # The second time, it was the reaper that could not send it.
+    # The second time, it was the rescuer that could not send it.
     wait_for(lambda: lab.main.log().count(f"{case.id('X')}] has ended, but") > 1)
     if "sqlite" in lab.settings["result_backend"]:
         wait_for(lambda: "chord_unlock[" in lab.main.log())
@@ -61,7 +82,7 @@ def test_a_retry_and_a_chords_poll_wait_for_it(lab):
     assert (run.state, retries, case.events("errback")) == ("succeeded", [0, 1], [])
 
 
-@pytest.mark.usefixtures("impatient")
+@pytest.mark.mishap("lose_patience_early")
 @pytest.mark.parametrize(("fault", "starts"), [(None, ["X", "b"]), ("retries", ["X", "X", "b"])])
 def test_a_step_fails_if_it_stays_away_and_resumes_without_a_needless_repeat(lab, fault, starts):
     case = lab.case()

@@ -78,6 +78,14 @@ class TestATopicExchange:
         both.wait("done", 2)
         assert (one.names("start"), both.names("start")) == (["a"], ["a", "a"])
 
+    def test_a_chain_that_is_in_one_queue_twice_runs_once(self, lab):
+        case = lab.case()
+        first = case.step("a").set(chain=[case.step("b").set(queue="celery")])
+        self.send(lab, first, "news.left", again=True)
+        worker = lab.worker(pool="solo")
+        wait_for(lambda: "is dropped" in worker.log(), what="the duplicate")
+        assert (lab.ended(case.id("b")).state, case.names("start")) == ("succeeded", ["a", "b"])
+
     @pytest.mark.parametrize("task", ["step", "late"])
     def test_a_copy_that_comes_back_after_a_warm_restart_runs(self, lab, task):
         lab.worker(pool="solo", args=["-Q", "left"])

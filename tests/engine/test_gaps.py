@@ -111,6 +111,28 @@ def test_a_step_that_started_in_time_unseen_is_not_taken_for_expired(servers):
         assert (lab.ended(result).state, case.events("errback")) == ("succeeded", [])
 
 
+def test_a_step_that_ran_unseen_and_keeps_no_result_is_not_taken_for_expired(servers):
+    with Lab(*servers("rabbitmq+redis"), failwell_lease="1s") as lab:
+        lab.worker(pool="threads", args=["-Q", "celery"])
+        lab.worker(install=False, pool="threads", args=["-Q", "plain"])
+        case, dropped = lab.case(), lab.case()
+        silent = case.step("X", task="silent").set(queue="plain", expires=4)
+        result = (case.step("a") | silent).on_error(case.errback()).delay()
+        case.wait("done", 2)
+        lost = (dropped.step("a") | dropped.step("X").set(queue="nobody", expires=6)).delay()
+        assert lab.ended(lost).cause.error.message.startswith("expired")
+        assert (lab.report(result).state, case.events("errback")) == ("running", [])
+
+
+def test_a_result_that_cannot_be_read_after_ignore_is_no_failure(servers):
+    with Lab(*servers("redis")) as lab:
+        lab.worker(pool="solo", settings={"lab_mishap": "fail_reads_of_results"})
+        case = lab.case()
+        result = case.step("X", "ignore").on_error(case.errback()).delay()
+        run = lab.ended(result)
+        assert (run.state, run.gaps, case.events("errback")) == ("stopped", True, [])
+
+
 @pytest.mark.expects_log("Could not ", "runs without the journal", "The journal missed the end")
 class TestAFaultOfOurOwn:
     @pytest.fixture(scope="class")

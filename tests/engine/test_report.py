@@ -133,3 +133,17 @@ def test_secrets_stay_out_wherever_they_travel(lab, how):
     run = lab.ended(send())
     assert run.state == "failed"
     assert "hunter2" not in everything(run)
+
+
+def test_an_id_that_many_runs_have_used_means_the_newest(lab):
+    cases = [lab.case() for _ in range(30)]
+    nightly = cases[0].id("nightly")
+    for case in cases:
+        case.step("X", "exception").set(task_id=nightly).delay()
+        lab.seen(
+            nightly, lambda run, case=case: run.ended and f"'{case.name}'" in run.steps[0].arguments
+        )
+    cases[-1].mend()
+    lab.resume(nightly)
+    cases[-1].wait("done")
+    assert [len(case.events("start")) for case in cases] == [1] * 29 + [2]

@@ -22,6 +22,7 @@ from celery.worker.state import active_requests
 from failwell import points
 from failwell.engine.step import deferring
 from failwell.errors import JournalUnavailable
+from failwell.store.redis.store import RedisStore
 
 
 def die():
@@ -96,7 +97,26 @@ def fail_a_polls_first_store():
     once_at("before failing a chord", failing)
 
 
-def lose_a_reapers_answer():
+def fail_a_read_after_taking_over():
+    """As when the journal goes away again just as a worker has taken up a job."""
+
+    def away(store, *_):
+        kind.load = real
+        print("A read failed.", file=sys.__stdout__, flush=True)
+        raise JournalUnavailable("away again")
+
+    kind, real = RedisStore, RedisStore.load
+    once_at("after taking over", lambda: setattr(kind, "load", away))
+
+
+def fail_reads_of_results():
+    def away(*_):
+        raise ConnectionError("the result backend is away")
+
+    RedisBackend.get = away
+
+
+def lose_a_rescuers_answer():
     """The first takeover reaches the journal, but its answer does not come back."""
 
     def unanswered():

@@ -148,15 +148,17 @@ def test_a_cold_shutdown_leaves_the_result_of_a_step_that_had_just_ended(lab):
     assert case.result("X").state == "REVOKED"
 
 
-def test_a_reaper_that_got_no_answer_waits_and_then_ends_the_step(servers):
+def test_a_rescuer_that_got_no_answer_waits_and_then_ends_the_step(servers):
     with Lab(*servers("redis")) as lab:
-        reaper = lab.worker(settings={"lab_mishap": "lose_a_reapers_answer"}, args=["-Q", "celery"])
+        rescuer = lab.worker(
+            settings={"lab_mishap": "lose_a_rescuers_answer"}, args=["-Q", "celery"]
+        )
         with lab.worker(pool="solo", **VICTIM) as victim:
             case, result = start_on_victim(lab)
             victim.kill()
         assert (lab.ended(result).cause.state, len(case.events("errback"))) == ("lost", 1)
-        assert "An answer was lost." in reaper.log()
-        assert "is unreachable" not in reaper.log(), "it went on as a task does"
+        assert "An answer was lost." in rescuer.log()
+        assert "is unreachable" not in rescuer.log(), "it went on as a task does"
 
 
 def test_a_worker_that_is_paused_as_it_retries_leaves_the_failure_standing(hasty):

@@ -55,7 +55,7 @@ def test_benchmarks_measure_merge_and_plot(tmp_path):
     "could not store the state RETRY",
     "failed and no errback ran",
 )
-def test_chaos_passes_and_fails_without_the_reaper(tmp_path):
+def test_chaos_passes_and_fails_without_the_rescuer(tmp_path):
     def chaos(name, *args):
         done = run("chaos", "--smoke", "--output", tmp_path, *args)
         assert (tmp_path / f"{name}.json").exists(), done.stdout
@@ -63,7 +63,7 @@ def test_chaos_passes_and_fails_without_the_reaper(tmp_path):
 
     # Side by side, since both mostly wait.
     with ThreadPoolExecutor() as pool:
-        broken = pool.submit(chaos, "redis-smoke-without-reaper-seed1", "--without", "reaper")
+        broken = pool.submit(chaos, "redis-smoke-without-rescuer-seed1", "--without", "rescuer")
         done, found = chaos("redis-smoke-seed1")
     assert done.returncode == 0, done.stdout
     kinds = ("cut", "kill-child", "kill-worker", "long-pause", "mid-pause")

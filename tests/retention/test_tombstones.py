@@ -60,8 +60,8 @@ def test_what_has_run_is_refused_and_what_has_not_is_not(store):
 
 def test_what_a_step_sent_after_it_was_given_up_is_refused(store):
     store.claim(claim())
-    store.begin_ending("run", "a", 0, "reaper.1", HOUR, take_from="boot.1")
-    store.close(close(owner="reaper.1"))
+    store.begin_ending("run", "a", 0, "rescuer.1", HOUR, take_from="boot.1")
+    store.close(close(owner="rescuer.1"))
     pruner.prune(site_with(), store)
     assert not runs(store, step_key="b", sender="a:0")
     assert runs(store, step_key="c", sender="a:0:x")
@@ -72,8 +72,8 @@ def test_a_tombstone_lasts_as_long_as_its_message_may(store):
     eta = (datetime.now(timezone.utc) + timedelta(days=30)).isoformat()
     for run, row in (("lost", "{}"), ("eta", json.dumps({"eta": eta}))):
         store.claim(claim(run))
-        store.begin_ending(run, "a", 0, "reaper.1", HOUR, take_from="boot.1")
-        store.close(replace(close(run, owner="reaper.1"), record=row))
+        store.begin_ending(run, "a", 0, "rescuer.1", HOUR, take_from="boot.1")
+        store.close(replace(close(run, owner="rescuer.1"), record=row))
     pruner.prune(site_with(), store)
     end(store, "patient", "succeeded")
     pruner.prune(site_with(broker_transport_options={"visibility_timeout": 43200}), store)

@@ -1,4 +1,4 @@
-"""One bad record never stops a listing, the reaper, the pruning or a worker."""
+"""One bad record never stops a listing, the rescuer, the pruning or a worker."""
 
 import json
 

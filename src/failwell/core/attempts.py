@@ -113,6 +113,8 @@ class AttemptRecord:
     sent: tuple[dict[str, str], list[str]] | None = None
     #: All that follows it has been sent, and only its result is left to store.
     dispatched: bool = False
+    #: The ``allow_failure`` whose default it gives, unrun.
+    skipped_by: str = ""
 
     # In place of a step
     is_publisher: bool = False

@@ -10,6 +10,7 @@ that has ended, and is due at that run's next sweep.
 
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -97,6 +98,17 @@ def take(context: AppContext, job: Job) -> Job | None:
     if take_step(context, *step, owner, lease, job.state.owner, fence=False).granted:
         return replace(job, state=job.state._replace(status=records.ENDING, owner=owner))
     return None
+
+
+@contextmanager
+def doing(context: AppContext, job: Job) -> Iterator[None]:
+    """A worker's heartbeat keeps its job from falling due again, so it must come back itself."""
+    try:
+        yield
+    except Exception:
+        if job.state and job.kind != "resume":
+            context.worker.note_asked(Orphan(job.run, job.name, job.state.owner))
+        raise
 
 
 def take_step(

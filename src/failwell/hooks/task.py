@@ -51,7 +51,8 @@ def _before_start(self: Any, *args: Any, **kwargs: Any) -> Any:
         if attempt is None:
             eager.raised(self, error)
         attempt.body.begin(self.request)
-        executor.raise_for(attempt, error)
+        executor.raise_instead(attempt, error)
+        raise
 
 
 class TaskHooks:

@@ -6,12 +6,14 @@ from collections.abc import Iterable
 from celery import states
 
 from failwell.adapters.brokers import broker_on
+from failwell.adapters.results import results_in
 from failwell.context import AppContext
 from failwell.core import outcome, records
 from failwell.core.message import moment
 from failwell.core.records import Record
-from failwell.engine import results
-from failwell.engine.step import orphans
+from failwell.engine import addons
+from failwell.engine.step import orphans, passing
+from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.conclusion import conclude
 from failwell.maintenance.complaints import Complaints
 
@@ -46,10 +48,15 @@ def end_overdue(context: AppContext, quiet: list[Record], complaints: Complaints
     for record, step in overdue:
         if step.id not in taken:
             with complaints.about(record.head.id):
-                if results.read(context, step.task, step.id).state in (
-                    states.PENDING,
-                    states.RETRY,
-                ):
-                    attempt = orphans.revive(context, record, step.step_key)
-                    if orphans.take(attempt, ""):
-                        conclude(attempt, outcome.expired())
+                attempt = orphans.revive(context, record, step.step_key)
+                if _has_not_run(attempt) and orphans.take(attempt, ""):
+                    conclude(attempt, outcome.expired())
+
+
+def _has_not_run(attempt: Attempt) -> bool:
+    """A missing result shows that only for a step that would have left one."""
+    stored = results_in(attempt.delivery.backend)
+    if not stored.readable or passing.ignores_result(attempt):
+        return False
+    with addons.schema_of(attempt.context, attempt.delivery.request):
+        return stored.read(attempt.id).state in (states.PENDING, states.RETRY)

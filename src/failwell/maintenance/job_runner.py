@@ -5,7 +5,7 @@ from functools import partial
 
 from failwell.context import AppContext
 from failwell.core import outcome, records
-from failwell.core.outcome import Ending, Retried
+from failwell.core.outcome import Ending, Retried, Skipped
 from failwell.core.records import Record
 from failwell.engine import finish, jobs
 from failwell.engine.jobs import Job
@@ -18,9 +18,10 @@ from failwell.engine.step.outbox import Phase
 
 
 def run(context: AppContext, job: Job) -> None:
-    taken = jobs.take(context, job)
-    if taken and (record := context.store.load(job.run)):
-        _RUNNERS[job.kind](context, record, taken)
+    if taken := jobs.take(context, job):
+        with jobs.doing(context, taken):
+            if record := context.store.load(job.run):
+                _RUNNERS[job.kind](context, record, taken)
 
 
 def _on_end(context: AppContext, record: Record, job: Job) -> None:
@@ -46,6 +47,8 @@ def _rest_of(attempt: Attempt, job: Job, payload: bytes) -> Callable[[], object]
         return partial(go_on, attempt, payloads.decode_value(payload))
     if job.kind == "retry":
         return partial(_send_retry, attempt, payloads.decode_retry(payload))
+    if scope := attempt.skipped_scope:
+        return partial(conclude, attempt, Skipped(scope))
     saved = payloads.decode_ending(payload)
     error = attempt.delivery.backend.exception_to_python(saved["error"])
     ending = Ending(

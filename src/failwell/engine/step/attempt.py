@@ -10,7 +10,7 @@ from celery.canvas import Signature
 from kombu.exceptions import EncodeError
 
 from failwell import points
-from failwell.core import canvas, records
+from failwell.core import canvas, marks, records
 from failwell.core import ticket as tickets
 from failwell.core.attempts import AttemptRecord, AttemptState, changed, taking_fields_of
 from failwell.core.canvas import Request
@@ -94,6 +94,10 @@ class Attempt(Sender):
     @property
     def run_cancelled(self) -> bool:
         return bool(self.verdict and self.verdict.cancelled)
+
+    @property
+    def skipped_scope(self) -> marks.Scope | None:
+        return marks.scope_to_skip(self.delivery.scopes, {self.record.skipped_by})
 
     @property
     def deaths(self) -> list[str]:

@@ -95,6 +95,9 @@ def ignored(attempt: Attempt, error: BaseException) -> Outcome:
         stored = results_in(attempt.delivery.backend).read(attempt.id)
     except Exception as unread:
         stored = StoredResult(states.FAILURE, unread, causes.format_traceback(unread))
+        if is_outage(unread):
+            attempt.note(gap="The result backend was away when a step that raised Ignore ended.")
+            stored = StoredResult(states.PENDING)
     # What the task stored decides, and stays as it is.
     if stored.succeeded:
         passing.after_stored_success(attempt, stored.value)

@@ -55,10 +55,7 @@ def conclude(attempt: Attempt, claimed: Outcome) -> bool:
         case Requeued():
             attempt.close("requeued", CRASHED if ended.crashed else RELEASED, keep_message=True)
         case Skipped():
-            attempt.note(notes=["An allowed failure before it gave the default in its place."])
-            addons.unlock(attempt.delivery.task, attempt.live_request, started=False)
-            passing.give_default(attempt, ended.scope)
-            attempt.close("skipped")
+            _skip(attempt, ended)
         case Excused():
             notes = ["Its process died after it had passed on its default."]
             attempt.note(allowed=True, error=ended.error, notes=notes)
@@ -125,6 +122,22 @@ def _defer_or_fail(attempt: Attempt, ending: Ending) -> None:
         if attempt.keep_value() and is_outage(ending.error) and deferring.defer_value(attempt):
             return
     conclude(attempt, replace(ending, allowable=False))
+
+
+def _skip(attempt: Attempt, skip: Skipped) -> None:
+    notes = ["An allowed failure before it gave the default in its place."]
+    attempt.note(notes=notes, skipped_by=skip.scope.id)
+    addons.unlock(attempt.delivery.task, attempt.live_request, started=False)
+    try:
+        passing.give_default(attempt, skip.scope)
+    except Exception as error:
+        ending = outcome.failed(error, causes.format_traceback(error))
+        with Contained("defer the default of", attempt.name, attempt.id):
+            if is_outage(error) and deferring.defer_ending(attempt, ending):
+                return
+        conclude(attempt, ending)
+    else:
+        attempt.close("skipped")
 
 
 def _retry(attempt: Attempt, retry: Retried) -> None:

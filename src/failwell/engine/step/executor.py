@@ -7,7 +7,7 @@ is about to store a failure.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 from celery import states
 from celery.app.trace import TraceInfo
@@ -65,17 +65,18 @@ def run_body(attempt: Attempt, body: Callable[[], T]) -> T:
         else:
             value = body()
     except BaseException as error:
-        raise_for(attempt, error)
+        raise_instead(attempt, error)
+        raise
     insist(attempt)
     classify.note_value(attempt, value)
     attempt.outbox.enter(Phase.ONWARD)
     return value
 
 
-def raise_for(attempt: Attempt, error: BaseException) -> NoReturn:
-    """Raises what Celery must see, given what the task's code raised."""
+def raise_instead(attempt: Attempt, error: BaseException) -> None:
+    """Raises what Celery must see, unless that is what the task's code raised."""
     if isinstance(error, Halt) or (stops.is_celerys(error) and not isinstance(error, Exception)):
-        raise error
+        return
     if attempt.body.due and error is not attempt.body.due:
         names = (attempt.name, attempt.id, type(error).__name__)
         logger.warning("Task %s[%s] raised %s after it had retried or replaced itself.", *names)
@@ -89,7 +90,8 @@ def raise_for(attempt: Attempt, error: BaseException) -> NoReturn:
         run_hooks(attempt, ending, None)
         raise halt from None
     attempt.body.raised(failure := stops.as_failure(error) or error)
-    raise failure
+    if failure is not error:
+        raise failure
 
 
 def insist(attempt: Attempt) -> None:

@@ -60,7 +60,7 @@ def _allow(attempt: Attempt, ending: Ending) -> None:
     note = {"state": ending.step_state, "error": error and vars(error) | {"traceback": None}}
     name = records.ALLOWED + attempt.delivery.ticket.key
     attempt.update_run(Change(fields={name: records.dump(note)}))
-    give_default(attempt, attempt.delivery.scopes[0])
+    give_default(attempt, attempt.skipped_scope or attempt.delivery.scopes[0])
 
 
 def _end_workflow(attempt: Attempt, ending: Ending) -> None:
