@@ -140,9 +140,3 @@ def test_one_outage_is_one_alert_and_its_return_is_another(desk):
     later = desk.more(outage, 12)
     _, again = outage.wait("alert", 2)
     assert again["run"] in later
-
-
-def test_the_stored_traceback_has_only_two_frames_of_failwell(lab):
-    result = lab.case().step("X", "exception").delay()
-    lab.ended(result)
-    assert result.traceback.count("/failwell/") == 2

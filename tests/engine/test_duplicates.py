@@ -1,9 +1,10 @@
 """Which two messages are one step, and which are two."""
 
 import signal
+from unittest import mock
 
 import pytest
-from celery import chord, signals
+from celery import chord
 
 from lab import Lab
 from support import wait_for
@@ -51,22 +52,13 @@ class TestATopicExchange:
     @staticmethod
     def send(lab, workflow, key, again=False):
         """``again`` publishes the same bytes once more, as a publisher's retry can."""
-        seen = []
-
-        def note(body, headers, **_):
-            seen.append((body, dict(headers)))
-
         news = lab.app.amqp.queues["left"].exchange
         route = {"exchange": news, "routing_key": key, "declare": [news]}
-        signals.before_task_publish.connect(note)
-        try:
-            workflow.apply_async(**route, exchange_type="topic")
-        finally:
-            signals.before_task_publish.disconnect(note)
-        [(body, headers)] = seen
         with lab.app.producer_or_acquire() as producer:
-            for _ in range(again):
-                producer.publish(body, headers=headers, serializer="json", **route)
+            with mock.patch.object(producer, "publish", wraps=producer.publish) as publish:
+                workflow.apply_async(**route, exchange_type="topic", producer=producer)
+            if again:
+                producer.publish(*publish.call_args.args, **publish.call_args.kwargs)
 
     @pytest.mark.parametrize("lab", ["rabbitmq+redis", "redis"], indirect=True)
     def test_each_queues_copy_runs_once(self, lab):

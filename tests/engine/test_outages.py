@@ -190,6 +190,7 @@ def test_a_process_that_dies_while_results_and_journal_are_away_is_lost_afterwar
         assert (lab.ended(case.id("X")).cause.state, len(case.wait("errback"))) == ("lost", 1)
 
 
+@pytest.mark.expects_log("could not store the state RETRY")
 def test_a_retry_is_sent_though_the_soft_time_limit_strikes_as_its_state_is_stored(servers):
     with Lab(*servers("redis")) as lab:
         worker = lab.worker(settings={"lab_mishap": "run_out_of_time_storing_retry"})

@@ -147,3 +147,9 @@ def test_an_id_that_many_runs_have_used_means_the_newest(lab):
     lab.resume(nightly)
     cases[-1].wait("done")
     assert [len(case.events("start")) for case in cases] == [1] * 29 + [2]
+
+
+def test_the_stored_traceback_has_only_two_frames_of_failwell(lab):
+    result = lab.case().step("X", "exception").delay()
+    lab.ended(result)
+    assert result.traceback.count("/failwell/") == 2

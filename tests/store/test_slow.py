@@ -18,6 +18,9 @@ from support.journals import HOUR, Place, claim, close, location_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
+#: Only a heartbeat sends this.
+BEAT = '"SETNX"'
+
 
 class SlowProxy(Proxy):
     """Holds each request back for ``delay``, and remembers it."""
@@ -28,7 +31,7 @@ class SlowProxy(Proxy):
         super().__init__(server)
 
     def count(self, text):
-        return sum(text.encode() in request for request in list(self.requests))
+        return sum(text.encode() in request.replace(b"\\", b"") for request in list(self.requests))
 
     def _pump(self, link, source, sink):
         super()._pump(link, _Watched(source, self) if source is link.client else source, sink)
@@ -162,8 +165,8 @@ def test_a_worker_runs_at_full_speed_and_its_records_catch_up(redis_server):
         assert steps_that_waited(2) == 2
         proxy.delay = 0.5
         wait_for(lambda: not steps_that_waited(1), 30, "a step that does not wait")
-        beats = proxy.count('"beat"')
-        wait_for(lambda: proxy.count('"beat"') >= beats + 2, what="two slow beats")
+        beats = proxy.count(BEAT)
+        wait_for(lambda: proxy.count(BEAT) >= beats + 2, what="two slow beats")
         assert steps_that_waited(15) < 12
         assert lab.ended(results[-2].id).state == "succeeded"
 
