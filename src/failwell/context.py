@@ -25,11 +25,12 @@ from failwell.store.interface import Orphan, Store
 logger = logging.getLogger("failwell")
 
 _FROM_SETTINGS = ("settings", "namespace", "journal", "accept", "payloads", "lease")
+_NOT_A_DIGIT = re.compile(r"\D")
 
 
 def delivery_of(owner: str) -> int:
     """The number that ``new_owner`` gave. Whoever takes over from an owner adds to its name."""
-    return int(re.split(r"\D", owner.partition(".")[2], maxsplit=1)[0])
+    return int(_NOT_A_DIGIT.split(owner.partition(".")[2], 1)[0])
 
 
 class WorkerState:

@@ -195,4 +195,6 @@ def taking_fields_of(
 
 @taking_fields_of(AttemptRecord)
 def changed(record: AttemptRecord, **changes: object) -> AttemptRecord:
-    return AttemptRecord(**vars(record) | changes)  # type: ignore[arg-type]
+    made = object.__new__(AttemptRecord)
+    vars(made).update(vars(record), **changes)
+    return made

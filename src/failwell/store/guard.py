@@ -92,15 +92,15 @@ class Journal:
         ``reads`` says that the call writes nothing, so it needs no write lock.
         """
         retry_at, began = self._retry_at.value, time.monotonic()
-        waits = probe or _in_background.get()
+        waits, slow = probe or _in_background.get(), self._pace.slow
         try:
             self._expire()
-            if self._would_wait(probe, reads):
+            if (began < retry_at and not probe) or (slow and not waits) or self._is_locked(reads):
                 return None
             if retry_at and not probe:
                 self._pause()
             # A connect or a first statement is several round trips with no answer between.
-            answer = call(self.store if self.slow and waits else self.quick)
+            answer = call(self.store if slow else self.quick)
         except JournalUnavailable as error:
             # A try that began during an outage must not start another once that is over.
             if self.down or not retry_at:
@@ -120,12 +120,9 @@ class Journal:
             self._pace.saw(time.monotonic() - began, heartbeat=probe)
         return answer
 
-    def _would_wait(self, probe: bool, reads: bool) -> bool:
-        if isinstance(self.location, DjangoSqliteLocation) and not reads:
-            if self.location.locked_by_caller():
-                return True
-        paused = time.monotonic() < self._retry_at.value
-        return not probe and (paused or (self.slow and not _in_background.get()))
+    def _is_locked(self, reads: bool) -> bool:
+        place = self.location
+        return isinstance(place, DjangoSqliteLocation) and not reads and place.locked_by_caller()
 
     def _expire(self) -> None:
         if time.monotonic() >= self._expire_at.value:

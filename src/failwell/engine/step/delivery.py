@@ -4,7 +4,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from celery import Task
 from celery.app.task import Context
 from celery.backends.base import Backend
 from kombu import serialization
@@ -19,7 +18,7 @@ from failwell.core.ticket import Ticket
 from failwell.engine import results, saving
 
 
-@dataclass(frozen=True)
+@dataclass
 class Delivery:
     context: AppContext
     ticket: Ticket
@@ -30,35 +29,18 @@ class Delivery:
     #: Given if an exchange may have put the message on other queues too.
     queue: str = ""
 
-    @property
-    def id(self) -> str:
-        return str(self.request["id"])
-
-    @property
-    def name(self) -> str:
-        return str(self.request["task"])
-
-    @property
-    def task(self) -> Task | None:
-        return self.context.task(self.name)
+    def __post_init__(self) -> None:
+        self.id, self.name = str(self.request["id"]), str(self.request["task"])
+        self.task = task = self.context.task(self.name)
+        #: It is the task with which Celery waits for a chord's header.
+        self.is_poll = self.name == canvas.UNLOCK
+        self.acks_late = bool(getattr(task, "acks_late", False))
+        #: A poll does no work of its own, so polling again is always safe.
+        self.retries_if_lost = self.is_poll or bool(getattr(task, "retry_on_worker_lost", False))
 
     @property
     def backend(self) -> Backend:
         return results.backend_for(self.context, self.name)
-
-    @property
-    def is_poll(self) -> bool:
-        """Whether it is the task with which Celery waits for a chord's header."""
-        return self.name == canvas.UNLOCK
-
-    @property
-    def acks_late(self) -> bool:
-        return bool(getattr(self.task, "acks_late", False))
-
-    @property
-    def retries_if_lost(self) -> bool:
-        """A poll does no work of its own, so polling again is always safe."""
-        return self.is_poll or bool(getattr(self.task, "retry_on_worker_lost", False))
 
     @property
     def scopes(self) -> list[marks.Scope]:

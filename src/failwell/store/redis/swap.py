@@ -55,11 +55,11 @@ def arguments(
         texts = ["close", edit.count, "", "", "", ""]
         for child, its_record in event.children.items():
             texts = ["open", edit.count, STEP + child, QUEUED, attempt_field(child, 0), its_record]
-        rest = [text.encode() for text in texts]
+        rest = [*map(str.encode, texts)]
     parts = [(prefix + key).encode() for key in keys]
     if result:
         parts.append(result[0])
         rest += (result[1], *map(str.encode, expiry(result)))
     swap = (name, expected, new.pack(), field, record or "", fence, str(edit.opened))
-    values = [text.encode() for text in (*swap, f"{run}{SEP}{step_key}", blob_name)]
+    values = map(str.encode, (*swap, f"{run}{SEP}{step_key}", blob_name))
     return [*parts, *values, *rest], len(parts)
