@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Concatenate, Literal, ParamSpec, TypedDict, TypeVar
 
+from failwell.core.canvas import UNLOCK
 from failwell.core.causes import Error
 
 P = ParamSpec("P")
@@ -134,6 +135,11 @@ class AttemptRecord:
     @property
     def sender_key(self) -> str:
         return self.sender.partition(":")[0]
+
+    @property
+    def is_machinery(self) -> bool:
+        """It polls a chord, publishes or resumes, and so is none of the user's steps."""
+        return self.task == UNLOCK or self.is_publisher or self.is_resume
 
     def dump(self) -> str:
         stored = {_STORED.get(name, name): value for name, value in vars(self).items() if value}

@@ -5,7 +5,6 @@ from typing import Any
 
 from failwell.context import AppContext
 from failwell.core import records
-from failwell.core.canvas import UNLOCK
 from failwell.core.records import Record
 from failwell.core.redaction.redact import one_line, shorten
 from failwell.core.report.assemble import assemble
@@ -74,7 +73,7 @@ def _about_to_end(context: AppContext, record: Record) -> bool:
     ):
         return False
     for state, attempt in record.open_attempts():
-        if attempt.task == UNLOCK or attempt.is_publisher or attempt.is_resume:
+        if attempt.is_machinery:
             continue
         if not (state.busy and attempt.id) or attempt.redo:
             return False

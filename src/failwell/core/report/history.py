@@ -6,7 +6,7 @@ from functools import partial
 
 from failwell.core import records
 from failwell.core.attempts import AttemptRecord
-from failwell.core.canvas import UNLOCK, Node, join_id
+from failwell.core.canvas import Node, join_id
 from failwell.core.records import Record
 from failwell.core.report.graph import Graph
 
@@ -16,8 +16,7 @@ DAMAGE = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowE
 
 def _is_step(attempt: AttemptRecord) -> bool:
     """Polling, publishing and resuming show only when they are what went wrong."""
-    machinery = attempt.task == UNLOCK or attempt.is_publisher or attempt.is_resume
-    return not machinery or attempt.state in ("failed", "lost")
+    return not attempt.is_machinery or attempt.state in ("failed", "lost")
 
 
 class History:
