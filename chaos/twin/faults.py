@@ -112,6 +112,9 @@ class Faults:
 
     def step_clock(self, role):
         seconds = self.random.choice((30, 300, 3600))
+        if (role, self.options.setup) == ("broker", "rabbitmq"):
+            # At 30 minutes it takes a prefetched message for overdue, which ends any Celery worker.
+            seconds = min(seconds, 1500)
         for way, step in (("forward", seconds), ("back", -seconds)):
             with self._striking(f"clock-{way}-{role}", seconds=step) as targets:
                 self.cluster.hosts[role].step_clock(step)
