@@ -9,7 +9,7 @@ from celery import Celery
 
 from failwell.context import AppContext
 from failwell.core.records import FINISH, StepState
-from failwell.retention import pruner
+from failwell.retention import eviction, pruner
 from failwell.store.interface import Change
 from support.journals import HOUR, Place, claim, close, next_millisecond
 
@@ -112,3 +112,24 @@ def test_nothing_is_packed_while_an_older_worker_lives(place, monkeypatch):
         store.beat("old", '{"name": "old"}', lease)
         pruner.prune(context, store)
         assert store.count(["saved"]) == [[unpacked]]
+
+
+def test_runs_that_end_while_room_is_made_are_packed_before_any_is_lost(place, monkeypatch):
+    store, other = place.store, place.open()
+    app = Celery(broker="memory://", set_as_current=False)
+    app.conf.failwell_max_bytes = "300KB"
+    for number in range(60):
+        fail(store, f"early{number}")
+    pack = store.pack
+
+    def pack_as_more_end(*args):
+        monkeypatch.undo()
+        packed = pack(*args)
+        for number in range(60):
+            fail(other, f"late{number}")
+        assert other.usage().bytes > 300 * 1024
+        return packed
+
+    monkeypatch.setattr(store, "pack", pack_as_more_end)
+    eviction.make_room(AppContext.of(app), store)
+    assert store.count(["state:failed"]) == [[120]]

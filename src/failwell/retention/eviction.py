@@ -96,6 +96,10 @@ def _evict(
 ) -> int:
     total = 0
     while (over := excess(usage := store.usage())) > 0:
+        # Runs go on ending meanwhile, each at several times its packed size.
+        if tag == FAILED and all_upgraded(store) and store.pack(0, BATCH):
+            if (over := excess(usage := store.usage())) <= 0:
+                break
         [[runs]] = store.count([tag])
         # As many as would go if these runs were all that the journal held, which is never too many
         # where they are of a size.
