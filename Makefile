@@ -8,8 +8,9 @@ DEMO_VENV := .venv-demo
 OLD_VENV := .venv-celery56
 OLD_CELERY := "celery==5.6.3" "kombu==5.6.*" "billiard==4.2.*"
 
-# One file stays in one process, so that its module-scoped workers start only once.
-PYTEST := -m pytest -n 2 --dist loadfile
+# One file stays in one process, so that its module-scoped workers start only once. Many tests wait,
+# so three processes keep two cores busy.
+PYTEST := -m pytest -n 3 --dist loadfile
 
 .PHONY: help demo test test-celery-5.6 lint format upstream bench chaos upgrade-fixtures servers
 
