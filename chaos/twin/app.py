@@ -21,7 +21,9 @@ def announce(sender, **_):
 
 
 @signals.task_postrun.connect
-def note_done(kwargs, state, **_):
+def note_done(task_id, kwargs, state, **_):
     """By now Celery has stored the step's result and sent what follows it."""
     if "name" in kwargs:
         diary.write("done", flow=kwargs["flow"], step=kwargs["name"], state=state)
+        if state == "RETRY":
+            diary.open(f"{task_id}-retried")

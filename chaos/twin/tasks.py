@@ -18,14 +18,16 @@ def build(diary, settings, plain):
 
         failwell.install(app)
 
-    def step(self, value=None, *, flow, name, trait, nap=0, gate="", heir=None):
+    def step(self, value=None, *, flow, name, trait, nap=0, gate="", heir=None, after=""):
         about = {"flow": flow, "step": name, "retries": self.request.retries, "gate": gate}
         diary.write("start", **about, input=value, id=self.request.id)
         time.sleep(nap)
-        if gate:
-            diary.wait_at(gate)
+        for one in filter(None, (gate, after)):
+            diary.wait_at(one)
         if trait == "retries" and not self.request.retries:
-            raise self.retry(countdown=0.2)
+            # Plain Celery stores RETRY after it has sent the retry, perhaps over that one's result.
+            wait = {"after": f"{self.request.id}-retried"} if plain else {}
+            raise self.retry(kwargs=self.request.kwargs | wait, countdown=0.2)
         if heir:
             return self.replace(_make(app, flow, heir, (value,)))
         return compute(name, value)
