@@ -91,6 +91,7 @@ def test_a_signal_leaves_nothing_behind(tmp_path, number, moment):
         assert demo.finish() == 128 + number
 
 
+@pytest.mark.expects_log(r"results.db is unreachable")  # It removes its own journal.
 def test_the_worker_tidies_up_after_a_demo_that_was_killed(tmp_path):
     with Demo(tmp_path) as demo:
         demo.wait_until_ready("1. A chain")
