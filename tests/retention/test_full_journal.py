@@ -10,6 +10,7 @@ from failwell.context import AppContext
 from failwell.core.records import WAITING
 from failwell.engine import finish
 from failwell.operate import doctor
+from failwell.retention import eviction
 from failwell.store.interface import Claim
 from failwell.web import wsgi_app
 from lab import Lab
@@ -75,6 +76,14 @@ def test_in_an_outage_the_newest_failures_stay_resumable(redis_server):
         assert f"failwell_evicted_failed_runs_total {199 - held}.0" in metrics
 
 
+def given_up(app, step_id):
+    context = AppContext.of(app)
+    for record in filter(None, map(context.store.load, context.store.find(step_id))):
+        if not any(state.busy for state in record.step_states.values()):
+            eviction.give_up(context, context.store, record)
+    return not context.store.find(step_id)
+
+
 @pytest.mark.worker
 @pytest.mark.expects_log("The journal dropped ")
 def test_runs_that_were_given_up_go_on_and_are_not_misreported(redis_server):
@@ -89,8 +98,10 @@ def test_runs_that_were_given_up_go_on_and_are_not_misreported(redis_server):
         case.wait("done", 60)
         members = [case.step("m1").set(queue="last"), case.step("m2").set(queue="nobody")]
         group(members).delay()
-        wait_for(lambda: not store.find(case.id("b59")) and not store.find(case.id("m1")))
+        wait_for(lambda: store.count(["state:running"])[0][0] < 60, what="runs to be given up")
         wait_for(lambda: store.usage().bytes < 100 * 1024)
+        # Which runs the pruner takes depends on when it looks, and these two must be among them.
+        wait_for(lambda: all(given_up(lab.app, case.id(name)) for name in ("b59", "m1")))
         lab.app.control.add_consumer(case.name)
         case.wait("done", 60 + 2 * 59)
         assert lab.ended(case.id("c59")).state == "failed"
