@@ -72,8 +72,13 @@ def test_in_an_outage_the_newest_failures_stay_resumable(redis_server):
         assert "ERROR" in next(line for line in worker.log().splitlines() if "is full" in line)
         assert "failed runs in all" in problems(lab.app)
         page = Client(wsgi_app(lab.app, authorize=lambda request: True))
-        metrics = page.get("/metrics").text
-        assert f"failwell_evicted_failed_runs_total {199 - held}.0" in metrics
+
+        def metric_counts_the_lost():
+            [[held]] = store.count(["state:failed"])
+            metrics = page.get("/metrics").text
+            return f"failwell_evicted_failed_runs_total {199 - held}.0" in metrics
+
+        wait_for(metric_counts_the_lost)  # The resumed run may push out one more meanwhile.
 
 
 def given_up(app, step_id):
