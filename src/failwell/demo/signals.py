@@ -1,16 +1,16 @@
 """Ctrl-C and its kin, held back until the demo can stop without leaving anything half done."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import FrameType
 
 
 class Signals:
     def __init__(self) -> None:
         self._received: int | None = None
         self._abrupt = False
-        self._handlers: dict[int, Any] = {}
+        self._handlers: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
 
     def __enter__(self) -> "Signals":
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

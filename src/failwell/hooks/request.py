@@ -23,7 +23,7 @@ from failwell.core.ticket import HEADER, Ticket
 from failwell.engine import arrival
 from failwell.engine.containment import Contained
 from failwell.engine.sending import sending_as
-from failwell.engine.step import orphans
+from failwell.engine.step import classify, orphans
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.conclusion import conclude, run_hooks
 from failwell.engine.step.outbox import Phase
@@ -250,8 +250,7 @@ class RequestHooks:
             self.send_event("task-succeeded", result=None, runtime=0)
 
     def failwell_failed(self, error: BaseException, trace: str | None) -> None:
-        lost = not isinstance(error, Exception) or isinstance(error, WorkerLostError)
-        ending = (outcome.lost if lost else outcome.failed)(error, trace)
+        ending = classify.failed_outside(error, trace)
         timed_out = isinstance(error, TimeLimitExceeded)
         if self._failwell_end(ending) and not (timed_out and compat.TIME_LIMIT_RUNS_HOOKS):
             try:
@@ -261,11 +260,7 @@ class RequestHooks:
             run_hooks(self._failwell_main(), ending, einfo)
 
     def failwell_revoked(self, reason: str) -> None:
-        ending = outcome.expired() if reason == "expired" else outcome.revoked(reason)
-        if reason == "terminated" and not self._failwell_terminated:
-            # Celery says so too of a shutdown, and of a signal that came too late for another task.
-            ending = outcome.lost(WorkerLostError("Its process was shut down while it ran."))
-        self._failwell_end(ending)
+        self._failwell_end(classify.revoked(reason, asked_to_terminate=self._failwell_terminated))
 
     def _failwell_end(self, ending: Ending) -> bool:
         end = orphans.interrupt if self.time_start else orphans.end_unstarted

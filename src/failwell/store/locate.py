@@ -3,6 +3,7 @@
 import re
 import ssl
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -79,7 +80,7 @@ class RedisLocation:
 @dataclass
 class SqlLocation:
     url: str = field(repr=False)
-    connect_args: dict[str, Any] = field(default_factory=dict, repr=False)
+    connect_args: Mapping[str, object] = field(default_factory=dict, repr=False)
 
     @property
     def label(self) -> str:
@@ -173,7 +174,7 @@ def with_tls_names(params: dict[str, Any]) -> dict[str, Any]:
     return params
 
 
-def sql_location(url: str, connect_args: dict[str, Any]) -> Location | None:
+def sql_location(url: str, connect_args: Mapping[str, object]) -> Location | None:
     dialect = url.partition("://")[0].partition("+")[0]
     if dialect not in ("postgresql", "sqlite"):
         return None

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from celery import states
-from celery.exceptions import Ignore, Reject
+from celery.exceptions import Ignore, Reject, WorkerLostError
 from kombu.exceptions import EncodeError
 
 from failwell.adapters.outages import is_outage
@@ -11,7 +11,15 @@ from failwell.adapters.results import results_in
 from failwell.adapters.results.base import StoredResult
 from failwell.core import canvas, causes, outcome, records
 from failwell.core.exceptions import message_of
-from failwell.core.outcome import HandedOn, Outcome, Requeued, Retried, Succeeded, Undelivered
+from failwell.core.outcome import (
+    Ending,
+    HandedOn,
+    Outcome,
+    Requeued,
+    Retried,
+    Succeeded,
+    Undelivered,
+)
 from failwell.engine.containment import Contained
 from failwell.engine.sending import now
 from failwell.engine.step import passing
@@ -70,6 +78,19 @@ def failed(attempt: Attempt, error: BaseException, trace: str | None) -> Outcome
     if onward and (outbox.children.records or not outbox.dispatched or is_outage(error)):
         return Undelivered(ending)
     return ending
+
+
+def failed_outside(error: BaseException, trace: str | None) -> Ending:
+    """The worker's main process is marking the step as failed."""
+    lost = not isinstance(error, Exception) or isinstance(error, WorkerLostError)
+    return (outcome.lost if lost else outcome.failed)(error, trace)
+
+
+def revoked(reason: str, asked_to_terminate: bool) -> Ending:
+    if reason == "terminated" and not asked_to_terminate:
+        # Celery says so too of a shutdown, and of a signal that came too late for another task.
+        return outcome.lost(WorkerLostError("Its process was shut down while it ran."))
+    return outcome.expired() if reason == "expired" else outcome.revoked(reason)
 
 
 def rejected(attempt: Attempt, reject: Reject) -> Outcome:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from hashlib import sha1
 from typing import Any
 
-from redis import exceptions
+from redis import ConnectionPool, exceptions
 
 
 class Script:
@@ -29,7 +29,7 @@ def _template(parts: int) -> bytes:
 class RedisConnections:
     """Safe across threads, greenlets and forks."""
 
-    def __init__(self, pool: Any) -> None:
+    def __init__(self, pool: ConnectionPool) -> None:
         self._pool = pool
         self._idle: list[Any] = []
         self._pid = os.getpid()

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from redis import ConnectionPool
 from redis.exceptions import RedisError, ResponseError
 
 from failwell.errors import JournalUnavailable
@@ -11,7 +12,7 @@ from failwell.store.redis.link import RedisConnections
 
 
 class RedisPresence(Presence):
-    def __init__(self, worker_id: str, pool: Any, prefix: str) -> None:
+    def __init__(self, worker_id: str, pool: ConnectionPool, prefix: str) -> None:
         super().__init__(worker_id)
         self._pool, self._link, self._prefix = pool, RedisConnections(pool), f"{prefix}present:"
         self._line: Any = None

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import sqlalchemy as sa
 
@@ -16,6 +16,10 @@ from failwell.store.sql.room import Room, Turn
 from failwell.store.sql.session import Database, Session
 
 T = TypeVar("T")
+_Work = Callable[[Session], object]
+#: Gets the work's result, or what it raised.
+_Reply = queue.SimpleQueue[tuple[object, BaseException | None]]
+_Job = tuple[_Work, _Reply]
 
 #: The most connections that one store opens to PostgreSQL.
 CONNECTIONS = 8
@@ -40,7 +44,7 @@ if hasattr(os, "register_at_fork"):
 class SqlConnections:
     """Safe across threads and forks."""
 
-    def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
+    def __init__(self, url: str, options: Mapping[str, object], timeout: float) -> None:
         database = self.database = Database(sa.make_url(url), options)
         self._pool = (
             _PostgresPool(database, timeout) if database.postgres else _SqlitePool(database)
@@ -82,23 +86,23 @@ class _Runner:
         self._kept = False
         #: Answers to others while it waited for its turn, and its own that it has shown them.
         self._overheard = self._shown = 0
-        self._jobs: queue.SimpleQueue[Any] | None = None
+        self._jobs: queue.SimpleQueue[_Job | None] | None = None
         #: Where the job in hand is answered; ``None`` once nobody waits for it.
-        self._reply: queue.SimpleQueue[Any] | None = None
+        self._reply: _Reply | None = None
 
-    def start(self, work: Callable[[Session], Any]) -> "queue.SimpleQueue[Any]":
+    def start(self, work: _Work) -> _Reply:
         if self._jobs is None:
             self._jobs = queue.SimpleQueue()
             # A daemon: an executor's thread would keep the process from exiting.
             threading.Thread(target=self._serve, args=(self._jobs,), daemon=True).start()
-        reply = self._reply = queue.SimpleQueue()
+        reply = self._reply = _Reply()
         self._jobs.put((work, reply))
         return reply
 
-    def _serve(self, jobs: "queue.SimpleQueue[Any]") -> None:
+    def _serve(self, jobs: queue.SimpleQueue[_Job | None]) -> None:
         while job := self._next(jobs):
             work, reply = job
-            outcome: tuple[Any, BaseException | None]
+            outcome: tuple[object, BaseException | None]
             try:
                 outcome = self._run(work), None
             except BaseException as error:
@@ -108,7 +112,7 @@ class _Runner:
             reply.put(outcome)
         self._let_go()
 
-    def _next(self, jobs: "queue.SimpleQueue[Any]") -> Any:
+    def _next(self, jobs: queue.SimpleQueue[_Job | None]) -> _Job | None:
         while self.session.ready:
             with suppress(queue.Empty):
                 return jobs.get(timeout=_LOOK if self._kept else _LINGER)
@@ -116,7 +120,7 @@ class _Runner:
                 self._let_go()
         return jobs.get()
 
-    def _run(self, work: Callable[[Session], Any]) -> Any:
+    def _run(self, work: _Work) -> object:
         session = self.session
         if new := not session.ready:
             self._shown = session.answers
@@ -166,7 +170,7 @@ class _Runner:
         self._shown = answers
         return answers + self._overheard
 
-    def abandon(self, reply: "queue.SimpleQueue[Any]") -> None:
+    def abandon(self, reply: _Reply) -> None:
         """Frees the thread from a silent server. One that is still setting up is left to finish."""
         if self._reply is not reply:
             return
@@ -210,9 +214,9 @@ class _PostgresPool:
             raise
         if error is not None:
             raise error
-        return result  # type: ignore[no-any-return]
+        return cast(T, result)
 
-    def _wait(self, source: Any, runners: list[_Runner]) -> Any:
+    def _wait(self, source: queue.Queue[T] | queue.SimpleQueue[T], runners: list[_Runner]) -> T:
         parts = max(_PARTS, round(self._timeout * 10))
         silent, heard = 0, None
         while silent < parts:

@@ -2,7 +2,6 @@
 
 import os
 from contextlib import suppress
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -26,7 +25,7 @@ class _SqlPresence(Presence):
         self._store = store
         self._own = sa.and_(notes.c.space == store.space, notes.c.kind == "present")
 
-    def _value(self, query: Any) -> Any:
+    def _value(self, query: sa.ClauseElement) -> object:
         rows = self._store.link.run(lambda db: db.execute(query))
         return rows[0][0] if rows else ""
 

@@ -1,13 +1,12 @@
 """The journal on PostgreSQL or SQLite: what drops runs, and what they leave behind."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import sqlalchemy as sa
 
 from failwell.core.records import Record, dump
 from failwell.store.interface import CAUSE, DISMISSED, Losses, Tombstone, TombstonesOf
-from failwell.store.sql.queries import SqlQueries, record_of, writing
+from failwell.store.sql.queries import Query, SqlQueries, record_of, writing
 from failwell.store.sql.schema import entries, ids, notes, runs, tags
 from failwell.store.sql.session import Session
 from failwell.store.sql.statements import TOMBSTONE
@@ -16,7 +15,7 @@ from failwell.store.sql.statements import TOMBSTONE
 PAGE = 5000
 
 
-def _pages(versions: dict[str, Any]) -> Iterator[list[str]]:
+def _pages(versions: dict[str, object]) -> Iterator[list[str]]:
     page, writes = [], 0
     for run, version in versions.items():
         page.append(run)
@@ -29,14 +28,14 @@ def _pages(versions: dict[str, Any]) -> Iterator[list[str]]:
 
 
 class SqlPruning(SqlQueries):
-    def _oldest(self, tag: str, limit: int) -> Any:
+    def _oldest(self, tag: str, limit: int) -> Query:
         query = sa.select(tags.c.run).where(self._of(tags, tags.c.at >= 0, tag=tag))
         return query.order_by(tags.c.at, tags.c.run).limit(limit)
 
-    def _too_old(self, tag: str, limit: int, age: int) -> Any:
+    def _too_old(self, tag: str, limit: int, age: int) -> Query:
         return self._oldest(tag, limit).where(tags.c.at <= self.clock - age)
 
-    def _too_many(self, tag: str, limit: int, keep: int) -> Any:
+    def _too_many(self, tag: str, limit: int, keep: int) -> Query:
         """One statement, because a count would be stale once another worker has pruned."""
         newest = self._newest(tag, 0).with_only_columns(tags.c.at, tags.c.run).correlate(None)
         edge = newest.offset(min(keep, 2**31 - 1)).limit(1).scalar_subquery()
@@ -61,7 +60,7 @@ class SqlPruning(SqlQueries):
             lock = lock.where(self._of(runs, runs.c.run.in_(doomed))).order_by(runs.c.run)
             listed = self._of(tags, tags.c.run.in_(doomed), tag=tag)
             with writing(db):
-                versions = dict(db.execute(lock.with_for_update()))
+                versions: dict[str, object] = dict(db.execute(lock.with_for_update()))
                 # Another worker may have pruned them while this one waited for the lock. The
                 # leftovers of a run that has no row go too.
                 chosen = {run for (run,) in db.execute(sa.select(tags.c.run).where(listed))}
@@ -79,7 +78,7 @@ class SqlPruning(SqlQueries):
 
         return self.link.run(work)
 
-    def _records(self, db: Session, versions: dict[str, Any]) -> Iterator[Record]:
+    def _records(self, db: Session, versions: dict[str, object]) -> Iterator[Record]:
         for page in _pages(versions):
             # Planned afresh, since the best way to join depends on the table's size.
             load = sa.text(self.sql.load_many).bindparams(space=self.space, names=dump(page))
@@ -133,7 +132,7 @@ class SqlPruning(SqlQueries):
         self._write(notes.delete().where(over))
         return 0
 
-    def _delete_stale(self, age: int) -> Any:
+    def _delete_stale(self, age: int) -> sa.Delete:
         in_use = sa.exists().where(self._of(tags, tags.c.at >= 0, tag=CAUSE + notes.c.name))
         stale = sa.or_(
             sa.and_(notes.c.kind == "forbidden", notes.c.number <= self.clock - age),
@@ -159,7 +158,7 @@ class SqlPruning(SqlQueries):
     def add_losses(self, runs: int) -> None:
         self._write(losses=runs)
 
-    def _losses(self) -> Any:
+    def _losses(self) -> Query:
         return sa.select(notes.c.value, notes.c.number).where(self._of(notes, kind="losses"))
 
     def losses(self) -> Losses:

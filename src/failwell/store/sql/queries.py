@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -14,9 +13,12 @@ from failwell.core.records import STEP, Head, Record, StepState, dump
 from failwell.store.interface import CAUSE, CauseEntry, Orphan, Usage
 from failwell.store.sql.link import SqlConnections
 from failwell.store.sql.schema import entries, ids, metadata, notes, runs, tags
-from failwell.store.sql.session import Session
+from failwell.store.sql.session import Session, Statement, Values
 from failwell.store.sql.statements import BLOB, HEAD
 from failwell.store.sql.transaction import SEP, read_row, run_view
+
+Condition = sa.ColumnElement[bool]
+Query = sa.Select[Values]
 
 _HEAD = [runs.c[name] for name in ("run", *HEAD)]
 _LAST_CHARACTER = "\U0010ffff"
@@ -25,17 +27,17 @@ _NEVER = 2**62
 WALK = 3000
 
 
-def head_of(row: Sequence[Any]) -> Head:
+def head_of(row: Values) -> Head:
     run, state, created, updated, task, summary = row
     created, updated = (time if isinstance(time, int) else 0 for time in (created, updated))
     return Head(run, str(state or ""), created, updated, str(task or ""), str(summary or ""))
 
 
-def record_of(row: Sequence[Any]) -> Record:
+def record_of(row: Values) -> Record:
     run, now, found, *values = row
     head = read_row(values)
     record = Record(
-        head_of([run, *(head[name] for name in HEAD)]),
+        head_of((run, *(head[name] for name in HEAD))),
         head["version"],
         head["care"],
         head["cancelled"],
@@ -58,7 +60,7 @@ def record_of(row: Sequence[Any]) -> Record:
     return record
 
 
-def _starts(column: Any, prefix: str) -> Any:
+def _starts(column: sa.ColumnElement[str], prefix: str) -> Condition:
     return sa.and_(column >= prefix, column <= prefix + _LAST_CHARACTER)
 
 
@@ -77,17 +79,17 @@ class SqlQueries:
         self._kept = lru_cache(maxsize=32)(lambda build, *args: link.database.compile(build(*args)))
         self.clock = sa.select(sa.literal_column(self.sql.clock, sa.BigInteger)).scalar_subquery()
 
-    def _of(self, table: Any, *where: Any, **equal: Any) -> Any:
+    def _of(self, table: sa.Table, *where: Condition, **equal: object) -> Condition:
         matches = [table.c[name] == value for name, value in equal.items()]
         return sa.and_(table.c.space == self.space, *matches, *where)
 
-    def _ask(self, statement: str, **parameters: Any) -> list[Any]:
+    def _ask(self, statement: str, **parameters: object) -> list[Values]:
         return self.link.run(lambda db: db.ask(statement, {"space": self.space, **parameters}))
 
-    def _query(self, statement: Any) -> list[Any]:
+    def _query(self, statement: Statement) -> list[Values]:
         return self.link.run(lambda db: db.execute(statement))
 
-    def _write(self, *statements: Any, **parts: Any) -> None:
+    def _write(self, *statements: Statement, **parts: object) -> None:
         def work(db: Session) -> None:
             with writing(db):
                 for name, value in parts.items():
@@ -121,18 +123,18 @@ class SqlQueries:
             *let_go, notes=[{"kind": "worker", "name": worker_id, "value": info, "later": lease}]
         )
 
-    def _let_go(self, worker_id: str) -> Any:
+    def _let_go(self, worker_id: str) -> sa.Update:
         held = self._of(entries, entries.c.deadline.is_not(None), boot=worker_id)
         return entries.update().where(held).values(deadline=0)
 
-    def _live(self) -> Any:
+    def _live(self) -> Condition:
         return self._of(notes, notes.c.number > self.clock, kind="worker")
 
     def workers(self) -> dict[str, str]:
         rows = self._query(sa.select(notes.c.name, notes.c.value).where(self._live()))
         return {worker_id: str(info) for worker_id, info in rows}
 
-    def _orphaned(self, limit: int) -> Any:
+    def _orphaned(self, limit: int) -> Query:
         dead = entries.c.boot.not_in(sa.select(notes.c.name).where(self._live()))
         where = self._of(entries, entries.c.deadline <= self.clock, dead)
         query = sa.select(entries.c.run, entries.c.name, entries.c.value).where(where)
@@ -142,14 +144,14 @@ class SqlQueries:
     def orphaned(self, limit: int) -> list[Orphan]:
         return self._owners(self._kept(self._orphaned, limit))
 
-    def _held(self, worker_id: str) -> Any:
+    def _held(self, worker_id: str) -> Query:
         where = self._of(entries, entries.c.deadline.is_not(None), boot=worker_id)
         return sa.select(entries.c.run, entries.c.name, entries.c.value).where(where)
 
     def held(self, worker_id: str) -> list[Orphan]:
         return self._owners(self._kept(self._held, worker_id))
 
-    def _owners(self, query: Any) -> list[Orphan]:
+    def _owners(self, query: Statement) -> list[Orphan]:
         rows = self._query(query)
         return [
             Orphan(run, name[len(STEP) :], str(value).split("|")[2])
@@ -157,7 +159,7 @@ class SqlQueries:
             if str(value).count("|") == len(StepState._fields) - 1
         ]
 
-    def _due(self, limit: int, lock: bool) -> Any:
+    def _due(self, limit: int, lock: bool) -> Query:
         query = sa.select(*_HEAD).where(self._of(runs, runs.c.due <= self.clock))
         query = query.order_by(runs.c.due).limit(limit)
         return query.with_for_update(skip_locked=True) if lock else query
@@ -173,7 +175,7 @@ class SqlQueries:
 
         return self.link.run(work)
 
-    def _touch(self, chosen: list[str]) -> Any:
+    def _touch(self, chosen: list[str]) -> sa.Update:
         """An edit that read one of these runs before now will have to read it again."""
         where = self._of(runs, runs.c.run.in_(chosen))
         return runs.update().where(where).values(revision=runs.c.revision + 1)
@@ -189,7 +191,7 @@ class SqlQueries:
         heads = {head.id: head for head in map(head_of, rows) if head.state}
         return [heads[run] for run in page if run in heads]
 
-    def _newest(self, tag: str, since: int) -> Any:
+    def _newest(self, tag: str, since: int) -> Query:
         query = sa.select(tags.c.run, tags.c.at).where(self._of(tags, tags.c.at >= since, tag=tag))
         return query.order_by(tags.c.at.desc(), tags.c.run.desc())
 
@@ -237,7 +239,7 @@ class SqlQueries:
             for tag, number, first, last in rows
         ]
 
-    def _notes(self, kind: str, column: Any) -> dict[str, Any]:
+    def _notes(self, kind: str, column: sa.ColumnElement[object]) -> dict[str, object]:
         return dict(self._query(sa.select(notes.c.name, column).where(self._of(notes, kind=kind))))
 
     def counters(self) -> dict[str, int]:

@@ -1,7 +1,5 @@
 """The journal's tables. ``space`` keeps apps that share a database apart."""
 
-from typing import Any
-
 from sqlalchemy import (
     BigInteger,
     Boolean,
@@ -14,6 +12,7 @@ from sqlalchemy import (
     Text,
     text,
 )
+from sqlalchemy.schema import SchemaItem
 
 metadata = MetaData()
 
@@ -21,7 +20,7 @@ metadata = MetaData()
 _KEY = Text().with_variant(Text(collation="C"), "postgresql")
 
 
-def _table(name: str, keys: str, *rest: Any) -> Table:
+def _table(name: str, keys: str, *rest: SchemaItem) -> Table:
     key_columns = [Column(key, _KEY, primary_key=True) for key in ("space", *keys.split())]
     return Table(f"failwell_{name}", metadata, *key_columns, *rest)
 

@@ -18,6 +18,8 @@ from failwell.store.sql.schema import metadata
 from failwell.store.sql.statements import Statements
 
 T = TypeVar("T")
+#: As the driver gives it.
+Values = tuple[Any, ...]
 
 # The drivers' options where the URL has none. Timeouts are in seconds.
 _POSTGRES = {
@@ -35,13 +37,16 @@ def check_format(found: object) -> None:
 
 class Compiled(NamedTuple):
     text: str
-    parameters: Mapping[str, Any]
+    parameters: Mapping[str, object]
+
+
+Statement = sa.ClauseElement | Compiled
 
 
 class Database:
     """What all connections to one database share."""
 
-    def __init__(self, url: sa.URL, options: Mapping[str, Any]) -> None:
+    def __init__(self, url: sa.URL, options: Mapping[str, object]) -> None:
         self.postgres = url.get_backend_name() == "postgresql"
         kind: Any = url.get_dialect()
         self.driver = kind.import_dbapi()
@@ -50,17 +55,17 @@ class Database:
         self.args, given = self.dialect.create_connect_args(url)
         defaults = _POSTGRES if self.postgres else {"timeout": SQLITE_TIMEOUT}
         fixed = {} if self.postgres else {"check_same_thread": False, "isolation_level": None}
-        self.options: dict[str, Any] = {**defaults, **given, **options, **fixed}
+        self.options = {**defaults, **given, **options, **fixed}
         # Only SQLAlchemy's own result processing needs its adapters.
         self.options.pop("context", None)
         self.sql = Statements(self.postgres)
         self.compiled: dict[str, str] = {}
 
-    def compile(self, statement: Any) -> Compiled:
+    def compile(self, statement: sa.ClauseElement) -> Compiled:
         compiled = statement.compile(
             dialect=self.dialect, compile_kwargs={"render_postcompile": True}
         )
-        return Compiled(str(compiled), compiled.params)
+        return Compiled(str(compiled), compiled.params or {})
 
 
 class Session:
@@ -103,19 +108,19 @@ class Session:
             with suppress(self.database.driver.Error):
                 connection.close()
 
-    def ask(self, statement: str, parameters: Mapping[str, Any]) -> list[Any]:
+    def ask(self, statement: str, parameters: Mapping[str, object]) -> list[Values]:
         """Runs one of ``self.sql``'s statements."""
         compiled = self.database.compiled
         if statement not in compiled:
             compiled[statement] = str(sa.text(statement).compile(dialect=self.database.dialect))
         return self._send(compiled[statement], parameters, **self._prepare)
 
-    def execute(self, statement: Any) -> list[Any]:
+    def execute(self, statement: Statement) -> list[Values]:
         """Runs a Core statement, or one that ``Database.compile`` has made ready."""
         ready = statement if isinstance(statement, Compiled) else self.database.compile(statement)
         return self._send(*ready)
 
-    def _send(self, text: str, *parameters: Mapping[str, Any], **options: bool) -> list[Any]:
+    def _send(self, text: str, *parameters: Mapping[str, object], **options: bool) -> list[Values]:
         cursor = self._cursor
         cursor.execute(text, *parameters, **options)
         self.answers += 1
@@ -175,7 +180,7 @@ class Session:
                 time.sleep(0.05)
             elif not self._send(self.sql.has_tables):
                 for table in metadata.sorted_tables:
-                    parts: list[Any] = [CreateTable(table, if_not_exists=True)]
+                    parts: list[sa.ClauseElement] = [CreateTable(table, if_not_exists=True)]
                     parts += [CreateIndex(index, if_not_exists=True) for index in table.indexes]
                     for part in parts:
                         self._send(str(part.compile(dialect=self.database.dialect)))
