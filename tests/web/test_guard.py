@@ -140,6 +140,8 @@ def test_django_wants_one_permission_to_look_and_another_to_act(desk):
     command = [sys.executable, "-m", "apps.front_ends.in_django", *outage.runs, outage.cause]
     subprocess.run(command, env=desk.shell_environment(), check=True)
     assert outage.cause not in desk.causes()
+    assert "  dismiss by ann\n" in desk.type("show", *outage.runs).stdout
+    assert "<b>dismiss</b> by ann" in desk.client().get(f"/runs/{outage.runs[0]}").text
 
 
 def test_without_the_extra_it_says_what_to_install(desk):

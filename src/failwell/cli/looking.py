@@ -153,6 +153,9 @@ def show(context: AppContext, id: str, full: bool, as_json: bool) -> None:
             text.stylize(STYLES[state[1]], *state.span(1))
         out.line(text)
     out.line(one_line(_facts(out, run)), "dim")
+    for entry in run.history:
+        detail = entry.detail and f": {entry.detail}"
+        out.line(one_line(f"{out.time(entry.at)}  {entry.action} by {entry.by}{detail}"))
     if run.cause:
         _explain(out, run.cause, full)
     _advise(out, context, record, run, own_causes)

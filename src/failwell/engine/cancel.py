@@ -8,6 +8,7 @@ from failwell.context import AppContext
 from failwell.core import outcome, records
 from failwell.core.canvas import UNLOCK
 from failwell.core.records import Record
+from failwell.core.report import audit
 from failwell.core.report.assemble import assemble
 from failwell.engine import finding, results
 from failwell.engine.step import orphans
@@ -23,7 +24,8 @@ def cancel(context: AppContext, reference: Any, terminate: bool = False) -> bool
         return None
     if record.head.state != "running":
         return False
-    store.update(record.head.id, Change(cancelled=True))
+    entry = audit.fields_for(record, cancel="terminating its running steps" * terminate)
+    store.update(record.head.id, Change(cancelled=True, fields=entry))
     # Read again: any step that starts from here on sees the flag.
     record = store.load(record.head.id)
     if record is None:

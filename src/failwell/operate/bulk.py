@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from failwell.adapters import outages
 from failwell.context import AppContext, logger
 from failwell.core.records import Record
+from failwell.core.report import audit
 from failwell.engine import cancel, jobs
 from failwell.engine.resume import resuming
 from failwell.engine.resume.choice import Options, choose
@@ -38,6 +39,8 @@ class Action:
     dry_run: bool = False
     #: Runs a second, at most.
     rate: float | None = None
+    #: Who is signed in. The runs' history otherwise names the system's user.
+    by: str = ""
 
 
 class Receipt(NamedTuple):
@@ -104,7 +107,8 @@ def apply(context: AppContext, action: Action, run: str) -> Receipt:
             return Receipt(run, "skipped", f"Run {run} has been pruned from the journal.")
         if needless := _why_needless(action, record):
             return Receipt(run, "skipped", f"Run {run} {needless}.")
-        return _act(context, action, record)
+        with audit.acting_as(action.by):
+            return _act(context, action, record)
     except Exception as error:
         if is_outage(error):
             raise

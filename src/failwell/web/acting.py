@@ -26,7 +26,8 @@ def _action(verb: Verb) -> Action:
         rate = bulk.rate(typed) if (typed := form.get("rate", "").strip()) else None
     except ValueError as error:
         raise UnprocessableEntity(f"{error} Nothing was changed.") from None
-    return Action(verb, options, terminate=bool(form.get("terminate")), rate=rate)
+    by = request.remote_user or ""
+    return Action(verb, options, terminate=bool(form.get("terminate")), rate=rate, by=by)
 
 
 @routes.post(f"/runs/<id>/{_VERB}")

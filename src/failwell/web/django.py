@@ -96,6 +96,7 @@ def _environ(request: HttpRequest, rest: str) -> dict[str, object]:
         "SCRIPT_NAME": native(request.path.removesuffix(rest).rstrip("/")),
         "PATH_INFO": native(f"/{rest}"),
         "QUERY_STRING": request.GET.urlencode(),
+        "REMOTE_USER": request.user.get_username(),
         "HTTP_HOST": request.get_host(),
         "SERVER_NAME": request.get_host(),
         "SERVER_PORT": request.get_port(),

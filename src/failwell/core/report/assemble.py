@@ -9,6 +9,7 @@ from failwell.core.attempts import AttemptRecord
 from failwell.core.canvas import UNLOCK
 from failwell.core.causes import Error
 from failwell.core.records import Record, StepState
+from failwell.core.report import audit
 from failwell.core.report.graph import Graph
 from failwell.core.report.history import DAMAGE, History
 from failwell.core.report.run import AttemptReport, Branch, FailedItem, Fork, Run, Step, steps_in
@@ -224,6 +225,7 @@ class _Assembler:
             record.note_damage()
         # Dismissing a run updates it, so it notes when the run had ended.
         ended = record.get("dismissed").get("ended")
+        history = audit.entries(record)
         if record.damaged:
             self.gaps.append("Part of this run's record is damaged.")
         notes = [f"This report has gaps. {gap}" for gap in dict.fromkeys(self.gaps)]
@@ -240,6 +242,7 @@ class _Assembler:
             parent=record.fields.get("parent"),
             resumes=resumes if isinstance(resumes, int) else 0,
             dismissed="dismissed" in record.fields and not self.running,
+            history=history,
             gaps=bool(self.gaps),
             notes=notes,
         )

@@ -28,6 +28,16 @@ class FailedItem:
     error: Error
 
 
+@dataclass(frozen=True)
+class HistoryEntry:
+    #: Such as ``resume``, ``correct``, ``cancel`` or ``dismiss``.
+    action: str
+    at: datetime
+    by: str
+    #: Short and redacted.
+    detail: str = ""
+
+
 @dataclass
 class Step:
     id: str
@@ -93,6 +103,8 @@ class Run:
     parent: str | None = None
     resumes: int = 0
     dismissed: bool = False
+    #: What people did to it, oldest first.
+    history: list[HistoryEntry] = field(default_factory=list)
     #: Set when the journal missed part of the run; ``notes`` says what.
     gaps: bool = False
     notes: list[str] = field(default_factory=list)
@@ -108,6 +120,7 @@ class Run:
         return jsonable(own.items()) | {
             "steps": [step.as_dict() for step in self.steps],
             "cause": self.cause and self.cause.as_dict(),
+            "history": [asdict(entry, dict_factory=jsonable) for entry in self.history],
             "counts": self.counts,
         }
 

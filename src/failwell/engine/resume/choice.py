@@ -1,7 +1,7 @@
 """Decides what a resume would run, and refuses one that cannot work. It changes nothing."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +37,8 @@ class Choice:
     given: dict[str, bytes]
     #: Only failed loop items are run again.
     redo: bool
+    #: For the run's history.
+    actions: dict[str, str] = field(default_factory=dict)
 
 
 def choose(context: AppContext, record: Record, options: Options) -> Choice:
@@ -69,7 +71,19 @@ def choose(context: AppContext, record: Record, options: Options) -> Choice:
         raise refuse(
             "the task that joins its chord has no saved message. Start the workflow again."
         )
+    chosen.actions["resume"] = "; ".join(_remarks(steps, options, done))
     return chosen
+
+
+def _remarks(steps: list[Step], options: Options, done: dict[str, object]) -> Iterator[str]:
+    """What the person took upon themselves. A result has no name to redact it by, so none shows."""
+    for step in steps:
+        if step.id in done:
+            yield f"{step.task}[{step.id}] was given its result by hand"
+        elif step.state == "lost" and options.rerun_lost:
+            yield f"{step.task}[{step.id}] was lost, and is run again"
+    if options.rerun_expired:
+        yield "expired steps are run"
 
 
 def blobs_of(store: Store, record: Record) -> dict[str, bytes]:

@@ -29,6 +29,7 @@ from failwell.core.canvas import join_id
 from failwell.core.message import Message
 from failwell.core.records import Record, StepState, dump
 from failwell.core.redaction.redact import one_line
+from failwell.core.report import audit
 from failwell.core.report.assemble import Assembly, Final, assemble, flat
 from failwell.core.report.run import Step
 from failwell.core.ticket import Ticket, digest, fresh
@@ -96,11 +97,12 @@ def _decide(context: AppContext, record: Record, choice: Choice) -> tuple[Job, R
     lifted = record.get(records.RESUMED).get("pardoned") or any(s.state == "cancelled" for s in bad)
     resumed = dump({"count": count, "at": now(), "pardoned": bool(lifted)})
     guesses = {records.GUESSED + digest(step.id) for step in bad} & record.fields.keys()
+    history = audit.fields_for(record, **choice.actions)
     change = Change(
         state="running",
         cancelled=False,
         step_states={step_key: StepState(number) for step_key, number in payload["turns"].items()},
-        fields={**dict.fromkeys(guesses), records.RESUMED: resumed},
+        fields={**dict.fromkeys(guesses), records.RESUMED: resumed, **history},
         blobs=dict(choice.given),
         due=context.lease,
     )
