@@ -43,6 +43,39 @@ def test_a_claim_makes_the_run(store):
     assert store.find("step") == store.find("run") == ["run"]
 
 
+@pytest.mark.parametrize("children", ["b", "bc"])
+def test_a_close_saves_the_messages_of_the_steps_that_it_opens_and_of_no_other(store, children):
+    messages = {f"m:{child}": child.encode() for child in children}
+    for run in ("ahead", "overtaken"):
+        store.claim(claim(run, task="shop.pay"))
+        store.claim(claim(run, "keeps-it-open"))
+    store.claim(claim("overtaken", "b", sender="a:0"))
+    store.close(close("overtaken", "b"))
+    for run in ("ahead", "overtaken"):
+        store.close(close(run, children=children, blobs=messages, count="succeeded shop.pay"))
+    assert store.blobs("ahead", [*messages]) == messages
+    assert store.load("overtaken").blobs == messages.keys() - {"m:b"}
+
+
+@pytest.mark.parametrize("children", ["b", "bc"])
+def test_a_redis_without_room_opens_steps_without_their_messages(request, children):
+    with Place(request, "redis") as place:
+        store = place.store
+        store.claim(claim(task="shop.pay"))
+        store.set_budget(store.usage().bytes + 5000, 10**6)
+        blobs = {f"m:{child}": b"x" * 6000 for child in children}
+        store.close(close(children=children, blobs=blobs, count="succeeded shop.pay"))
+        record = store.load("run")
+        assert (record.step_states["b"], record.blobs) == (StepState(), set())
+
+
+def test_a_retry_that_has_been_overtaken_leaves_the_later_message(store):
+    store.claim(claim())
+    store.claim(claim(attempt_number=1, owner=OTHER, blobs={"m:a": b"later"}))
+    store.close(close(status=RETRIED, keep_message=True, blobs={"m:a": b"earlier"}))
+    assert store.blobs("run", ["m:a"]) == {"m:a": b"later"}
+
+
 def test_an_unknown_run(place, store):
     assert store.load("run") is store.update("run", Change(state="failed")) is None
     assert (store.find("run"), store.blobs("run", ["m:a"]), store.blobs("run", [])) == ([], {}, {})

@@ -69,6 +69,10 @@ class AttemptRecord:
     depth: int = 0
     eta: str = ""
     expires: str = ""
+    #: The queue that it was sent to, if that is known.
+    destination: str = ""
+    #: The ``allow_failure`` scope that its ticket says to skip.
+    skip: str = ""
     #: Set if an exchange may have put the message on other queues too.
     queue: str = ""
     #: Short and redacted.
@@ -96,7 +100,7 @@ class AttemptRecord:
     cut: bool = False
     crashed_out: bool = False
     loops: Loops | None = None
-    #: The ``eta`` and ``expires`` of its retry.
+    #: The ``eta``, ``expires``, ``to`` and ``unsaved`` of its retry.
     retry_times: Mapping[str, str | None] | None = None
     notes: Sequence[str] = ()
     #: What the journal missed of it.
@@ -172,6 +176,7 @@ _STORED = {
     "attempt_number": "turn",
     "position": "n",
     "chord": "seat",
+    "destination": "to",
     "arguments": "args",
     "acks_late": "late",
     "unreadable": "blind",

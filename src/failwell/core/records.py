@@ -172,6 +172,7 @@ class Record:
         # No worker has seen the new attempt's message yet.
         before = self.attempt(step_key, number - 1)
         times = before.retry_times or {}
+        unsaved = times.get("unsaved", before.unsaved)
         return AttemptRecord(
             id=before.id,
             task=before.task,
@@ -182,6 +183,8 @@ class Record:
             redo=before.redo,
             eta=times.get("eta") or "",
             expires=times.get("expires") or "",
+            destination=times.get("to", before.destination) or "",
+            unsaved="all" if unsaved == "all" else "own" if unsaved else "",
         )
 
     def open_attempts(self) -> list[tuple[StepState, AttemptRecord]]:

@@ -188,6 +188,8 @@ class Edit(Change):
     opened: int = 0
     #: Each that the run lacks is added as queued, with this record, and counts as open.
     children: Mapping[str, str] | None = None
+    #: By child: its message, which is saved only if the child is added and the journal has room.
+    child_messages: Mapping[str, bytes] | None = None
     #: These two are set only where the run lacks them.
     new_fields: Mapping[str, str] | None = None
     task: str = ""
@@ -356,7 +358,13 @@ def _close(view: View, close: Close) -> Decision:
         edit.count = close.count
         if not close.keep_message:
             edit.blobs.setdefault(MESSAGE + step_key, None)
+    else:
+        # It is that of its retry, whose own claim has been first.
+        edit.blobs.pop(MESSAGE + step_key, None)
     edit.children = close.children
+    if close.blobs:
+        kept = ((child, edit.blobs.pop(MESSAGE + child, None)) for child in close.children)
+        edit.child_messages = {child: message for child, message in kept if message}
     edit.if_none_open = _after_last_step(view.run, edit, close)
     return Decision(edit, True)
 

@@ -137,21 +137,28 @@ def _may_name(message: Message, tasks: set[str]) -> bool:
 
 
 def keep_message(
-    context: AppContext, message: Message, request: Request, record: AttemptRecord
+    context: AppContext,
+    message: Message,
+    request: Request,
+    record: AttemptRecord,
+    as_sender: bool = False,
 ) -> tuple[bytes, AttemptRecord]:
     """The message or its outline, and the attempt's record with what it must say about that."""
     encode = context.payloads.encode_message
     if outline.UNSAVED.encode() in message.body:
         context.add_unsaved_tasks(outline.marked_tasks(dict(request)))
-    if _may_name(message, context.unsaved_tasks):
+    tasks, limit, why = context.unsaved_tasks, context.settings.max_message_bytes, None
+    if as_sender and context.task(request["task"]) is None and outline.own_arguments(request):
+        tasks = tasks | {request["task"]}
+        why = "its sender has not imported the task, which may have resumable=False"
+    if _may_name(message, tasks):
         # From its bytes, since a task may have changed its arguments in place.
         request = message.request({message.content_type})
-    elif len(message.body) <= context.settings.max_message_bytes and not missing_arguments(request):
+    elif len(message.body) <= limit and not missing_arguments(request):
         return encode(message), record
-    why = why_not_to_keep(context, request, len(message.body))
+    why = why_not_to_keep(context, request, len(message.body)) or why
     if why is None:
         return encode(message), record
-    tasks, limit = context.unsaved_tasks, context.settings.max_message_bytes
     private = partial(outline.holds_arguments_for, tasks)
     embed = {name: request.get(name) for name in EMBEDDED}
     rest = outline.without(embed, private, private)

@@ -1,23 +1,29 @@
 """Gives each published message its ticket: a place in its sender's run, or a run of its own."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from celery.canvas import Signature
 
+from failwell.adapters.brokers.recording import Recorder, queue_of
 from failwell.context import AppContext
 from failwell.core import records
 from failwell.core import ticket as tickets
 from failwell.core.attempts import AttemptRecord, changed
 from failwell.core.canvas import UNLOCK, Request
-from failwell.core.message import Message
 from failwell.core.ticket import Ticket, digest, fresh
 from failwell.engine import saving
+from failwell.retention import eviction
 from failwell.store.interface import key
+
+#: In bytes: how much of its messages a sender keeps before it asks the journal for its room; and
+#: the most that it keeps, since they go in one write.
+_UNASKED, _MOST_KEPT = 1024**2, 32 * 1024**2
 
 
 @dataclass
@@ -29,8 +35,8 @@ class Outgoing:
     embed: dict[str, Any]
     #: Its task, args and kwargs.
     call: Request
-    #: Builds the message; given only if the broker may drop it when it expires.
-    perishable: Callable[[], Message] | None = None
+    #: Has it as the broker got it, once it is sent.
+    recorder: Recorder | None = None
 
 
 def now() -> int:
@@ -80,8 +86,9 @@ class Children:
         #: The stored record of each, by its step key.
         self.records: dict[str, str] = {}
         self.ids: list[str] = []
-        #: Those of their messages that the broker may drop.
+        #: Their messages, by the names of their blobs, in case the broker loses one.
         self.messages: dict[str, bytes] = {}
+        self._kept = 0
         self._sends: dict[str, int] = {}
 
     def ticket_for(
@@ -110,18 +117,41 @@ class Children:
         if task is not None and not hasattr(task, "failwell_base"):
             return  # It has its own Strategy, so no worker would close it.
         record = first_record(ticket, message.id, message.task, message.headers, message.embed)
-        # First, since it keeps the run open even if the message cannot be saved.
-        self.records[ticket.step_key] = record.dump()
-        if tickets.PLAN in ticket.flags or len(self.records) > 1:
+        if tickets.PLAN in ticket.flags or self.records:
             self.ids.append(key(message.id))
-        if message.perishable:
-            request = message.embed | {"task": message.task}
-            record = changed(record, expires=message.headers.get("expires") or "")
-            saved, record = saving.keep_message(
-                self._context, message.perishable(), request, record
-            )
-            self.messages[records.MESSAGE + ticket.step_key] = saved
+        try:
+            record = self.keep(ticket, message, record)
+        finally:  # It keeps the run open even if the message cannot be saved.
             self.records[ticket.step_key] = record.dump()
+
+    def keep(self, ticket: Ticket, message: Outgoing, record: AttemptRecord) -> AttemptRecord:
+        """Saves a message that has been sent. Returns its record, with where it went."""
+        context = self._context
+        published = message.recorder.message() if message.recorder and context.journal else None
+        if published is None:
+            return record
+        destination, expires = queue_of(context.app, published), message.headers.get("expires")
+        record = changed(record, destination=destination, expires=expires or "")
+        # Protocol 1 has a body that only a worker turns into a request.
+        if message.embed is message.headers or (self._kept > _UNASKED and self._kept > self._room):
+            return record
+        saved, record = saving.keep_message(
+            context, published, {**message.call, **message.embed}, record, as_sender=True
+        )
+        self.messages[records.MESSAGE + ticket.step_key] = saved
+        self._kept += len(saved)
+        return record
+
+    @cached_property
+    def _room(self) -> int:
+        journal = self._context.journal
+        usage = journal.ask(lambda store: store.usage()) if journal else None
+        if usage is None:
+            return 0
+        if usage.maxmemory is None:
+            return _MOST_KEPT
+        budget = self._context.settings.byte_budget(usage.maxmemory)
+        return min(_MOST_KEPT, int(eviction.FOR_SUCCESSES * budget) - usage.bytes)
 
 
 def first_record(
@@ -141,6 +171,7 @@ def first_record(
         join=ticket.join,
         depth=int(headers.get("replaced_task_nesting") or 0),
         eta=headers.get("eta") or "",
+        skip=ticket.skip,
         linked=tickets.LINKED in flags,
         masked_repr=tickets.OWN_REPR in flags,
         redo=tickets.REDO in flags,

@@ -5,17 +5,16 @@ from functools import partial, wraps
 from typing import Any
 
 from celery import canvas as celery_canvas
-from kombu import serialization
 from kombu.messaging import Producer
 
 from failwell import points
 from failwell.adapters import compat
 from failwell.adapters.brokers import broker_on
+from failwell.adapters.brokers.recording import Recorder
 from failwell.adapters.journal import HOW_TO_TURN_ON
 from failwell.context import AppContext, logger
 from failwell.core import marks
 from failwell.core import ticket as tickets
-from failwell.core.message import Message
 from failwell.engine import eager
 from failwell.engine.containment import Contained
 from failwell.engine.publisher import publishing
@@ -42,13 +41,15 @@ def with_tickets(context: AppContext, send: Callable[..., Any]) -> Callable[...,
             if mark in options:
                 embed[mark] = options.pop(mark)
         sender, ticket = sender_for(context), None
+        # A run's first message has no sender whose close could save it.
+        recorder = None if type(sender) is Sender else Recorder(producer)
         with Contained("give a ticket to", name, fields["id"]):
             points.reach("before ticketing")
             if marks.ON_END in embed and context.journal is None:
                 logger.warning(
                     "on_end needs a journal, so its handler will not run. %s", HOW_TO_TURN_ON
                 )
-            outgoing = _outgoing(context, producer, name, message, options)
+            outgoing = _outgoing(name, message, recorder)
             own = sender.ticket_for(outgoing)
             if options.get("argsrepr") is not None or options.get("kwargsrepr") is not None:
                 own = own._replace(flags=own.flags + tickets.OWN_REPR)
@@ -57,7 +58,7 @@ def with_tickets(context: AppContext, send: Callable[..., Any]) -> Callable[...,
             ):
                 options.setdefault("declare", [])
             headers[tickets.HEADER], ticket = own.header(context.namespace, outgoing.id), own
-        answer = send(producer, name, message, **options)
+        answer = send(recorder or producer, name, message, **options)
         if ticket is None:
             sender.lose_track(str(fields["id"]))
             return answer
@@ -73,16 +74,12 @@ def with_tickets(context: AppContext, send: Callable[..., Any]) -> Callable[...,
     return send_task_message
 
 
-def _outgoing(
-    context: AppContext, producer: Producer, name: str, message: Any, options: dict[str, Any]
-) -> Outgoing:
+def _outgoing(name: str, message: Any, recorder: Recorder | None) -> Outgoing:
     headers, _, body, _ = message
     if isinstance(body, dict):
-        return Outgoing(str(body["id"]), name, body, body, body)
+        return Outgoing(str(body["id"]), name, body, body, body, recorder)
     call = {"task": name, "args": body[0], "kwargs": body[1]}
-    may_drop = "expiration" in options and broker_on(producer.connection).drops_expired
-    perishable = partial(_as_sent, context, message, options) if may_drop else None
-    return Outgoing(str(headers["id"]), name, headers, body[2], call, perishable)
+    return Outgoing(str(headers["id"]), name, headers, body[2], call, recorder)
 
 
 def _as_plain_dicts(value: Any) -> Any:
@@ -92,16 +89,6 @@ def _as_plain_dicts(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(_as_plain_dicts, value))
     return value
-
-
-def _as_sent(context: AppContext, message: Any, options: dict[str, Any]) -> Message:
-    headers, properties, body, _ = message
-    queue = options.get("queue")
-    route = {"routing_key": getattr(queue, "name", queue)} if queue else options
-    content = serialization.dumps(
-        body, options.get("serializer") or context.app.conf.task_serializer
-    )
-    return Message.of(headers, properties, route, content)
 
 
 def _installed_context(signature: celery_canvas.Signature) -> AppContext | None:

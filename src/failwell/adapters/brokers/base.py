@@ -10,9 +10,6 @@ from failwell.store.locate import Location
 
 
 class Broker:
-    #: It drops a message at its ``expires``, and tells nobody.
-    drops_expired = False
-
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
 

@@ -6,16 +6,14 @@ from typing import Any
 from kombu.transport.native_delayed_delivery import calculate_routing_key
 
 from failwell.adapters.brokers.base import Broker
+from failwell.adapters.brokers.recording import DELAY
 from failwell.core.message import Message
 
 # With quorum queues, a message waits for its ETA in a row of exchanges, as its key tells them to.
 _DELAYING = re.compile(r"(.*celery_delayed_)(?:27|delivery)")
-_DELAY = re.compile(r"^(?:[01]\.){28}")
 
 
 class RabbitMQ(Broker):
-    drops_expired = True
-
     def properties_to_resend(self, message: Message) -> dict[str, Any]:
         properties = dict(message.properties)
         if properties.get("user_id") != self.connection.userid:
@@ -29,4 +27,4 @@ class RabbitMQ(Broker):
             return message.exchange, message.routing_key
         if wait < 1:
             return delaying[1] + "delivery", message.routing_key
-        return delaying[1] + "27", calculate_routing_key(wait, _DELAY.sub("", message.routing_key))
+        return delaying[1] + "27", calculate_routing_key(wait, DELAY.sub("", message.routing_key))

@@ -227,6 +227,7 @@ class Attempt(Sender):
             repeatable=acks_late or record.repeatable or delivery.retries_if_lost,
             expires=request.get("expires") or record.expires,
             queue=delivery.queue or record.queue,
+            destination=record.destination or delivery.queue or message.routing_key,
         )
         plan = saving.Plan()
         if with_plan or tickets.PLAN in ticket.flags:

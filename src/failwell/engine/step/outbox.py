@@ -10,6 +10,7 @@ from celery.canvas import Signature
 
 from failwell.core import canvas, marks
 from failwell.core import ticket as tickets
+from failwell.core.attempts import AttemptRecord
 from failwell.core.canvas import Request, Sig
 from failwell.core.ticket import Ticket, digest, fresh
 from failwell.engine import saving
@@ -35,7 +36,7 @@ class Outbox:
         self.phase = Phase.BEFORE
         #: The chord whose join is under way.
         self.joining = ""
-        #: The ``eta`` and ``expires`` of its retry, once the broker has that.
+        #: As in its record, once the broker has its retry.
         self.retry_times: dict[str, str | None] | None = None
         #: The call of a retry that the broker did not take, packed.
         self.unsent_retry = b""
@@ -133,6 +134,10 @@ class Outbox:
             return
         if ticket.step_key == own.step_key:
             self.retry_times = {name: message.headers.get(name) for name in ("eta", "expires")}
+            # A poll's messages differ in nothing that matters.
+            if not self._delivery.is_poll:
+                retry = self.children.keep(ticket, message, AttemptRecord())
+                self.retry_times |= {"to": retry.destination, "unsaved": retry.unsaved}
             return
         if self.phase is not Phase.ONWARD and not self.joining:
             sibling = self.phase is not Phase.HANDING_ON and self._joins_my_chord(message)

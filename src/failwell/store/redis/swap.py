@@ -2,10 +2,10 @@
 
 Such an edit swaps one step's state and record in a running run, and leaves a step open. It takes
 the step into a worker's hands and saves a blob; or it lets go of both, counts, and opens at most
-one child.
+one child, with its blob.
 """
 
-from failwell.core.records import FENCE, STEP, StepState, attempt_field, worker_of
+from failwell.core.records import FENCE, MESSAGE, STEP, StepState, attempt_field, worker_of
 from failwell.core.step import Claim, Close, Edit, View
 from failwell.store.redis import tombstones
 from failwell.store.redis.calls import SEP
@@ -52,10 +52,12 @@ def arguments(
             return None
         fence = f"{FENCE}{step_key}:{event.attempt_number}"
         keys.append("counters")
-        texts = ["close", edit.count, "", "", "", ""]
+        texts, message = ["close", edit.count, "", "", "", "", ""], b""
         for child, its_record in event.children.items():
-            texts = ["open", edit.count, STEP + child, QUEUED, attempt_field(child, 0), its_record]
-        rest = [*map(str.encode, texts)]
+            entries = (STEP + child, QUEUED, attempt_field(child, 0), its_record)
+            texts = ["open", edit.count, *entries, MESSAGE + child]
+            message = (edit.child_messages or {}).get(child, b"")
+        rest = [*map(str.encode, texts), message]
     parts = [(prefix + key).encode() for key in keys]
     if result:
         parts.append(result[0])

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from failwell.core.records import STEP, StepState, attempt_field, worker_of
+from failwell.core.records import MESSAGE, STEP, StepState, attempt_field, worker_of
 from failwell.core.step import (
     Claim,
     Close,
@@ -165,10 +165,13 @@ class RedisTransaction:
             request["new"] = new_entries
             names += [entry[0] for entry in new_entries]
         if edit.children:
+            messages = edit.child_messages or {}
             request["counted"] = children = [
                 (STEP + child, QUEUED, 0, attempt_field(child, 0), record)
+                + ((MESSAGE + child, arguments.value(messages[child])) if child in messages else ())
                 for child, record in edit.children.items()
             ]
+            request["grouped_bytes"] = sum(map(len, messages.values()))
             names += [child[0] for child in children]
         request["put"], request["commands"] = put, arguments.commands(commands)
         self._add_blobs(arguments, request, edit)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from failwell.core.records import STEP, StepState, attempt_field, dump, worker_of
+from failwell.core.records import MESSAGE, STEP, StepState, attempt_field, dump, worker_of
 from failwell.core.step import Close, Edit, Event, Progress, RunView, View, Write, consulted
 from failwell.store.commit import Committed
 from failwell.store.interface import ALL, CAUSE, DISMISSED, SAVED, STATE, UNSUCCESSFUL
@@ -201,8 +201,9 @@ class SqlTransaction(ExitStack):
             put = puts[STEP + step_key] = {"name": STEP + step_key, "value": step.pack()}
             if step.busy:
                 put.update(deadline=self._now + edit.lease, boot=worker_of(step.owner))
-        blobs, start = [], 1
-        for name, blob in edit.blobs.items() if keep_blobs else ():
+        blobs, start, messages = [], 1, edit.child_messages or {}
+        added = {MESSAGE + child: messages[child] for child, _ in children if child in messages}
+        for name, blob in (edit.blobs | added).items() if keep_blobs else ():
             if blob:
                 puts[BLOB + name] = {"name": BLOB + name, "start": start, "size": len(blob)}
                 blobs.append(blob)

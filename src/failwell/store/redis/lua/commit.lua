@@ -14,13 +14,6 @@ end
 local open, version, finish_by, cancelled, grown, saved_grown = (stored.book or ''):match(READ_BOOK)
 if not open then open, version, finish_by, cancelled, grown, saved_grown = 0, 0, 0, 0, 0, 0 end
 
-local function number(text) return text and tonumber(text:match('^-?%d+$')) or 0 end
-
-local function over(bound)
-  local v = call('HMGET', USAGE, 'rows', 'saved', bound)
-  return number(v[1]) + number(v[2]) > (tonumber(v[3]) or math.huge)
-end
-
 local function any_member(key, members)
   for _, member in ipairs(call('ZCARD', key) > 0 and members or NONE) do
     if call('ZSCORE', key, member) then return true end
@@ -90,13 +83,15 @@ for name, at in pairs(request.blobs or NONE) do
   saved_grown = saved_grown + put_blob(name, ARGV[at])
 end
 
--- Each group is [name, value, bytes beside it, name, value], written only if its first is absent.
+-- A group is [name, value, more bytes, name, value, blob, at], written only if its first is absent.
+local fits = request.grouped_bytes and not over('room', request.grouped_bytes)
 for _, groups in ipairs({request.counted or NONE, request.new}) do
   for _, group in ipairs(groups) do
     if not stored[group[1]] then
       put(group[1], group[2])
       grown = grown + group[3]
       if group[4] then put(group[4], group[5]) end
+      if group[6] and fits then saved_grown = saved_grown + put_blob(group[6], ARGV[group[7]]) end
     end
   end
 end

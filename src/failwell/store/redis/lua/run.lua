@@ -7,6 +7,13 @@ local READ_BOOK, BOOK = '^(-?%d+) (%d+) (%d+) (%d) (-?%d+) (-?%d+)$', '%d %d %d 
 -- What Redis spends on an entry, roughly.
 local function cost(length) return length > 0 and length + (length - length % 8) / 8 + 96 or 0 end
 
+local function number(text) return text and tonumber(text:match('^-?%d+$')) or 0 end
+
+local function over(bound, more)
+  local v = call('HMGET', USAGE, 'rows', 'saved', bound)
+  return number(v[1]) + number(v[2]) + (more or 0) > (tonumber(v[3]) or math.huge)
+end
+
 -- tombstones.py has the layout.
 local function tombstone(key, mark)
   local shard, last = call('GET', key) or '', false
@@ -31,8 +38,9 @@ local function drop_blob(name)
 end
 
 local function put_blob(name, value)
-  if call('HSETNX', SAVED, name, value) == 1 then return cost(#value) end
-  return drop_blob(name) + put_blob(name, value)
+  local size = call('HSTRLEN', SAVED, name)
+  call('HSET', SAVED, name, value)
+  return cost(#value) - cost(size)
 end
 
 -- Returns the bytes that are left to count.

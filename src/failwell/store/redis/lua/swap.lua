@@ -25,12 +25,14 @@ if taking then
   call('SADD', KEYS[5], member)
   call('ZADD', KEYS[6], ('%d'):format(now + ARGV[12]), ARGV[13])
 else
-  if KEYS[7] and not store_result(KEYS[7], unpack(ARGV, 16)) then return false end
+  if KEYS[7] and not store_result(KEYS[7], unpack(ARGV, 18)) then return false end
   call('SREM', KEYS[5], member)
   call('HINCRBY', KEYS[6], ARGV[11], '1')
   if not has_child then
     call('HSET', RUN, unpack(ARGV, 12, 15))
     grown = grown + cost(#ARGV[13]) + cost(#ARGV[15])
+    local fits = #ARGV[17] > 0 and not over('room', #ARGV[17])
+    if fits then saved_grown = saved_grown + put_blob(ARGV[16], ARGV[17]) end
   end
   saved_grown = count('blob_size', 'saved', saved_grown + drop_blob(blob))
   grown = count('size', 'rows', grown)
