@@ -101,6 +101,8 @@ class Run:
     ended: datetime | None
     #: The id of the run whose task started this one.
     parent: str | None = None
+    #: The ``key`` that ``start`` was given.
+    key: str | None = None
     resumes: int = 0
     dismissed: bool = False
     #: What people did to it, oldest first.
@@ -128,7 +130,8 @@ class Run:
         return f"<Run {self.id} {self.state}, {len(self.steps)} steps>"
 
     def __str__(self) -> str:
-        lines = [f"run {self.id} {self.state}", *_branch(self.tree, ""), *self.notes]
+        head = f"run {self.id} {self.state}" + (f", key {self.key}" if self.key else "")
+        lines = [head, *_branch(self.tree, ""), *self.notes]
         return "\n".join(map(one_line, lines))
 
 
