@@ -158,7 +158,7 @@ class AppContext:
 
     @cached_property
     def payloads(self) -> Payloads:
-        return Payloads(self.accept)
+        return Payloads(self.accept, self.settings.encryption_keys)
 
     @cached_property
     def journal(self) -> Journal | None:

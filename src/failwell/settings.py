@@ -1,11 +1,13 @@
 """The ``failwell_*`` settings, read from Celery's configuration as people type them."""
 
+import base64
 import difflib
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
+from importlib.util import find_spec
 from typing import Any
 
 from celery.app.utils import Settings as CelerySettings
@@ -93,6 +95,28 @@ def _names(value: object) -> tuple[str, ...]:
     return tuple(str(name).strip().lower() for name in _listed(value))
 
 
+def _keys(value: object) -> tuple[str, ...]:
+    """Fernet keys, each in its one usual spelling."""
+    keys = []
+    for place, one in enumerate(_listed(_decoded(value)), 1):
+        text = str(_decoded(one)).strip().strip("\"'")
+        if not re.fullmatch("[A-Za-z0-9_+/-]{43}=?", text):
+            raise ValueError(
+                f"Fernet keys, newest first, which entry {place} is not. "
+                "cryptography.fernet.Fernet.generate_key() makes one"
+            )
+        keys.append(base64.urlsafe_b64encode(base64.urlsafe_b64decode(text[:43] + "=")).decode())
+    if keys and not find_spec("cryptography"):
+        raise ImproperlyConfigured(
+            f"{PREFIX}encryption_keys needs cryptography: pip install 'failwell[encryption]'"
+        )
+    return tuple(keys)
+
+
+def _decoded(value: object) -> object:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
 def exception_classes(value: object) -> tuple[type[BaseException], ...]:
     """Exception classes, from one or several classes or dotted names."""
     classes = []
@@ -115,6 +139,7 @@ PARSERS: dict[str, Callable[[object], object]] = {
     "namespace": _text,
     "stop_on": exception_classes,
     "redact": _names,
+    "encryption_keys": _keys,
     "lease": _at_least_one(duration, " second"),
     "max_crashes": _at_least_one(_count, ""),
     "keep_succeeded": _count,
@@ -138,7 +163,8 @@ def read(conf: CelerySettings, name: str) -> Any:
     try:
         return PARSERS[name](value)
     except ValueError as expected:
-        raise ImproperlyConfigured(f"{key} is {value!r}. Set it to {expected}.") from None
+        shown = "not usable" if name == "encryption_keys" else repr(value)
+        raise ImproperlyConfigured(f"{key} is {shown}. Set it to {expected}.") from None
 
 
 def unknown(conf: CelerySettings) -> Iterator[tuple[str, str | None]]:
@@ -157,6 +183,7 @@ class Settings:
     backend: str | None = field(default=None, repr=False)
     namespace: str | None = None
     redact: tuple[str, ...] = ()
+    encryption_keys: tuple[str, ...] = field(default=(), repr=False)
     lease: float = 15.0
     max_crashes: int = 3
     keep_succeeded: int = 10_000

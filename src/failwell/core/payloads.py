@@ -6,9 +6,8 @@ a change to how that data is held, such as compression or encryption, is made he
 
 import base64
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
 from amqp import serialization as amqp
@@ -20,13 +19,18 @@ from failwell.core import canvas
 from failwell.core.canvas import Sig
 from failwell.core.message import Message
 from failwell.core.records import dump
-from failwell.core.ticket import HEADER
+from failwell.core.ticket import HEADER, digest
+from failwell.errors import FailwellError
 
 _encode = kombu_json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 # A saved message has no place for more, so what a first-format reader must not publish as it
 # stands is set aside under the ticket's header, which that reader overwrites.
 _ASIDE = {"headers": ("compression",), "properties": ("expiration", "user_id")}
+
+# Encrypted data is a Fernet token, as the body of a message that has no id. An older worker can
+# make no step of that, so it leaves a dead worker's step to one that can call its errbacks.
+_SEALED = b'[{},{},"","","application/x-failwell-fernet","'
 
 #: Names an item of a loop.
 ItemKey = str | int
@@ -55,73 +59,119 @@ class SavedJoin(TypedDict):
     parts: Sequence[tuple[str, int | None, object]]
 
 
-@dataclass(frozen=True)
+class MissingKey(FailwellError):
+    """The data is whole, so it must be left for a process that has its key."""
+
+
 class Payloads:
     """An app's is ``AppContext.payloads``.
 
     Encoding raises kombu's ``EncodeError`` for what the serializer cannot hold. Decoding raises its
-    ``ContentDisallowed`` for a format that the app does not accept, and anything for damaged data.
+    ``ContentDisallowed`` for a format that the app does not accept, ``MissingKey``, and anything
+    for damaged data.
     """
 
-    #: The content types that the app accepts.
-    accept: set[str]
+    def __init__(self, accept: set[str], keys: Sequence[str] = ()) -> None:
+        """``accept`` has the content types that the app accepts. The first key encrypts."""
+        self._accept = accept
+        #: They name the keys, and give nothing of them away.
+        self.fingerprints = [digest("failwell key", key, size=4) for key in keys]
+        if keys:
+            from cryptography.fernet import Fernet, MultiFernet
+
+            self._fernet = MultiFernet(map(Fernet, keys))
+
+    def _seal(self, data: bytes) -> bytes:
+        if not self.fingerprints:
+            return data
+        return b'%s%s"]\n%s' % (_SEALED, self.fingerprints[0].encode(), self._fernet.encrypt(data))
+
+    def _open(self, data: bytes) -> bytes:
+        if not data.startswith(_SEALED):
+            return data
+        self.require_keys([data])
+        try:
+            return self._fernet.decrypt(data.partition(b"\n")[2])
+        except Exception as error:
+            raise ValueError("The encrypted data is damaged.") from error
+
+    def require_keys(self, blobs: Iterable[bytes]) -> None:
+        """Raises ``MissingKey`` now, if decoding one of them would."""
+        for blob in blobs:
+            if blob.startswith(_SEALED):
+                needed = blob[len(_SEALED) : len(_SEALED) + 8].decode("ascii", "replace")
+                if needed not in self.fingerprints:
+                    raise MissingKey(
+                        "What the journal saved is encrypted with a key that this process lacks "
+                        f"(fingerprint {needed!r}). Add that key to failwell_encryption_keys."
+                    )
+
+    def _encode(self, value: object, serializer: str) -> bytes:
+        """As a message with no headers, so that it names its own format."""
+        return self.encode_message(Message.of({}, {}, {}, serialization.dumps(value, serializer)))
+
+    def _decode(self, data: bytes, *also_accept: str) -> Any:
+        saved, accept = self.decode_message(data), self._accept.union(also_accept)
+        return serialization.loads(
+            saved.body, saved.content_type, saved.content_encoding, accept=accept
+        )
 
     def encode_message(self, message: Message) -> bytes:
-        return _pack(message)
+        return self._seal(_pack(message))
 
     def decode_message(self, data: bytes) -> Message:
         """Its body stays as it was sent."""
-        return _unpack(data)
+        return _unpack(self._open(data))
 
     def encode_value(self, value: object, serializer: str) -> bytes:
         """A step's result, in the format of the messages that would have carried it on."""
-        return _pack_value(value, serializer)
+        return self._encode(value, serializer)
 
     def decode_value(self, data: bytes) -> object:
-        return _unpack_value(data, self.accept)
+        return self._decode(data)
 
     def encode_retry(self, call: Sequence[object], serializer: str) -> bytes:
         """The args, kwargs and options of a retry that could not be sent."""
-        return _pack_value(call, serializer)
+        return self._encode(call, serializer)
 
     def decode_retry(self, data: bytes) -> list[object]:
-        return list(_unpack_value(data, self.accept))
+        return list(self._decode(data))
 
     def encode_ending(self, ending: SavedEnding) -> bytes:
-        return dump(ending).encode()
+        return self._seal(dump(ending).encode())
 
     def decode_ending(self, data: bytes) -> SavedEnding:
-        ending: SavedEnding = json.loads(data)
+        ending: SavedEnding = json.loads(self._open(data))
         return ending
 
     def encode_join(self, join: SavedJoin, backend: Backend) -> bytes:
-        return _pack_value(join, backend.serializer)
+        return self._encode(join, backend.serializer)
 
     def decode_join(self, data: bytes, backend: Backend) -> SavedJoin:
-        join: SavedJoin = _unpack_value(data, self.accept | {backend.content_type})
+        join: SavedJoin = self._decode(data, backend.content_type)
         return join
 
     def encode_results(self, results: Mapping[str, object], backend: Backend) -> bytes:
         """A run's final results, by the ids of their steps."""
-        return _pack_value(results, backend.serializer)
+        return self._encode(results, backend.serializer)
 
     def decode_results(self, data: bytes, backend: Backend) -> dict[str, object]:
-        return dict(_unpack_value(data, self.accept | {backend.content_type}))
+        return dict(self._decode(data, backend.content_type))
 
     def encode_handler(self, signature: Sig, serializer: str) -> str:
         """Text, since an ``on_end`` handler is kept in a field of its run."""
-        return base64.b64encode(_pack_value(signature, serializer)).decode()
+        return base64.b64encode(self._encode(signature, serializer)).decode()
 
     def decode_handler(self, text: str) -> Sig:
-        signature: Sig = _unpack_value(base64.b64decode(text), self.accept)
+        signature: Sig = self._decode(base64.b64decode(text))
         return signature
 
     def encode_checkpoints(self, done: Mapping[str, list[ItemKey]]) -> bytes:
         """The items that are done, by the names of their loops."""
-        return dump(done).encode()
+        return self._seal(dump(done).encode())
 
     def decode_checkpoints(self, data: bytes) -> dict[str, list[ItemKey]]:
-        done: dict[str, list[ItemKey]] = json.loads(data)
+        done: dict[str, list[ItemKey]] = json.loads(self._open(data))
         return done
 
 
@@ -158,18 +208,6 @@ def _unpack(data: bytes) -> Message:
         [odd], _ = amqp.loads("F", base64.b64decode(aside["table"]), 0)
         headers |= odd
     return Message(headers, properties, exchange, routing_key, content_type, encoding, body)
-
-
-def _pack_value(value: object, serializer: str) -> bytes:
-    """As a message with no headers, so that it names its own format."""
-    return _pack(Message.of({}, {}, {}, serialization.dumps(value, serializer)))
-
-
-def _unpack_value(data: bytes, accept: set[str]) -> Any:
-    saved = _unpack(data)
-    return serialization.loads(
-        saved.body, saved.content_type, saved.content_encoding, accept=accept
-    )
 
 
 def _take_odd(table: dict[str, object]) -> dict[str, object]:

@@ -1,12 +1,14 @@
 """Cancels a run: no further step of it starts, on any worker."""
 
 import time
+from contextlib import suppress
 from typing import Any
 
 from failwell.adapters import compat
 from failwell.context import AppContext
 from failwell.core import outcome, records
 from failwell.core.canvas import UNLOCK
+from failwell.core.payloads import MissingKey
 from failwell.core.records import Record
 from failwell.core.report import audit
 from failwell.core.report.assemble import assemble
@@ -37,7 +39,8 @@ def cancel(context: AppContext, reference: Any, terminate: bool = False) -> bool
     for step in steps:
         if step.state == "pending":
             results.store_by_id(context, step.id, step.task, ending.celery_state, ending.error)
-    with compat.as_current(context.app):
+    # Without the key, a step that waits ends at its ETA.
+    with compat.as_current(context.app), suppress(MissingKey):
         _end_waiting(context, record)
     if terminate and (running := [step.id for step in steps if step.state == "running"]):
         context.app.control.revoke(running, terminate=True)

@@ -12,6 +12,7 @@ from failwell.core import marks, records
 from failwell.core.attempts import AttemptRecord
 from failwell.core.canvas import Sig
 from failwell.core.causes import Error
+from failwell.core.payloads import MissingKey
 from failwell.core.records import Record, dump
 from failwell.core.report import verdict
 from failwell.core.report.assemble import Assembly, assemble, flat
@@ -156,6 +157,7 @@ def send_handlers(
     It cannot in an outage, so a sender that comes ``again`` leaves out those that have arrived.
     """
     points.reach("before handlers")
+    left = False
     for name, packed in _handlers(record, job.payload.get("state")).items():
         sender = Sender(context, parent=job.run, seed=(job.run, job.name, name))
         if again and _has_arrived(store, sender.new_run().run):
@@ -164,12 +166,17 @@ def send_handlers(
             signature = context.payloads.decode_handler(packed)
             with sending_as(sender), compat.as_current(context.app):
                 context.app.signature(signature).apply_async((job.payload,))
+        except MissingKey as error:
+            if not again:
+                logger.warning("The on_end handlers of run %s wait. %s", job.run, error)
+            left = True
         except Exception as error:
             if is_outage(error):
                 return
             logger.exception("Could not send an on_end handler of run %s", job.run)
         points.reach("after a handler")
-    jobs.done(context, store, job)
+    if not left:
+        jobs.done(context, store, job)
 
 
 def _has_arrived(store: Store, run_id: str) -> bool:

@@ -18,6 +18,10 @@ from failwell.engine.step.outbox import Phase
 
 
 def run(context: AppContext, job: Job) -> None:
+    if job.state:
+        # First, so that the job stays due for a worker that has the keys.
+        names = [kind + job.name for kind in (records.MESSAGE, records.VALUE, records.DEFERRED)]
+        context.payloads.require_keys(context.store.blobs(job.run, names).values())
     if taken := jobs.take(context, job):
         with jobs.doing(context, taken):
             if record := context.store.load(job.run):

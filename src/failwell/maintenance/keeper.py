@@ -34,6 +34,7 @@ class Keeper:
         """``note_prefetched`` records the messages that have waited here for so many seconds."""
         self.context, self.journal, self._note_prefetched = context, journal, note_prefetched
         about = {"name": hostname, "version": version("failwell"), "presence": True}
+        about["keys"] = " ".join(context.payloads.fingerprints)
         self.heartbeat = Heartbeat(
             journal.location, context.namespace, context.worker.id, about, context.settings.lease
         )

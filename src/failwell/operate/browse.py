@@ -200,6 +200,7 @@ def endings(context: AppContext) -> dict[tuple[str, str], int]:
 
 
 def workers(context: AppContext) -> list[dict[str, str]]:
-    """The name and the failwell version of each live worker."""
-    found = [_texts(_object(info), "name", "version") for info in context.store.workers().values()]
+    """The name, the failwell version and the keys' fingerprints of each live worker."""
+    infos = context.store.workers().values()
+    found = [_texts(_object(info), "name", "version", "keys") for info in infos]
     return sorted(found, key=lambda worker: worker["name"])

@@ -140,6 +140,7 @@ def _workers(
         if others := sorted({worker["version"] for worker in live} - {here, ""}):
             message = f"Some run failwell {_some(others)}, and this is {here}."
             yield Finding("warning", "workers", message, "Install one version everywhere.")
+        yield from _keys(context, live)
     elif live is not None:
         yield Finding(
             "warning",
@@ -148,6 +149,20 @@ def _workers(
             "Start a worker of this app.",
         )
     yield from _others(context, None if live is None else names, patience)
+
+
+def _keys(context: AppContext, live: list[dict[str, str]]) -> Iterator[Finding]:
+    held = [(worker["name"], worker["keys"].split()) for worker in live]
+    held.append(("this process", context.payloads.fingerprints))
+    in_use = {keys[0] for _, keys in held if keys}
+    if lacking := [name for name, keys in held if not in_use <= set(keys)]:
+        yield Finding(
+            "problem",
+            "workers",
+            f"Without a key that others encrypt with: {_some(lacking)}. They cannot resume, "
+            "rescue or call on_end for those runs, and with no key at all they save in the clear.",
+            "Give every process this failwell and the same failwell_encryption_keys.",
+        )
 
 
 def _others(context: AppContext, known: list[str] | None, patience: float) -> Iterator[Finding]:

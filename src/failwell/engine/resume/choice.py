@@ -11,6 +11,7 @@ from failwell.adapters.results import results_in
 from failwell.context import AppContext
 from failwell.core import canvas, records
 from failwell.core.message import moment
+from failwell.core.payloads import MissingKey
 from failwell.core.records import Record
 from failwell.core.redaction.redact import one_line
 from failwell.core.report.assemble import Assembly, assemble
@@ -62,6 +63,10 @@ def choose(context: AppContext, record: Record, options: Options) -> Choice:
     step_keys = {assembly.step_keys.get(step.id, ""): step for step in steps}
     polling = [name for name in record.step_states if record.latest(name).state == "broken"]
     blobs = blobs_of(context.store, record)
+    try:
+        context.payloads.require_keys(blobs.values())
+    except MissingKey as error:
+        raise CannotResume(f"Run {run.id} cannot be resumed here. {error}") from None
     chosen = Choice(assembly, [*step_keys, *polling], blobs, {}, redo)
     done = _done_by_step(options.done, [] if redo else steps, refuse)
     for step_key, step in step_keys.items():

@@ -54,6 +54,8 @@ def revive(
     """A step's attempt from the journal alone. Unless ``claimed``, it has yet to make a claim."""
     record, state = run.latest(step_key), run.step_states[step_key]
     saved = saved or saved_message(context, run.head.id, step_key)
+    # Without its message it could be ended, but with no errback and no word to its chord.
+    context.payloads.require_keys([saved or b""])
     request: Request = {"id": record.id or step_key, "task": record.task or "?", "args": ()}
     request, content = {**request, "kwargs": {}, "delivery_info": {}}, None
     try:
