@@ -9,7 +9,7 @@ from failwell.core import records, ticket
 from failwell.core.attempts import AttemptRecord
 from failwell.core.records import StepState
 from failwell.store import interface
-from failwell.store.interface import Tombstone
+from failwell.store.interface import Swap, Tombstone
 from failwell.store.redis import runs
 from failwell.store.spool import Spool
 from failwell.store.sql.schema import metadata
@@ -76,6 +76,7 @@ def use_everything(store):
     store.beat("boot", "{}", HOUR)
     store.forbid(["id"])
     store.add_tombstones([Tombstone("gone", "a", 0, 2**50)])
+    store.swap_memos([Swap(kind, "name", "", "{}") for kind in names("Memos")])
     store.add_losses(1)
     store.pack(0, 9)
 

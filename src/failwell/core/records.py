@@ -44,6 +44,9 @@ GUESSED = "g:"  # + step id digest; a step seen only in the result backend
 RESUMED = "resumed"  # how often and when the run was resumed
 ANNOUNCED = "announced"  # the last ending that its on_end handlers were due for
 PARTLY_SENT = "broken"  # publishing its group or chord raised half-way
+STARTED = "started"  # ``start`` wrote the run; its deadline, and the flags of its tickets
+KEY = "key"  # the key that it was started with
+HOLD = "hold"  # the memo by which it holds that key, as it was written
 
 # Prefixes of a run's blobs, which hold users' data and are never shown.
 MESSAGE = "m:"  # + step key
@@ -120,6 +123,11 @@ class Record:
     @property
     def open(self) -> bool:
         return any(step_state.open for step_state in self.step_states.values())
+
+    @property
+    def flags(self) -> str:
+        """Those that ``start`` gave to all its tickets."""
+        return str(self.get(STARTED).get("flags", "")) if STARTED in self.fields else ""
 
     def may_go_as(self, tag: str) -> bool:
         """An index may be behind: the run has been resumed, and perhaps has failed again."""

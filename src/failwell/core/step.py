@@ -88,6 +88,25 @@ class Close(Write):
     unsure: bool = False
 
 
+class Swap(NamedTuple):
+    """Changes a memo, a text that belongs to no run, if it is still ``old``. Empty is absent."""
+
+    kind: str
+    name: str
+    old: str
+    new: str
+    #: Milliseconds until ``due_memos`` gives it.
+    due: int = 0
+
+
+@dataclass
+class Start(Close):
+    """Makes a run before its first messages are sent: the close of a sender that made no claim."""
+
+    task: str = ""
+    memos: Sequence[Swap] = ()
+
+
 class BeginEnding(NamedTuple):
     """An owner asks for the right to end an attempt, which only one can have."""
 
@@ -123,6 +142,8 @@ class Change:
     due: int | None = None
     #: For any step that is set to held.
     lease: int = 0
+    #: Nothing is changed unless all of these can be: the store raises ``MemoMoved``.
+    memos: Sequence[Swap] = ()
 
 
 class Update(NamedTuple):
@@ -234,7 +255,7 @@ def decide(view: View, event: Event) -> Decision:
     if isinstance(event, Claim):
         return _claim(view, event)
     if isinstance(event, Close):
-        return _close(view, event)
+        return _start(view, event) if type(event) is Start else _close(view, event)
     if isinstance(event, BeginEnding):
         return _begin_ending(view, event)
     return _update(view, event)
@@ -366,6 +387,19 @@ def _close(view: View, close: Close) -> Decision:
         kept = ((child, edit.blobs.pop(MESSAGE + child, None)) for child in close.children)
         edit.child_messages = {child: message for child, message in kept if message}
     edit.if_none_open = _after_last_step(view.run, edit, close)
+    return Decision(edit, True)
+
+
+def _start(view: View, start: Start) -> Decision:
+    if view.run.state:
+        return Decision(None, True)
+    edit = _edit_for(view, start, first=True)
+    _set_step(edit, start.step_key, None, StepState(0, CLOSED, start.owner))
+    edit.fields[attempt_field(start.step_key, 0)] = start.record
+    edit.child_messages = {name[len(MESSAGE) :]: blob for name, blob in start.blobs.items()}
+    edit.blobs, edit.children, edit.task, edit.memos = {}, start.children, start.task, start.memos
+    if not start.children:
+        edit.state, edit.due = "succeeded", -1
     return Decision(edit, True)
 
 

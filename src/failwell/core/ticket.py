@@ -24,8 +24,23 @@ LINKED = "k"
 FOREIGN = "f"
 #: Such a process began the run, and may send the same ids again, into the same run.
 REUSED = "u"
-#: What a step passes on to the messages that it sends.
-INHERITED = REVOKE_LIFTED + REUSED
+#: The run was started with ``resumable=False``.
+UNSAVED = "n"
+#: The run has a deadline. The digits after it say when, on the clock of whoever set it.
+DEADLINE = "d"
+#: What a step passes on to the messages that it sends, beside its deadline.
+INHERITED = REVOKE_LIFTED + REUSED + UNSAVED
+_INHERITED = re.compile(f"[{INHERITED}]|{DEADLINE}[0-9]+")
+_DEADLINE = re.compile(f"{DEADLINE}([0-9]{{1,18}})")
+
+
+def inherited(flags: str) -> str:
+    return "".join(_INHERITED.findall(flags))
+
+
+def deadline_in(flags: str) -> int:
+    """In Unix milliseconds; 0 if there is none."""
+    return int(found[1]) if (found := _DEADLINE.search(flags)) else 0
 
 
 def fresh(size: int = 8) -> str:

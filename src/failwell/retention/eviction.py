@@ -8,6 +8,7 @@ from json import loads
 
 from failwell.context import AppContext
 from failwell.core import records
+from failwell.core import ticket as tickets
 from failwell.core.records import Record
 from failwell.retention.tombstones import TombstoneMaker
 from failwell.store.interface import DISMISSED, STATE, UNSUCCESSFUL, Store, Usage
@@ -136,6 +137,8 @@ def _give_up_idle(store: Store, budget: int, tombstones_of: TombstoneMaker, dead
 def _only_waits(record: Record) -> bool:
     """Whether all that a run still needs is in its messages, as with plain Celery."""
     if record.head.state != "running" or record.cancelled or "resumed" in record.fields:
+        return False
+    if records.HOLD in record.fields or tickets.deadline_in(record.flags):
         return False
     if any(not name.startswith(records.MESSAGE) for name in record.blobs):
         return False

@@ -9,7 +9,7 @@ from failwell.core import records
 from failwell.core.message import moment
 from failwell.core.records import Record
 from failwell.core.report import phrases
-from failwell.retention import eviction
+from failwell.retention import eviction, keys
 from failwell.retention.eviction import BATCH, FAILED, RUNNING, SUCCEEDED
 from failwell.retention.tombstones import TombstoneMaker
 from failwell.store.interface import DISMISSED, UNSUCCESSFUL, Store
@@ -78,6 +78,7 @@ def prune(context: AppContext, store: Store) -> None:
             if store.pack(PACK_AFTER, BATCH) < BATCH:
                 break
         memory.dropped += eviction.make_room(context, store, PATIENCE, tombstones_of)
+    keys.expire(store, PATIENCE / 3)
     store.tidy(int(settings.keep_silent_for * 1000))
     bounds = f"failwell_keep_unsuccessful ({settings.keep_unsuccessful:,})"
     if usage.maxmemory is not None:

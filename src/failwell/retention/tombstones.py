@@ -14,7 +14,8 @@ from failwell.core import records
 from failwell.core.message import moment
 from failwell.core.records import Record
 from failwell.core.ticket import Ticket
-from failwell.store.interface import Store, Tombstone, key
+from failwell.retention import keys
+from failwell.store.interface import Remains, Store, Tombstone, key
 
 
 def redelivery_window(context: AppContext) -> int:
@@ -29,8 +30,10 @@ class TombstoneMaker:
         self.long = max(self.brief, int(context.settings.keep_silent_for * 1000))
         self.settled = settled
 
-    def __call__(self, record: Record, only: Collection[str] | None = None) -> Iterator[Tombstone]:
+    def __call__(self, record: Record, only: Collection[str] | None = None) -> Iterator[Remains]:
         """``only`` names the steps that go, where the run stays."""
+        if only is None:
+            yield from keys.left_by(record)
         run, ended = record.head.id, record.head.updated
         brief, long = (ended if self.settled else record.now) + self.brief, ended + self.long
         untils: dict[str, int] = {}

@@ -15,6 +15,7 @@ from failwell.core.step import RETRIED as RETRIED
 from failwell.core.step import Change as Change
 from failwell.core.step import Claim as Claim
 from failwell.core.step import Close as Close
+from failwell.core.step import Swap as Swap
 from failwell.core.step import Write as Write
 
 # Tags index runs by the time of their last change of state. A store keeps these up by itself:
@@ -54,7 +55,13 @@ class Tombstone(NamedTuple):
     until: int
 
 
-TombstonesOf = Callable[[Record], Iterable[Tombstone]]
+#: Beside its tombstones, a run that goes may have a memo to change.
+Remains = Tombstone | Swap
+TombstonesOf = Callable[[Record], Iterable[Remains]]
+
+
+class MemoMoved(Exception):
+    """Nothing was written, since a memo was not as its swap expected."""
 
 
 class Updated(NamedTuple):
@@ -137,6 +144,15 @@ class Store(Protocol):
     def forbid(self, ids: Sequence[str], forbidden: bool = True) -> None:
         """Cancels any run that turns out to have one of these ids."""
 
+    def memo(self, kind: str, name: str) -> str:
+        """Empty if there is none."""
+
+    def swap_memos(self, swaps: Sequence[Swap]) -> list[bool]:
+        """Each by itself. Says which were made."""
+
+    def due_memos(self, kind: str, limit: int, hold: int) -> dict[str, str]:
+        """Those that are due, by name. Nobody else is given them for ``hold``."""
+
     def beat(self, worker_id: str, info: str, lease: int) -> None:
         """Says that a worker is alive for ``lease`` more. With 0 it has gone."""
 
@@ -180,7 +196,7 @@ class Store(Protocol):
     def drop(self, run: str, seen: Record | None = None) -> bool:
         """With ``seen``, only if the run has neither moved on nor been cancelled since."""
 
-    def add_tombstones(self, tombstones: Sequence[Tombstone], /) -> None: ...
+    def add_tombstones(self, remains: Sequence[Remains], /) -> None: ...
 
     def tombstoned(self, run: str, names: Sequence[str]) -> set[str]:
         """Those of the names that have a tombstone."""

@@ -240,7 +240,7 @@ class _Assembler:
             started=when(head.created) or datetime.now(timezone.utc),
             ended=None if self.running else when(ended if isinstance(ended, int) else head.updated),
             parent=record.fields.get("parent"),
-            key=record.fields.get("key"),
+            key=record.fields.get(records.KEY),
             resumes=resumes if isinstance(resumes, int) else 0,
             dismissed="dismissed" in record.fields and not self.running,
             history=history,

@@ -8,9 +8,10 @@ from redis import ConnectionPool
 from failwell.core.records import STEP, Record
 from failwell.core.step import Close, Event, Update, View
 from failwell.store.commit import RunWriter, Settled, must_finish, settle
-from failwell.store.interface import DISMISSED, SAVED, Tombstone, TombstonesOf
+from failwell.store.interface import DISMISSED, SAVED, Remains, Swap, Tombstone, TombstonesOf
 from failwell.store.redis import dropping, packing, tombstones
 from failwell.store.redis.calls import Calls, Command, FromNow
+from failwell.store.redis.memos import RedisMemos
 from failwell.store.redis.queries import PAGE, RedisQueries
 from failwell.store.redis.runs import PACKED, StoredRun, pairs
 from failwell.store.redis.swap import Result
@@ -24,7 +25,7 @@ _ENTRIES_AT_ONCE = 5000
 _MOST_REMEMBERED = 10_000
 
 
-class RedisStore(RunWriter, RedisQueries):
+class RedisStore(RunWriter, RedisQueries, RedisMemos):
     def __init__(self, pool: ConnectionPool, prefix: str) -> None:
         self._calls = Calls(pool, prefix)
         #: The packed run that was loaded last, and when. A resume reads it, then changes it.
@@ -146,7 +147,7 @@ class RedisStore(RunWriter, RedisQueries):
     ) -> int:
         dropped, self._loaded = 0, None
         for page in self._oldest(tag, keep, age, limit):
-            doomed, left = [], list[Tombstone]()
+            doomed, left = [], list[Remains]()
             for stored in page:
                 record = stored.record()
                 if record and not record.may_go_as(tag):
@@ -169,8 +170,9 @@ class RedisStore(RunWriter, RedisQueries):
             if dropping.drop(self._calls, [stored]):
                 return True
 
-    def add_tombstones(self, new: Sequence[Tombstone], /) -> None:
-        tombstones.add_tombstones(self._calls, new)
+    def add_tombstones(self, remains: Sequence[Remains], /) -> None:
+        tombstones.add_tombstones(self._calls, [one for one in remains if type(one) is Tombstone])
+        self.swap_memos([one for one in remains if type(one) is Swap])
 
     def tombstoned(self, run: str, names: Sequence[str]) -> set[str]:
         return tombstones.tombstoned(self._calls, run, names)

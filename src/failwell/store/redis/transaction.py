@@ -12,14 +12,15 @@ from failwell.core.step import (
     Event,
     Progress,
     RunView,
+    Start,
     Update,
     View,
     Write,
     consulted,
 )
 from failwell.store.commit import Committed
-from failwell.store.interface import ALL, CAUSE, DISMISSED, SAVED, STATE, UNSUCCESSFUL
-from failwell.store.redis import swap, tombstones
+from failwell.store.interface import ALL, CAUSE, DISMISSED, SAVED, STATE, UNSUCCESSFUL, MemoMoved
+from failwell.store.redis import memos, swap, tombstones
 from failwell.store.redis.calls import NOW, SEP, Arguments, Calls, Command, FromNow, Guarded
 from failwell.store.redis.runs import PACKED, StoredRun, ids_field, run_view
 from failwell.store.redis.swap import QUEUED, Result
@@ -60,6 +61,8 @@ class RedisTransaction:
                 self._guess = View(_RUNNING, {STEP + event.step_key: queued})
         elif isinstance(event, Update):
             self._guess = None if event.change.step_states else self._guess or View(_RUNNING)
+        elif type(event) is Start:
+            self._guess = View()
         return self._guess
 
     def read(self) -> View:
@@ -80,7 +83,7 @@ class RedisTransaction:
         if isinstance(reply, bytes):
             return Committed(_after(reply))
         if reply is None:
-            raise ResultExists
+            raise MemoMoved if edit.memos else ResultExists
         if len(reply) == 1:
             return self._found(reply[0])
         after, replies, over_limit = reply
@@ -174,6 +177,8 @@ class RedisTransaction:
             request["grouped_bytes"] = sum(map(len, messages.values()))
             names += [child[0] for child in children]
         request["put"], request["commands"] = put, arguments.commands(commands)
+        if edit.memos:
+            request["memos"] = arguments.command(memos.together(edit.memos))
         self._add_blobs(arguments, request, edit)
         self._add_progress(arguments, request, view, edit)
         if self._result and edit.active:

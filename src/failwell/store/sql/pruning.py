@@ -5,7 +5,16 @@ from collections.abc import Iterator, Sequence
 import sqlalchemy as sa
 
 from failwell.core.records import Record, dump
-from failwell.store.interface import CAUSE, DISMISSED, Losses, Tombstone, TombstonesOf
+from failwell.store.interface import (
+    CAUSE,
+    DISMISSED,
+    Losses,
+    Remains,
+    Swap,
+    Tombstone,
+    TombstonesOf,
+)
+from failwell.store.sql import memos
 from failwell.store.sql.queries import Query, SqlQueries, record_of, writing
 from failwell.store.sql.schema import entries, ids, notes, runs, tags
 from failwell.store.sql.session import Session
@@ -64,7 +73,7 @@ class SqlPruning(SqlQueries):
                 # Another worker may have pruned them while this one waited for the lock. The
                 # leftovers of a run that has no row go too.
                 chosen = {run for (run,) in db.execute(sa.select(tags.c.run).where(listed))}
-                tombstones: list[Tombstone] = []
+                tombstones: list[Remains] = []
                 for record in self._records(db, versions):
                     if not record.may_go_as(tag):
                         chosen.discard(record.head.id)
@@ -101,7 +110,9 @@ class SqlPruning(SqlQueries):
 
         return self.link.run(work)
 
-    def _bury(self, db: Session, tombstones: Sequence[Tombstone]) -> None:
+    def _bury(self, db: Session, remains: Sequence[Remains]) -> None:
+        memos.swap(db, self.space, [one for one in remains if type(one) is Swap])
+        tombstones = [one for one in remains if type(one) is Tombstone]
         # One statement may not write a row twice; and in order, so that two cannot deadlock.
         rows = {
             run + TOMBSTONE + name: {
@@ -115,10 +126,10 @@ class SqlPruning(SqlQueries):
             given = {"space": self.space, "tombstones": dump(list(rows.values()))}
             db.ask(db.sql.alone("tombstones"), given)
 
-    def add_tombstones(self, tombstones: Sequence[Tombstone]) -> None:
+    def add_tombstones(self, remains: Sequence[Remains]) -> None:
         def work(db: Session) -> None:
             with writing(db):
-                self._bury(db, tombstones)
+                self._bury(db, remains)
 
         self.link.run(work)
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from failwell.core.records import MESSAGE, STEP, StepState, attempt_field, dump, worker_of
 from failwell.core.step import Close, Edit, Event, Progress, RunView, View, Write, consulted
 from failwell.store.commit import Committed
-from failwell.store.interface import ALL, CAUSE, DISMISSED, SAVED, STATE, UNSUCCESSFUL
+from failwell.store.interface import ALL, CAUSE, DISMISSED, SAVED, STATE, UNSUCCESSFUL, MemoMoved
+from failwell.store.sql import memos
 from failwell.store.sql.session import Session, check_format
 from failwell.store.sql.statements import BLOB, COLUMNS, TOMBSTONE
 
@@ -115,6 +116,11 @@ class SqlTransaction(ExitStack):
         if opened and not self._locked:
             self._reads = UNLOCKED_TRIES
             return self.read()
+        if edit.memos and not self._locked and seen is not None:
+            self._reads = UNLOCKED_TRIES
+            return self.read()
+        if edit.memos:
+            self._swap_memos(edit)
         children = [
             one for one in (edit.children or {}).items() if STEP + one[0] not in view.entries
         ]
@@ -143,6 +149,14 @@ class SqlTransaction(ExitStack):
         if not self._locked and open_steps == 1:
             self.written = Written(self._event.run, row, edit.step_states, now, time.monotonic())
         return Committed(run_view(row), opened)
+
+    def _swap_memos(self, edit: Edit) -> None:
+        """In one transaction with the edit, whose run is locked or new, so that it cannot fail."""
+        if not self._locked:
+            self.enter_context(self._db.transaction())
+            self._locked = True
+        if not all(memos.swap(self._db, self._key["space"], edit.memos)):
+            raise MemoMoved
 
     def _edited_row(self, edit: Edit, progress: Progress) -> Row:
         row, now = self._row.copy(), self._now

@@ -56,8 +56,8 @@ if not holds then return {cjson.encode(found)} end
 
 -- Writing. Deletions come first, since a full Redis lets a script go on once it has begun.
 
-local result = request.result
-if result and not store_result(KEYS[result[1]], ARGV[result[2]], unpack(result, 3)) then
+local result, moved = request.result, request.memos and not run(request.memos)
+if moved or result and not store_result(KEYS[result[1]], ARGV[result[2]], unpack(result, 3)) then
   return false
 end
 
