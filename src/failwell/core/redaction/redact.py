@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 from urllib.parse import quote, quote_plus, unquote
 
-from failwell.core.redaction import secrets
+from failwell.core.redaction import objects, secrets
 from failwell.core.redaction.secrets import Span
 
 MASK = "***"
@@ -125,8 +125,8 @@ class Redactor:
             for text in texts:
                 head = text[:100_000]
                 self._note(head[start:end] for start, end in secrets.spans(head, self._extra))
-        elif hasattr(value, "__dict__"):
-            self.learn(vars(value), secret, shown, depth + 1)
+        else:
+            self.learn(objects.attributes(value), secret, shown, depth + 1)
 
     def _note(self, texts: Iterable[str]) -> None:
         self._secrets.update(text for text in texts if len(text) >= 3)
@@ -145,8 +145,8 @@ class Redactor:
                 left += one
             elif texts := _texts(one):
                 self._withheld.update(filter(str.strip, texts))
-            elif hasattr(one, "__dict__") and not callable(one):
-                left += vars(one).values()
+            elif not callable(one):
+                left += objects.attributes(one).values()
 
     def finds_withheld(self, text: str) -> bool:
         return any(_copies(self._withheld, text))
@@ -211,8 +211,22 @@ class Redactor:
             return "[" + _some(items, len(value)) + "]"
         if type(value).__module__ in _PRINTABLE:
             return str(value)
-        # An object's own repr could show anything.
-        return f"<{type(value).__name__}>"
+        return self._show_object(value, depth)
+
+    def _show_object(self, value: object, depth: int) -> str:
+        """Never by its own repr, which could show anything."""
+        kind = type(value).__name__
+        if depth >= 3 or self.is_secret(kind):
+            return f"<{kind}>"
+        if key := objects.primary_key(value):
+            return f"<{kind} {MASK if self.is_secret(*key) else self._show(key[1], 3)}>"
+        if (fields := objects.shown_fields(value)) is None:
+            return f"<{kind}>"
+        items = [
+            f"{name}={MASK if self.is_secret(name, item) else self._show(item, depth + 1)}"
+            for name, item in islice(fields.items(), 5 if depth else 12)
+        ]
+        return f"{kind}({_some(items, len(fields))})"
 
     @staticmethod
     def _hide_from(item: str, start: int) -> str:

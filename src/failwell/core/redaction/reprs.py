@@ -9,6 +9,8 @@ from datetime import date
 from decimal import Decimal
 from uuid import UUID
 
+from failwell.core.redaction import objects
+
 #: How far before its limit Celery may have cut a text.
 _SLACK = 100
 _SEQUENCES = (list, tuple, set, frozenset)
@@ -41,8 +43,11 @@ def _find(text: str, piece: str, start: int) -> int:
     return at
 
 
-def _pieces(value: object, levels: int) -> Iterator[str]:
-    if isinstance(value, str):
+def _pieces(value: object, levels: int, in_object: bool = False) -> Iterator[str]:
+    """Inside an object the text is Python's, which quotes in its own way."""
+    if in_object and isinstance(value, str | bytes):
+        yield repr(value[:4096])
+    elif isinstance(value, str):
         yield "'" + value[:4096].replace("'", "\\'") + "'"
     elif isinstance(value, _PLAIN):
         yield str(value)
@@ -50,18 +55,25 @@ def _pieces(value: object, levels: int) -> Iterator[str]:
         for key, item in value.items() if levels else ():
             # JSON puts quotes around a key that was a number.
             yield key.replace("'", "\\'") if isinstance(key, str) else ""
-            yield from _pieces(item, levels - 1)
+            yield from _pieces(item, levels - 1, in_object)
     elif isinstance(value, list) and levels and set(map(type, value[:400])) == {int}:
         yield repr(value[:400])[1:-1]  # Long lists of ids are common, and this is much quicker.
     elif isinstance(value, _SEQUENCES):
         for item in value if levels else ():
-            yield from _pieces(item, levels - 1)
+            yield from _pieces(item, levels - 1, in_object)
     elif isinstance(value, bytes):
-        try:
-            yield f"b'{value[:4096].decode()}'"
-        except UnicodeDecodeError:
-            yield f"b'{value[:4096].hex()}'"
+        yield _of_bytes(value[:4096])
     elif isinstance(value, date):
         yield f"({value.year}, {value.month}, {value.day}"
     else:
         yield type(value).__name__  # Its repr is the user's code, which may query a database.
+        fields = objects.shown_fields(value) if levels or not in_object else None
+        for item in (fields or {}).values():
+            yield from _pieces(item, levels - 1 if in_object else 2, True)
+
+
+def _of_bytes(value: bytes) -> str:
+    try:
+        return f"b'{value.decode()}'"
+    except UnicodeDecodeError:
+        return f"b'{value.hex()}'"
