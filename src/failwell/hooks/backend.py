@@ -15,6 +15,7 @@ from failwell.context import AppContext
 from failwell.core.redaction.redact import Redactor
 from failwell.engine import eager, errbacks
 from failwell.engine.containment import Contained
+from failwell.engine.joining import lasting
 from failwell.engine.step import chords, classify, retrying, succeeding
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.conclusion import conclude
@@ -122,7 +123,19 @@ class BackendHooks:
         meta = super().get_task_meta(task_id, *args, **kwargs)  # type: ignore[misc]
         return results_in(self).member_meta(task_id, meta) if chords.joining.get() else meta
 
+    def cleanup(self) -> Any:
+        with Contained("spare the waiting chords in", "celery.backend_cleanup", ""):
+            lasting.before_cleanup(self.failwell_context, self)
+        return super().cleanup()  # type: ignore[misc]
+
     # What the adapter's overrides call
+
+    def failwell_is_joining(self, group: str) -> bool:
+        return bool((join := chords.joining.get()) and join.group == group)
+
+    def failwell_longest_wait(self) -> int:
+        """In seconds."""
+        return int(self.failwell_context.settings.keep_silent_for)
 
     def failwell_call_errbacks(
         self, request: Context, error: BaseException, trace: str | None

@@ -95,6 +95,8 @@ class Results:
     batch_size = 5
     #: The journal goes on the broker rather than here, if it can go on either.
     yields_journal = False
+    #: Results expire in ``cleanup``, which spares those that ``renew`` was given.
+    cleans_up = False
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -155,6 +157,9 @@ class Results:
         if getattr(backend, "supports_autoexpire", False) and backend.expires:
             backend.expire(backend.get_key_for_task(step_id), backend.expires)
 
+    def renew(self, step_ids: Sequence[str]) -> None:
+        """Dates these results from now."""
+
     def forget(self, step_ids: Sequence[str], request_of: Callable[[str], Context]) -> None:
         """Where a backend cannot forget a result, it is set to PENDING under its own request."""
         for step_id in step_ids:
@@ -206,6 +211,13 @@ class Results:
 
     def before_recount(self, request: Context) -> None:
         """Lets a chord be completed again by a member whose process died in the join."""
+
+    def count_is_spent(self, group: str) -> bool:
+        """Whether no report can complete the chord any more, as after its join has begun."""
+        return False
+
+    def after_failure(self, group: str) -> None:
+        """What is left of the chord may expire as results do."""
 
     def forget_chord(self, group: str) -> None:
         """Clears whatever a backend that counts still has of a chord."""

@@ -1,11 +1,13 @@
 """django-celery-results' database backend."""
 
+from collections.abc import Sequence
 from datetime import tzinfo
 from typing import Any
 
 from celery.result import GroupResult
 from dateutil import tz
 from django import db
+from django.utils import timezone
 from django_celery_results.models import ChordCounter
 
 from failwell.adapters.results.base import Results, leaf_ids, printable
@@ -27,7 +29,7 @@ class DjangoOverrides(Overrides):
 
 class DjangoResults(Results):
     overrides = DjangoOverrides
-    yields_journal = True
+    yields_journal = cleans_up = True
 
     def journal_location(self) -> Location | None:
         """On connections of our own: never in a task's transaction."""
@@ -58,6 +60,12 @@ class DjangoResults(Results):
 
     def in_transaction(self) -> bool:
         return any(connection.in_atomic_block for connection in django_connections())
+
+    def renew(self, step_ids: Sequence[str]) -> None:
+        self.backend.TaskModel.objects.filter(task_id__in=step_ids).update(date_done=timezone.now())
+
+    def count_is_spent(self, group: str) -> bool:
+        return not ChordCounter.objects.filter(group_id=group).exists()
 
     def keep_header(self, group: str) -> None:
         # It deletes its list of members before it says that the chord has failed.

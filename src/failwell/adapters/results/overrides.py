@@ -31,6 +31,8 @@ class Overrides:
     failwell_call_errbacks: Callable[[Context, BaseException, str | None], None]
     failwell_in_step: Callable[[], bool]
     failwell_leads_into: Callable[[str], bool]
+    failwell_is_joining: Callable[[str], bool]
+    failwell_longest_wait: Callable[[], int]
 
     def __reduce__(self, *args: Any, **kwargs: Any) -> Any:
         """Pickles as the plain backend, which a process without failwell can load."""

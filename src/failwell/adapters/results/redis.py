@@ -10,15 +10,23 @@ from celery.result import GroupResult
 
 from failwell.adapters import compat
 from failwell.adapters.mixing import mix_into
-from failwell.adapters.results.base import Member, Results, StoredResult
-from failwell.adapters.results.redis_overrides import ConsumerOverrides, RedisOverrides
+from failwell.adapters.results.base import Member, Results, StoredResult, leaf_ids
+from failwell.adapters.results.redis_overrides import (
+    ConsumerOverrides,
+    OlderRedisOverrides,
+    RedisOverrides,
+)
 from failwell.adapters.results.redis_writer import Writer
 from failwell.store.locate import RedisLocation
 from failwell.store.redis.store import RedisStore
 
+_CHORD_KEYS = (".j", ".t", ".s", ".d", ".c")
+#: In seconds: the least time for which a header's shape stays once its join has begun.
+_FOR_A_RECOUNT = 3600
+
 
 class RedisResults(Results):
-    overrides = RedisOverrides
+    overrides = RedisOverrides if compat.REDIS_COUNTS_BY_SCRIPT else OlderRedisOverrides
     joins_reports = counts_chords = True
     batch_size = 1000
 
@@ -91,6 +99,30 @@ class RedisResults(Results):
             members.append(Member(step_id, position, state, result))
         return members
 
+    def put_back(self, header: GroupResult) -> None:
+        """Stores those of a complete header's results that have expired, from their reports."""
+        backend, ids = self.backend, list(leaf_ids(header))
+        if not (expires := vars(backend).get("expires")):
+            return
+        with backend.client.pipeline(transaction=False) as pipe:
+            for step_id in ids:
+                pipe.expire(backend.get_key_for_task(step_id), expires)
+            pipe.expire(backend.get_key_for_group(header.id), max(expires, _FOR_A_RECOUNT))
+            gone = {name for name, there in zip(ids, pipe.execute(), strict=False) if not there}
+        for member in self.members(header.id, header) if gone else ():
+            if member.id in gone:
+                backend.store_result(member.id, member.result, member.state)
+
+    def count_is_spent(self, group: str) -> bool:
+        return not self.backend.client.exists(self.backend.get_key_for_group(group, ".s"))
+
+    def after_failure(self, group: str) -> None:
+        if expires := vars(self.backend).get("expires"):
+            with self.backend.client.pipeline(transaction=False) as pipe:
+                for suffix in _CHORD_KEYS[:-1]:
+                    pipe.expire(self.backend.get_key_for_group(group, suffix), expires)
+                pipe.execute()
+
     def before_recount(self, request: Context) -> None:
         backend = self.backend
         if compat.REDIS_COUNTS_BY_SCRIPT:
@@ -106,5 +138,4 @@ class RedisResults(Results):
                     backend.client.zrem(key, entry)
 
     def forget_chord(self, group: str) -> None:
-        suffixes = (".j", ".t", ".s", ".d", ".c")
-        self.backend.client.delete(*(self.backend.get_key_for_group(group, s) for s in suffixes))
+        self.backend.client.delete(*(self.backend.get_key_for_group(group, s) for s in _CHORD_KEYS))

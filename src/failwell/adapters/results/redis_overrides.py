@@ -1,5 +1,8 @@
 """What the Redis result backend does differently with failwell."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from queue import Empty
 from typing import Any
@@ -11,8 +14,27 @@ from celery.result import AsyncResult
 from failwell.adapters.results.overrides import Overrides
 from failwell.adapters.results.redis_writer import Writer
 
+_counting = ContextVar("failwell_counting", default=False)
+
 
 class RedisOverrides(Overrides):
+    @property
+    def chord_expires(self) -> Any:
+        """A chord's count must outlast its slowest member, unless ``result_chord_expires`` says."""
+        plain = super().chord_expires  # type: ignore[misc]
+        return self._failwell_lasting(plain) if vars(self).get("_chord_expires") is None else plain
+
+    def _failwell_lasting(self, expires: int | None) -> int | None:
+        return expires and max(expires, self.failwell_longest_wait())
+
+    def restore_group(self, group_id: str, *args: Any, **kwargs: Any) -> Any:
+        """A header with a group in it is joined from stored results, which may have expired."""
+        header = super().restore_group(group_id, *args, **kwargs)  # type: ignore[misc]
+        if header is not None and self.failwell_is_joining(group_id):
+            with self.failwell_contained("put back the results of", "chord", group_id):
+                vars(self)["failwell_results"].put_back(header)
+        return header
+
     @property
     def _failwell_writer(self) -> Writer:
         writer: Writer = vars(self)["failwell_results"].writer
@@ -57,6 +79,44 @@ class RedisOverrides(Overrides):
         if meta["status"] in states.PROPAGATE_STATES:
             raise Empty
         result._maybe_set_cache(meta)
+
+
+@contextmanager
+def _counted(counting: bool) -> Iterator[None]:
+    reset = _counting.set(counting)
+    try:
+        yield
+    finally:
+        _counting.reset(reset)
+
+
+class OlderRedisOverrides(RedisOverrides):
+    """Before Celery 5.7, a chord's keys go by the same ``expires`` as results."""
+
+    @property
+    def expires(self) -> Any:
+        plain = vars(self).get("expires")
+        return self._failwell_lasting(plain) if _counting.get() else plain
+
+    @expires.setter
+    def expires(self, seconds: Any) -> None:
+        vars(self)["expires"] = seconds
+
+    def apply_chord(self, *args: Any, **kwargs: Any) -> Any:
+        with _counted(True):
+            return super().apply_chord(*args, **kwargs)  # type: ignore[misc]
+
+    def set_chord_size(self, group_id: str, chord_size: int) -> None:
+        with _counted(True):
+            super().set_chord_size(group_id, chord_size)
+
+    def on_chord_part_return(self, *args: Any, **kwargs: Any) -> Any:
+        with _counted(True):
+            return super().on_chord_part_return(*args, **kwargs)  # type: ignore[misc]
+
+    def _store_result(self, *args: Any, **kwargs: Any) -> Any:
+        with _counted(False):
+            return super()._store_result(*args, **kwargs)
 
 
 class ConsumerOverrides:

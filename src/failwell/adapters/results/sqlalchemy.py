@@ -1,17 +1,20 @@
 """Celery's own database backend."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import tzinfo
 from functools import cached_property
 from zoneinfo import ZoneInfo
 
-from sqlalchemy import text
+from sqlalchemy import text, update
 
 from failwell.adapters.results.base import Results, printable
 from failwell.store.locate import Location, sql_location
 
 
 class SqlAlchemyResults(Results):
+    cleans_up = True
+
     def journal_location(self) -> Location | None:
         connect_args = dict(self.backend.engine_options.get("connect_args", {}))
         with suppress(ImportError):  # Results may use a driver that the journal cannot.
@@ -20,6 +23,12 @@ class SqlAlchemyResults(Results):
 
     def storable(self, traceback: str) -> str:
         return printable(traceback)
+
+    def renew(self, step_ids: Sequence[str]) -> None:
+        table, now = self.backend.task_cls, self.backend.app.now()
+        with self.backend.ResultSession() as session:
+            session.execute(update(table).where(table.task_id.in_(step_ids)).values(date_done=now))
+            session.commit()
 
     def naive_zone(self) -> tzinfo | None:
         return self._zone
