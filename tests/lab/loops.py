@@ -1,5 +1,6 @@
 """The lab's tasks that loop."""
 
+import os
 import time
 
 import failwell
@@ -12,7 +13,7 @@ class ItemError(Exception):
 def add_tasks(task, diary):
     def visit(self, case, key, behave):
         """``behave`` says what goes wrong with which key, until the case is mended."""
-        diary.write(case, "item", name=key)
+        diary.write(case, "item", name=key, pid=os.getpid())
         what = None if diary.is_set(case, "mended") else behave.get(str(key), behave.get("*"))
         if what == "fail":
             raise ItemError(f"item {key} is bad")

@@ -1,8 +1,15 @@
 """``each`` on a real worker: partial runs and checkpoints."""
 
+import os
+import signal
+import threading
+from functools import partial
+
 import pytest
 
 import failwell
+from apps.in_memory import build
+from failwell.testing import Worker
 from lab import Lab
 from support import wait_for
 
@@ -131,3 +138,36 @@ def test_all_failed_keys_are_kept_but_not_all_errors(lab):
     run = lab.ended(loop(case, {"*": "fail"}, range(300), max_failures=1000).delay())
     assert [item.key for item in run.cause.failed_items] == [str(n) for n in range(300)]
     assert len({item.error.message for item in run.cause.failed_items}) == 100
+
+
+@pytest.mark.expects_log(r"is lost|stopped: user")
+def test_a_running_loop_shows_its_progress_and_a_lost_one_keeps_it(lab):
+    case = lab.case()
+    result = loop(case, {"a": "stop", "b": "fail", "d": "hang"}, "abcde").delay()
+    counts = {"succeeded": 1, "stopped": 1, "failed": 1, "passed_over": 0}
+    run = lab.seen(result, lambda run: run.steps[0].items == counts)
+    assert run.state == "running"
+    assert "items so far: 3 (1 succeeded, 1 stopped, 1 failed)" in str(run)
+    os.kill(case.events("item")[-1]["pid"], signal.SIGKILL)
+    assert (lab.ended(result).cause.state, lab.report(result).cause.items) == ("lost", counts)
+    case.mend()
+    lab.resume(result, rerun_lost=True).get(timeout=30)
+    assert lab.ended(result).steps[0].items["succeeded"] == 5
+
+
+def test_a_loop_of_known_length_shows_its_total():
+    shop = build()
+
+    @shop.task(bind=True)
+    def sync(self):
+        for item in failwell.each([1, 2, 3]):
+            with item as row:
+                if row == 3:
+                    wait_for(lambda: shop.report(self.request.id).steps[0].items)
+                    return str(shop.report(self.request.id))
+        return None
+
+    shop.report = partial(failwell.report, app=shop.app)
+    with Worker(shop.app):
+        assert "items so far: 2 of 3 (2 succeeded)" in sync.delay().get()
+    wait_for(lambda: "failwell_progress" not in {one.name for one in threading.enumerate()})

@@ -10,12 +10,18 @@ from failwell.core.payloads import ItemKey
 
 #: This many failed items keep their own error. Later ones share the first of their cause.
 FULL_ERRORS = 100
+PROGRESS = "so_far:"
 
 
 class CheckpointStore(Protocol):
     def done_before(self, loop: str) -> Counter[ItemKey]: ...
     def add(self, loop: str, key: ItemKey) -> None: ...
     def flush(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class ProgressTeller(Protocol):
+    def tick(self) -> None: ...
     def close(self) -> None: ...
 
 
@@ -31,8 +37,12 @@ class Tally:
         #: How often each place in the code has started a loop.
         self._starts: dict[str, int] = {}
         self.checkpoints: CheckpointStore | None = None
-        #: Ends the loops that are still open when the attempt ends.
-        self.open_loops: list[Callable[[], None]] = []
+        self._progress: ProgressTeller | None = None
+        #: What ends each loop that is still open when the attempt ends, and what gives its counts.
+        self.open_loops: dict[Callable[[], None], Callable[[], dict[str, int]]] = {}
+        #: The length of its loop, while it has had only one.
+        self._total: int | None = None
+        self._failed_before: Counter[str] | None = None
 
     @property
     def resumable(self) -> bool:
@@ -46,6 +56,25 @@ class Tally:
         """An attempt's loops share them."""
         self.checkpoints = self.checkpoints or make()
         return self.checkpoints
+
+    def open_progress(self, make: Callable[[], ProgressTeller], size: int | None) -> ProgressTeller:
+        self._total = None if self._progress else size
+        self._progress = self._progress or make()
+        return self._progress
+
+    def so_far(self) -> dict[str, int]:
+        """Another thread may ask."""
+        counts = Counter(self.counts)
+        for of_loop in list(self.open_loops.values()):
+            counts.update(of_loop())
+        return dict(counts) | ({} if self._total is None else {"total": self._total})
+
+    def failed_before(self, label: str, load: Callable[[], Counter[str]]) -> bool:
+        """Items may share a label, so each earlier failure stands for one item only."""
+        if self._failed_before is None:
+            self._failed_before = load()
+        self._failed_before[label] -= 1
+        return self._failed_before[label] >= 0
 
     def add_counts(self, counts: dict[str, int]) -> None:
         self.counts = {name: self.counts.get(name, 0) + count for name, count in counts.items()}
@@ -63,7 +92,9 @@ class Tally:
 
     def wind_up(self) -> None:
         while self.open_loops:
-            self.open_loops.pop()()
+            self.open_loops.popitem()[0]()
+        if self._progress:
+            self._progress.close()
         if self.checkpoints:
             self.checkpoints.close()
 

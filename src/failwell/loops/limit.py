@@ -35,8 +35,13 @@ class Limit:
             f"max_failures is {value!r}. Give a count such as 50, or a share such as 0.1."
         )
 
-    def exceeded(self, failed: int, good: int, in_a_row: int, size: int | None, over: bool) -> str:
-        """Why the loop must fail; empty if it may go on. ``size`` is its length, where known."""
+    def exceeded(
+        self, failed: int, again: int, good: int, in_a_row: int, size: int | None, over: bool
+    ) -> str:
+        """Why the loop must fail; empty if it may go on. ``size`` is its length, where known.
+
+        ``again`` items had failed before a resume too, and are not among ``failed``.
+        """
         if self.count is not None:
             return (
                 f"{failed} items failed, over max_failures={self.count}"
@@ -44,12 +49,13 @@ class Limit:
                 else ""
             )
         if self.share is not None:
-            return self._share_exceeded(self.share, failed, failed + good, size, over)
+            return self._share_exceeded(self.share, failed, failed + again + good, size, over)
         advice = "which looks like an outage (max_failures changes this rule)"
         if in_a_row >= IN_A_ROW:
             return f"{in_a_row} items failed in a row, {advice}"
-        if over and failed and not good:
-            return f"{failed} items failed and none succeeded, {advice}"
+        # This holds up no item, and the workflow must not go on with nothing done.
+        if over and (failed or again) and not good:
+            return f"{failed + again} items failed and none succeeded, {advice}"
         return ""
 
     @staticmethod

@@ -4,6 +4,7 @@ import logging
 import sys
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from types import FrameType, TracebackType
@@ -19,14 +20,17 @@ from failwell.core import causes
 from failwell.core.exceptions import message_of
 from failwell.core.payloads import ItemKey
 from failwell.core.redaction.redact import Redactor, one_line, shorten
+from failwell.core.report.history import DAMAGE
 from failwell.core.tally import CheckpointStore, Tally
 from failwell.core.ticket import digest
 from failwell.engine import saving, stops
+from failwell.engine.containment import Contained
 from failwell.engine.step.attempt import Attempt
 from failwell.errors import TooManyFailures
 from failwell.loops.checkpoints import Checkpoints
 from failwell.loops.limit import Limit
 from failwell.loops.places import place_of, plain_key
+from failwell.loops.progress import Progress
 
 T = TypeVar("T")
 
@@ -121,6 +125,8 @@ class Loop(Generic[T]):
         #: An item failed in a loop inside the current item, which so is not done.
         self._inner_failed = False
         self._in_a_row = 0
+        #: How many of the failed items had failed before a resume too.
+        self._again = 0
         self._last_error: BaseException | None = None
         self._used = False
 
@@ -138,8 +144,8 @@ class Loop(Generic[T]):
         while outer and not (outer._item and outer._item._entered and outer._tally is self._tally):
             outer = outer._outer
         self._outer = outer
-        done = self._open_checkpoints()
-        self._tally.open_loops.append(self._wind_up)
+        done, tick = self._open_checkpoints(), self._open_progress()
+        self._tally.open_loops[self._wind_up] = self._counts
         _innermost.set(self)
         try:
             for position, value in enumerate(self._items, 1):
@@ -156,13 +162,13 @@ class Loop(Generic[T]):
                     raise TypeError(f"Every item of each(...) must go through a with:\n{_FORM}")
                 if self._in_a_row:
                     self._check(over=False)
+                tick()
             self._check(over=True)
         finally:
             self._item = None
             if _innermost.get() is self:
                 _innermost.set(outer)
-            if self._wind_up in self._tally.open_loops:
-                self._tally.open_loops.remove(self._wind_up)
+            if self._tally.open_loops.pop(self._wind_up, None):
                 self._wind_up()
 
     def _as_saved(self, key: ItemKey) -> ItemKey:
@@ -191,6 +197,14 @@ class Loop(Generic[T]):
         self._checkpoints = tally.open_checkpoints(partial(Checkpoints, attempt, attempt.journal))
         self._connections = django_connections()
         return self._checkpoints.done_before(self._name)
+
+    def _open_progress(self) -> Callable[[], None]:
+        """Returns what to call between items."""
+        if (attempt := self._attempt) and attempt.journal:
+            with Contained("follow the loop of", attempt.name, attempt.id):
+                make = partial(Progress, attempt, attempt.journal)
+                return self._tally.open_progress(make, _size(self._items)).tick
+        return lambda: None
 
     def _key(self, value: T) -> ItemKey | None:
         key = value if self._key_of is None else self._key_of(value)
@@ -239,7 +253,6 @@ class Loop(Generic[T]):
 
     def _fail(self, item: Item[T], error: Exception) -> None:
         self.failed += 1
-        self._in_a_row += 1
         self._last_error = error
         self.failed_keys.append(self._own_key(item))
         labels, loop, covered = [item._label()], self._outer, self._checkpoint
@@ -249,6 +262,10 @@ class Loop(Generic[T]):
             loop = loop._outer
         redactor, home = self._redactor(), type(self._task).__module__
         label = shorten(redactor.scrub("/".join(reversed(labels))), 200)
+        if self._tally.failed_before(label, partial(_failed_before_resume, self._attempt)):
+            self._again += 1
+        else:
+            self._in_a_row += 1
         where = causes.raised_at(error, home)
         cause = (type(error), where and (where[0].f_code, where[1]))
         first = cause not in self._tally.first_of
@@ -277,9 +294,8 @@ class Loop(Generic[T]):
         return key if isinstance(key, str | int | UUID | tuple) else getattr(key, "pk", key)
 
     def _check(self, over: bool) -> None:
-        good = self.succeeded + self.passed_over
-        why = self._limit.exceeded(self.failed, good, self._in_a_row, _size(self._items), over)
-        if why:
+        counts = self.failed - self._again, self._again, self.succeeded + self.passed_over
+        if why := self._limit.exceeded(*counts, self._in_a_row, _size(self._items), over):
             last = self._last_error
             raise TooManyFailures(
                 f"{why}. The last error was {type(last).__name__}: {last}"
@@ -292,13 +308,31 @@ class Loop(Generic[T]):
         text = f"{self.succeeded} succeeded, {self.stopped} stopped, {self.failed} failed"
         return text + (f", {self.passed_over} done before" if self.passed_over else "")
 
-    def _wind_up(self) -> None:
+    def _counts(self) -> dict[str, int]:
         names = ("succeeded", "stopped", "failed", "passed_over")
-        self._tally.add_counts({name: getattr(self, name) for name in names})
+        return {name: getattr(self, name) for name in names}
+
+    def _wind_up(self) -> None:
+        self._tally.add_counts(self._counts())
         self._last_error = None
         if self.failed or self.stopped:
             level = logging.WARNING if self.failed else logging.INFO
             logger.log(level, "%s items: %s", one_line(self._who()), self._summary())
+
+
+def _failed_before_resume(attempt: Attempt | None) -> Counter[str]:
+    """By their labels. A retry excuses nothing: nobody has looked at its failures."""
+    found = Counter[str]()
+    if attempt is None or not (ticket := attempt.delivery.ticket).resumed:
+        return found
+    # A resume starts the retries from 0.
+    resumed_as = ticket.attempt_number - (attempt.delivery.request.get("retries") or 0)
+    run = attempt.load_run() if resumed_as > 0 else None
+    for one in run.attempts.values() if run else ():
+        if one.step_key == ticket.step_key and one.attempt_number < resumed_as and one.loops:
+            with suppress(*DAMAGE):
+                found |= Counter(label for label, _ in one.loops["failed"])
+    return found
 
 
 def _size(items: object) -> int | None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from failwell.core import records
 from failwell.core.attempts import AttemptRecord, changed
 from failwell.core.records import Record
+from failwell.core.tally import PROGRESS
 
 _WELL = ("succeeded", "replaced", "handed")
 
@@ -44,7 +45,8 @@ def fold(record: Record) -> Fold:
             found.fields[records.PLAN + name] = None
         planned[goes].update(str(node[0]) for node in plan.get("nodes", ()))
     for name in record.fields:
-        if name.startswith((records.FENCE, records.LATE)) and name.split(":")[1] in anchors:
+        of_a_step = name.startswith((records.FENCE, records.LATE, PROGRESS))
+        if of_a_step and name.split(":")[1] in anchors:
             found.fields[name] = None
     gone = _ids(one for step_key in anchors for one in attempts[step_key])
     kept = _ids(one for step_key in attempts.keys() - anchors.keys() for one in attempts[step_key])

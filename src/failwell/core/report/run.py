@@ -54,7 +54,8 @@ class Step:
     allowed: bool = False
     #: It succeeded, but cleared the rest of its chain.
     cut: bool = False
-    #: Counts from its ``each`` loops: succeeded, stopped, failed and passed_over.
+    #: Counts from its ``each`` loops: succeeded, stopped, failed and passed_over. While it runs,
+    #: those so far, with the total if that is known.
     items: dict[str, int] = field(default_factory=dict)
     failed_items: list[FailedItem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -201,4 +202,13 @@ def _step(step: Step) -> list[str]:
     items = [f"item {item.key}: {shorten(str(item.error), 200)}" for item in step.failed_items[:5]]
     if len(step.failed_items) > len(items):
         items.append(f"and {len(step.failed_items) - len(items)} more failed items")
+    if step.items and step.state in ("running", "lost"):
+        items.insert(0, _progress(step.items))
     return [line, *items, *step.notes]
+
+
+def _progress(counts: dict[str, int]) -> str:
+    ended = {name.replace("_", " "): n for name, n in counts.items() if n and name != "total"}
+    total = f" of {counts['total']:,}" if "total" in counts else ""
+    parts = ", ".join(f"{n:,} {name}" for name, n in ended.items())
+    return f"items so far: {sum(ended.values()):,}{total}" + (f" ({parts})" if parts else "")
