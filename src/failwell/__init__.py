@@ -4,12 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from failwell.api import cancel, report, resume
+    from failwell.api import cancel, report, resume, start
     from failwell.core.marks import allow_failure, on_end
     from failwell.core.report.run import Run, Step
     from failwell.errors import (
         Cancelled,
         CannotResume,
+        DeadlineExceeded,
         FailwellError,
         JournalUnavailable,
         Stop,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Cancelled",
     "CannotResume",
+    "DeadlineExceeded",
     "FailwellError",
     "JournalUnavailable",
     "Run",
@@ -42,6 +44,7 @@ __all__ = [
     "on_end",
     "report",
     "resume",
+    "start",
 ]
 
 # Names load on first use, because every `celery` command and every pytest run imports this
@@ -49,7 +52,7 @@ __all__ = [
 _HOMES = {
     "each": "loops.loop",
     "install": "hooks.install",
-    **dict.fromkeys(("cancel", "report", "resume"), "api"),
+    **dict.fromkeys(("cancel", "report", "resume", "start"), "api"),
     **dict.fromkeys(("allow_failure", "on_end"), "core.marks"),
     **dict.fromkeys(("Run", "Step"), "core.report.run"),
 }

@@ -1,9 +1,12 @@
 """The public functions that look at a run or act on one."""
 
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
+from uuid import UUID
 
 from celery import Celery, current_app
+from celery.canvas import Signature
 from celery.result import AsyncResult, GroupResult
 
 from failwell.adapters import compat
@@ -13,6 +16,8 @@ from failwell.engine import cancel as cancelling
 from failwell.engine import finding as reporting
 from failwell.engine.resume import resuming
 from failwell.engine.resume.choice import Options
+from failwell.engine.start import starting
+from failwell.engine.start.terms import Terms
 from failwell.hooks.install import install
 
 
@@ -21,10 +26,38 @@ def _context(app: Celery | None, reference: object) -> AppContext:
     return AppContext.of(compat.unproxied(app or (own if isinstance(own, Celery) else current_app)))
 
 
-def report(id: object, *, app: Celery | None = None) -> Run:
-    """The whole run that an id belongs to: a run's, a step's or a group's, or a result object.
+def start(
+    workflow: Signature,
+    *,
+    key: str | int | UUID | None = None,
+    unique_for: str | float | timedelta = "1d",
+    deadline: str | float | timedelta | None = None,
+    resumable: bool = True,
+    app: Celery | None = None,
+) -> AsyncResult | GroupResult:
+    """Publishes a signature or canvas, and returns its result. The run is in the journal first.
 
-    Raises ``UnknownRun`` until a worker has seen the run.
+    While a run with this ``key`` is running, and for ``unique_for`` after it has ended, it sends
+    nothing and returns that run's result. A run that lasts for longer than ``deadline`` fails with
+    ``DeadlineExceeded``. With ``resumable=False``, the journal holds none of the run's arguments.
+    """
+    if not isinstance(workflow, Signature):
+        raise TypeError(
+            f"start needs a signature, such as task.s() or a chain, not {type(workflow).__name__}."
+        )
+    terms = Terms.of(key, unique_for, deadline, resumable)
+    context = _context(app, workflow)
+    install(context.app)
+    with compat.as_current(context.app):
+        if compat.unproxied(workflow.app) is not context.app:
+            raise ValueError("The workflow is of another app than the one given. Leave out app=.")
+        return starting.start(context, workflow, terms)
+
+
+def report(id: object, *, app: Celery | None = None) -> Run:
+    """The whole run that an id belongs to: a run's, a step's or a group's, a result, or a key.
+
+    Raises ``UnknownRun`` until a worker has seen the run, unless ``start`` sent it.
     """
     return reporting.report(_context(app, id), id)
 

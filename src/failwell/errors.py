@@ -68,6 +68,10 @@ class TooManyFailures(Exception):
     """So many items of an ``each`` loop failed that the task fails. The last error is its cause."""
 
 
+class DeadlineExceeded(Exception):
+    """The failure of a run that has passed the deadline which ``start`` gave it."""
+
+
 class FailwellError(Exception):
     """A request that failwell refuses. The message names the cause and the way out."""
 
@@ -96,5 +100,5 @@ class JournalTooNew(JournalUnavailable):
 
 
 # Stored results name an exception by its module, so these keep the public one.
-for _public in (Stopped, Cancelled, TaskExited, TaskFailed, TooManyFailures):
+for _public in (Stopped, Cancelled, TaskExited, TaskFailed, TooManyFailures, DeadlineExceeded):
     _public.__module__ = "failwell"

@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import celery
@@ -107,6 +107,11 @@ def routed(
     own = task._get_exec_options() if task is not None else {}
     given = {key: value for key, value in own.items() if value is not None} | options
     return app.amqp.router.route(given, name, args, kwargs, task)
+
+
+def library_errors(producer: Any) -> AbstractContextManager[None]:
+    """As around every publish of Celery's: a transport's own errors become kombu's."""
+    return producer.connection._reraise_as_library_errors()  # type: ignore[no-any-return]
 
 
 def publish_onward(

@@ -26,6 +26,18 @@ _DERIVED = ("argsrepr", "kwargsrepr", "shadow")
 _PARTS = ("tasks", "header", "body")
 
 
+class _EveryTask(frozenset[str]):
+    def __contains__(self, task: object) -> bool:
+        return True
+
+    def __bool__(self) -> bool:
+        return True
+
+
+#: The tasks whose arguments are left out in a run that was started with ``resumable=False``.
+EVERY_TASK = _EveryTask()
+
+
 def _is_call(value: object) -> bool:
     return isinstance(value, dict) and isinstance(value.get("task"), str) and "kwargs" in value
 

@@ -11,6 +11,7 @@ from failwell.core.report.assemble import assemble
 from failwell.core.report.run import Run
 from failwell.engine import results
 from failwell.errors import UnknownRun
+from failwell.retention import keys
 from failwell.store.interface import Store, key
 
 #: In seconds. A worker stores a result a moment before it tells the journal.
@@ -40,14 +41,27 @@ def find(store: Store, reference: Any) -> Record | None:
         for run in store.find(one):
             if record := store.load(run):
                 return record
+    for one in _typed(reference):
+        if holder := keys.run_of(store, one):
+            return store.load(holder)
     return None
+
+
+def _typed(reference: Any) -> list[str]:
+    """As it is, and as it may have been pasted. A key's case counts."""
+    if hasattr(reference, "id") or reference is None:
+        return []
+    text = reference.decode(errors="replace") if isinstance(reference, bytes) else reference
+    text = text.strip() if isinstance(text, str) else str(text)
+    return list(dict.fromkeys((text, text.strip("\"'"))))
 
 
 def unknown(context: AppContext, reference: Any) -> UnknownRun:
     shown = shorten(one_line(ids_of(reference)[0]), 80)
     return UnknownRun(
-        f"The journal of {context.namespace!r} has no run with the id {shown}. No worker may have "
-        "seen it yet, or it has been pruned; or check the id, and that this is the right app."
+        f"The journal of {context.namespace!r} has no run with the id {shown}, nor with that key. "
+        "No worker may have seen it yet, or it has been pruned; or check the id, and that this is "
+        "the right app."
     )
 
 
@@ -96,6 +110,7 @@ def view(context: AppContext, record: Record) -> Run:
 def report(context: AppContext, reference: Any) -> Run:
     record = require(context, reference)
     attempts = record.attempts.values()
-    if record.step_states and all(one.is_publisher or one.state == "queued" for one in attempts):
+    unseen = all(one.is_publisher or one.state == "queued" for one in attempts)
+    if unseen and record.step_states and records.STARTED not in record.fields:
         raise unknown(context, reference)
     return view(context, record)

@@ -5,12 +5,13 @@ If that process dies or meets an outage, the job falls due, and any worker takes
 (``maintenance/job_runner.py``). So each kind of job must be safe to repeat.
 
 A job either holds a step open, and is due when its owner's lease runs out; or it belongs to a run
-that has ended, and is due at that run's next sweep.
+that has ended, and is due at that run's next sweep; or it is a memo, due at a time that no backlog
+of sweeps can put off.
 """
 
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -19,10 +20,13 @@ from failwell.context import AppContext
 from failwell.core import records
 from failwell.core.attempts import AttemptRecord
 from failwell.core.records import Record, StepState, dump
-from failwell.store.interface import Change, Close, Orphan, Store, Verdict
+from failwell.store.interface import Change, Close, Orphan, Store, Swap, Verdict
 
 #: ``ending``, ``value`` and ``retry`` are what an outage kept an attempt from passing on.
-Kind = Literal["on_end", "resume", "ending", "value", "retry"]
+Kind = Literal["on_end", "resume", "ending", "value", "retry", "send", "deadline"]
+#: These have a time of their own.
+_TIMED: tuple[Kind, ...] = ("send", "deadline")
+_MEMO = "job"
 #: In milliseconds. A resume that is silent for longer is taken over.
 LEASE = 4000
 _RESUME = "resuming"
@@ -79,6 +83,25 @@ def scheduled(change: Change, job: Job, due: int) -> Change:
     fields[records.attempt_field(job.name, 0)] = _stand_in(job, "running").dump()
     step_states = change.step_states | {job.name: job.state}
     return replace(change, fields=fields, step_states=step_states, lease=due)
+
+
+def timed(job: Job, due: int) -> Swap:
+    """Writes a job with no payload, to fall due in so many milliseconds."""
+    return Swap(_MEMO, f"{job.kind} {job.name} {job.run}", "", "{}", due)
+
+
+def timed_and_due(store: Store, limit: int) -> list[Job]:
+    """They fall due again unless they are ``timed_done``. A later failwell's are left to it."""
+    found = []
+    for memo in store.due_memos(_MEMO, limit, LEASE):
+        with suppress(ValueError):
+            kind, name, run = memo.split(" ", 2)
+            found.append(Job(run, _TIMED[_TIMED.index(kind)], name))
+    return found
+
+
+def timed_done(store: Store, done: list[Job]) -> None:
+    store.swap_memos([one._replace(old=one.new, new="") for one in (timed(job, 0) for job in done)])
 
 
 def _stand_in(job: Job, state: Literal["running", "succeeded"]) -> AttemptRecord:

@@ -96,7 +96,7 @@ class Publisher(Sender):
         must_finish = journal.ask(lambda store: send(store, writes))
         if must_finish is None:
             journal.keep(writes)
-            _replay_when_back(journal)
+            replay_when_back(journal)
         elif error is not None and not close.children:
             journal.ask(lambda store: store.drop(run))
         elif must_finish:
@@ -106,7 +106,7 @@ class Publisher(Sender):
                 journal.ask(lambda store: pruner.prune_unattended(context, store))
 
 
-def _replay_when_back(journal: Journal) -> None:
+def replay_when_back(journal: Journal) -> None:
     """Only workers replay by themselves, and this host may have none."""
 
     def replay() -> None:

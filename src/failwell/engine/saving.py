@@ -1,7 +1,7 @@
 """What the journal is told about a step as it starts: its arguments, plan and message."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -69,6 +69,11 @@ def _repr_levels(context: AppContext) -> int:
     return int(context.app.conf.get("task_repr_maxlevels", 3) or 20)
 
 
+def unsaved_tasks(context: AppContext, flags: str) -> Set[str]:
+    """Those whose arguments the journal must not hold, in a run whose tickets have these flags."""
+    return outline.EVERY_TASK if tickets.UNSAVED in flags else context.unsaved_tasks
+
+
 def redactor_for(
     context: AppContext, task: Task, request: Request, ticket: Ticket | None = None
 ) -> Redactor:
@@ -79,7 +84,8 @@ def redactor_for(
     for header, given in own_reprs(context, request, ticket).items():
         redactor.learn(request.get(header.removesuffix("repr")), shown=given or " ")
     call = {"task": getattr(task, "name", ""), "kwargs": {}, **request}
-    redactor.withhold(outline.arguments_for(context.unsaved_tasks, call))
+    tasks = unsaved_tasks(context, ticket.flags if ticket else "")
+    redactor.withhold(outline.arguments_for(tasks, call))
     return redactor
 
 
@@ -87,7 +93,7 @@ def arguments(context: AppContext, task: Task, request: Request, ticket: Ticket)
     if request["task"] == canvas.UNLOCK:
         return ""
     args, kwargs = request.get("args") or (), request.get("kwargs") or {}
-    if context.unsaved_tasks and outline.is_for(request, context.unsaved_tasks):
+    if (tasks := unsaved_tasks(context, ticket.flags)) and outline.is_for(request, tasks):
         return MASK if args or kwargs else ""
     masked = own_reprs(context, request, ticket)
     if not (args or kwargs or masked):
@@ -109,12 +115,16 @@ def missing_arguments(request: Request) -> FailwellError | None:
         return None
     return FailwellError(
         "The step was not run. It had to be sent from the journal, which does not hold its "
-        "arguments: they are those of a task with resumable=False, or over "
+        "arguments: they are those of a task or a run with resumable=False, or over "
         "failwell_max_message_bytes."
     )
 
 
-def why_not_to_keep(context: AppContext, request: Request, size: int) -> str | None:
+def why_not_to_keep(
+    context: AppContext, request: Request, size: int, flags: str = ""
+) -> str | None:
+    if tickets.UNSAVED in flags:
+        return "its run was started with resumable=False"
     if tasks := context.unsaved_tasks:
         if outline.is_for(request, tasks):
             return "the task has resumable=False"
@@ -127,7 +137,7 @@ def why_not_to_keep(context: AppContext, request: Request, size: int) -> str | N
     return None
 
 
-def _may_name(message: Message, tasks: set[str]) -> bool:
+def _may_name(message: Message, tasks: Set[str]) -> bool:
     """Spares most messages a search for the signatures of these tasks."""
     if not tasks:
         return False
@@ -142,21 +152,22 @@ def keep_message(
     request: Request,
     record: AttemptRecord,
     as_sender: bool = False,
+    flags: str = "",
 ) -> tuple[bytes, AttemptRecord]:
     """The message or its outline, and the attempt's record with what it must say about that."""
     encode = context.payloads.encode_message
     if outline.UNSAVED.encode() in message.body:
         context.add_unsaved_tasks(outline.marked_tasks(dict(request)))
-    tasks, limit, why = context.unsaved_tasks, context.settings.max_message_bytes, None
+    tasks, limit, why = unsaved_tasks(context, flags), context.settings.max_message_bytes, None
     if as_sender and context.task(request["task"]) is None and outline.own_arguments(request):
-        tasks = tasks | {request["task"]}
+        tasks = tasks if request["task"] in tasks else tasks | {request["task"]}
         why = "its sender has not imported the task, which may have resumable=False"
     if _may_name(message, tasks):
         # From its bytes, since a task may have changed its arguments in place.
         request = message.request({message.content_type})
     elif len(message.body) <= limit and not missing_arguments(request):
         return encode(message), record
-    why = why_not_to_keep(context, request, len(message.body)) or why
+    why = why_not_to_keep(context, request, len(message.body), flags) or why
     if why is None:
         return encode(message), record
     private = partial(outline.holds_arguments_for, tasks)
@@ -203,7 +214,8 @@ class Plan:
 def plan_of(context: AppContext, ticket: Ticket, request: Request, message: Message) -> Plan:
     step_id, task = str(request["id"]), request["task"]
     ids, tasks = {step_id}, {task}
-    handlers = _handlers(context, request, message)
+    unsaved = unsaved_tasks(context, ticket.flags)
+    handlers = _handlers(context, request, message, unsaved)
     plans: dict[str, str] = {}
 
     def add(name: str, walk: Walk, first: Node) -> list[canvas.ChordSlot]:
@@ -215,7 +227,7 @@ def plan_of(context: AppContext, ticket: Ticket, request: Request, message: Mess
         ids.update(walk.ids)
         for leaf in walk.leaves:
             tasks.add(leaf.task)
-            handlers.update(_handlers(context, leaf.options, message))
+            handlers.update(_handlers(context, leaf.options, message, unsaved))
         return canvas.joins([slot for _, slot in slots])
 
     chords = add(ticket.step_key, canvas.following(step_id, request), Node(step_id, task, ()))
@@ -244,11 +256,13 @@ def note_planned(context: AppContext, claim: Claim) -> None:
             context.planned.add((claim.run, name))
 
 
-def _handlers(context: AppContext, options: Request, message: Message) -> dict[str, str]:
+def _handlers(
+    context: AppContext, options: Request, message: Message, unsaved: Set[str]
+) -> dict[str, str]:
     found = {}
     for name, signature, when in marks.handlers(options, message.headers):
-        private = partial(outline.holds_arguments_for, context.unsaved_tasks)
-        kept = outline.without(signature, private, private) if context.unsaved_tasks else signature
+        private = partial(outline.holds_arguments_for, unsaved)
+        kept = outline.without(signature, private, private) if unsaved else signature
         packed = context.payloads.encode_handler(kept, message.serializer)
         found[records.HANDLER + name] = dump({"when": when, "signature": packed})
     return found

@@ -10,7 +10,7 @@ from kombu.messaging import Producer
 from failwell import points
 from failwell.adapters import compat
 from failwell.adapters.brokers import broker_on
-from failwell.adapters.brokers.recording import Recorder
+from failwell.adapters.brokers.recording import Preview, Recorder
 from failwell.adapters.journal import HOW_TO_TURN_ON
 from failwell.context import AppContext, logger
 from failwell.core import marks
@@ -19,6 +19,7 @@ from failwell.engine import eager
 from failwell.engine.containment import Contained
 from failwell.engine.publisher import publishing
 from failwell.engine.sending import Outgoing, Sender, sender_for
+from failwell.engine.start.starter import Starter
 
 _MARKS = (marks.ON_END, marks.ALLOW)
 
@@ -41,6 +42,9 @@ def with_tickets(context: AppContext, send: Callable[..., Any]) -> Callable[...,
             if mark in options:
                 embed[mark] = options.pop(mark)
         sender, ticket = sender_for(context), None
+        if type(sender) is Starter and not sender.released:
+            held = _outgoing(name, message, Preview(context.app, message, options))
+            return sender.hold(held, lambda to: send_task_message(to, name, message, **options))
         # A run's first message has no sender whose close could save it.
         recorder = None if type(sender) is Sender else Recorder(producer)
         with Contained("give a ticket to", name, fields["id"]):

@@ -25,6 +25,7 @@ from failwell.core.tally import CheckpointStore, Tally
 from failwell.core.ticket import digest
 from failwell.engine import saving, stops
 from failwell.engine.containment import Contained
+from failwell.engine.saving import unsaved_tasks
 from failwell.engine.step.attempt import Attempt
 from failwell.errors import TooManyFailures
 from failwell.loops.checkpoints import Checkpoints
@@ -174,7 +175,9 @@ class Loop(Generic[T]):
     def _as_saved(self, key: ItemKey) -> ItemKey:
         """The keys of a task with ``resumable=False`` may be its arguments."""
         attempt = self._attempt
-        if attempt and attempt.name in attempt.context.unsaved_tasks:
+        if attempt and attempt.name in unsaved_tasks(
+            attempt.context, attempt.delivery.ticket.flags
+        ):
             return digest(attempt.id, repr(key), size=16)
         return key
 

@@ -1,7 +1,9 @@
 """Does the jobs that have fallen due. ``engine/jobs.py`` says what a job is."""
 
+import time
 from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 
 from failwell.context import AppContext
 from failwell.core import outcome, records
@@ -11,10 +13,15 @@ from failwell.engine import finish, jobs
 from failwell.engine.jobs import Job
 from failwell.engine.resume import resuming
 from failwell.engine.sending import sending_as
+from failwell.engine.start import unsent
 from failwell.engine.step import deferring, orphans
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.conclusion import conclude, go_on
 from failwell.engine.step.outbox import Phase
+from failwell.maintenance.complaints import Complaints
+
+#: How many timed jobs are taken at once, and for how many seconds in one round.
+_BATCH, _PATIENCE = 20, 2.0
 
 
 def run(context: AppContext, job: Job) -> None:
@@ -26,6 +33,19 @@ def run(context: AppContext, job: Job) -> None:
         with jobs.doing(context, taken):
             if record := context.store.load(job.run):
                 _RUNNERS[job.kind](context, record, taken)
+
+
+def run_timed(context: AppContext, complaints: Complaints, stopping: Callable[[], bool]) -> None:
+    store, until = context.store, time.monotonic() + _PATIENCE
+    while time.monotonic() < until and (due := jobs.timed_and_due(store, _BATCH)):
+        done = []
+        for job in takewhile(lambda _: not stopping(), due):
+            with complaints.about(job.run):
+                run(context, job)
+                done.append(job)
+        jobs.timed_done(store, done)
+        if stopping():
+            return
 
 
 def _on_end(context: AppContext, record: Record, job: Job) -> None:
@@ -84,4 +104,5 @@ _RUNNERS: dict[jobs.Kind, Callable[[AppContext, Record, Job], None]] = {
     "ending": _deferred,
     "value": _deferred,
     "retry": _deferred,
+    "send": unsent.send_rest,
 }

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from failwell.context import AppContext
-from failwell.maintenance import expiry, rescuer, sweeper
+from failwell.maintenance import expiry, job_runner, rescuer, sweeper
 from failwell.maintenance.complaints import Complaints
 from failwell.maintenance.liveness import LivenessCheck
 from failwell.retention import folding, pruner
@@ -31,6 +31,7 @@ class Upkeep:
         # What is left in the spool may be the close of a dead worker's step.
         if context.journal.replay(stopping):
             self._rescuer.run(trusted, stopping)
+        job_runner.run_timed(context, complaints, stopping)
         quiet = []
         for head in () if stopping() else store.due(BATCH, context.lease // 3):
             if stopping():

@@ -95,7 +95,7 @@ class Journal:
         waits, slow = probe or _in_background.get(), self._pace.slow
         try:
             self._expire()
-            if (began < retry_at and not probe) or (slow and not waits) or self._is_locked(reads):
+            if (began < retry_at and not probe) or (slow and not waits) or self.is_locked(reads):
                 return None
             if retry_at and not probe:
                 self._pause()
@@ -120,7 +120,7 @@ class Journal:
             self._pace.saw(time.monotonic() - began, heartbeat=probe)
         return answer
 
-    def _is_locked(self, reads: bool) -> bool:
+    def is_locked(self, reads: bool = False) -> bool:
         place = self.location
         return isinstance(place, DjangoSqliteLocation) and not reads and place.locked_by_caller()
 

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from celery import Celery
-from kombu import serialization
+from kombu import compression, serialization
 from kombu.common import Broadcast
 from kombu.messaging import Producer
 
@@ -15,6 +15,8 @@ _NOT_SENT = frozenset(
     {"exchange", "routing_key", "serializer", "compression", "headers", "declare", "retry"}
     | {"retry_policy", "timeout", "confirm_timeout", "mandatory", "immediate"}
 )
+#: Options that Celery does not pass on to it.
+_USED_UP = ("queue", "exchange_type", "event_dispatcher")
 #: With quorum queues, a routing key starts with the delay that its ETA calls for.
 DELAY = re.compile(r"^(?:[01]\.){28}")
 
@@ -46,6 +48,38 @@ class Recorder:
         options, content = self._sent
         properties = {name: one for name, one in options.items() if name not in _NOT_SENT}
         return Message.of(options["headers"], properties, options, content)
+
+
+class Preview(Recorder):
+    """What Celery will make of a message and its options, unless a receiver changes it."""
+
+    def __init__(self, app: Celery, message: Any, options: dict[str, Any]) -> None:
+        headers, properties, body, _ = message
+        given = {name: one for name, one in options.items() if name not in _USED_UP}
+        given["headers"] = headers | (options.get("headers") or {})
+        sent = properties | given | _route(app, options)
+        serializer = options.get("serializer") or app.conf.task_serializer
+        self._sent = sent, serialization.dumps(body, serializer)
+        if compressor := options.get("compression") or app.conf.task_compression:
+            given["headers"]["compression"] = compression.get_encoder(compressor)[1]
+
+
+def _route(app: Celery, options: dict[str, Any]) -> dict[str, Any]:
+    queue, exchange, key = (options.get(name) for name in ("queue", "exchange", "routing_key"))
+    if queue is None and exchange is None:
+        queue = app.amqp.default_queue
+    name = getattr(queue, "name", options.get("queue"))
+    bound = app.amqp.queues[queue] if isinstance(queue, str) else queue
+    own = getattr(bound, "exchange", None)
+    mode = options.get("delivery_mode") or getattr(own, "delivery_mode", None)
+    kind = options.get("exchange_type") or getattr(own, "type", "direct")
+    if kind == "direct" and not (exchange and key):
+        exchange, key = "", name
+    elif exchange is None:
+        exchange = getattr(own, "name", "") or app.amqp.default_exchange
+        key = key or getattr(bound, "routing_key", "") or app.conf.task_default_routing_key
+    mode = mode or app.conf.task_default_delivery_mode
+    return {"exchange": exchange, "routing_key": key, "delivery_mode": mode}
 
 
 def queue_of(app: Celery, message: Message) -> str:

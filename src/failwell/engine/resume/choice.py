@@ -10,6 +10,7 @@ from kombu.exceptions import ContentDisallowed, EncodeError
 from failwell.adapters.results import results_in
 from failwell.context import AppContext
 from failwell.core import canvas, records
+from failwell.core import ticket as tickets
 from failwell.core.message import moment
 from failwell.core.payloads import MissingKey
 from failwell.core.records import Record
@@ -17,6 +18,8 @@ from failwell.core.redaction.redact import one_line
 from failwell.core.report.assemble import Assembly, assemble
 from failwell.core.report.run import Step
 from failwell.core.ticket import digest
+from failwell.engine.start import terms
+from failwell.engine.start.terms import Written
 from failwell.errors import CannotResume
 from failwell.store.interface import Store
 
@@ -38,6 +41,8 @@ class Choice:
     given: dict[str, bytes]
     #: Only failed loop items are run again.
     redo: bool
+    #: Its key and its deadline, afresh.
+    terms: Written = field(default_factory=lambda: Written({}, []))
     #: For the run's history.
     actions: dict[str, str] = field(default_factory=dict)
 
@@ -53,6 +58,8 @@ def choose(context: AppContext, record: Record, options: Options) -> Choice:
         raise refuse("it is still running. Wait for it to end, or cancel it first.")
     if run.state == "succeeded":
         raise refuse("it has succeeded, so there is nothing left to run.")
+    if tickets.UNSAVED in record.flags:
+        raise refuse("it was started with resumable=False, so the journal has no arguments of it.")
     redo = run.state == "partial"
     steps = [s for s in run.steps if (s.failed_items and not s.allowed if redo else s.halts)]
     if not steps:
@@ -76,6 +83,7 @@ def choose(context: AppContext, record: Record, options: Options) -> Choice:
         raise refuse(
             "the task that joins its chord has no saved message. Start the workflow again."
         )
+    chosen.terms = terms.renewed(context, record)
     chosen.actions["resume"] = "; ".join(_remarks(steps, options, done))
     return chosen
 

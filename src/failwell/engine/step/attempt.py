@@ -132,7 +132,9 @@ class Attempt(Sender):
 
     def keep_value(self) -> bool:
         """Saves what the body returned, so that a resume goes on from it without running it."""
-        if self.body.has_value and not self.delivery.is_poll:
+        # In a run with ``resumable=False``, it is the next step's argument.
+        private = tickets.UNSAVED in self.delivery.ticket.flags
+        if self.body.has_value and not (self.delivery.is_poll or private):
             with suppress(EncodeError):
                 serializer = self.delivery.message.serializer
                 packed = self.context.payloads.encode_value(self.body.value, serializer)
@@ -215,7 +217,9 @@ class Attempt(Sender):
     def _build_claim(self, waiting: bool = False, with_plan: bool = False) -> Claim:
         context, delivery = self.context, self.delivery
         ticket, request, message = delivery.ticket, delivery.request, delivery.message
-        saved, record = saving.keep_message(context, message, request, self.record)
+        saved, record = saving.keep_message(
+            context, message, request, self.record, flags=ticket.flags
+        )
         acks_late = delivery.acks_late
         self.record = changed(
             record,

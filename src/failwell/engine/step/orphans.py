@@ -65,7 +65,7 @@ def revive(
     except Exception:
         logger.debug("The message of %s[%s] cannot be read", record.task, record.id, exc_info=True)
     resumed = run.get(records.RESUMED)
-    flags = flags_of(record) + tickets.REDO * record.redo
+    flags = flags_of(record) + tickets.REDO * record.redo + run.flags
     flags += tickets.REVOKE_LIFTED * bool(resumed.get("pardoned"))
     ticket = Ticket(run.head.id, step_key, state.attempt_number, state.nonce, record.sender, flags)
     delivery = Delivery(context, ticket._replace(resumed=resumed.get("at", 0)), request, content)

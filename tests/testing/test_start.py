@@ -1,0 +1,239 @@
+"""``start``, in the test worker."""
+
+import enum
+import time
+import uuid
+from datetime import datetime, timedelta, timezone
+
+import pytest
+from celery import chain, chord, group, signals
+from celery.result import GroupResult
+from kombu.exceptions import EncodeError
+
+import failwell
+from apps.in_memory import build
+from failwell.context import AppContext
+from failwell.retention import keys, pruner
+from failwell.testing import Worker
+
+pytestmark = pytest.mark.worker
+
+SHAPES = {
+    "task": (lambda s: s.add.s(1, 2), 3),
+    "chain": (lambda s: s.add.s(1) | s.add.s(2) | s.add.s(3), 6),
+    "group": (lambda s: group(s.add.s(n) for n in range(3)), [0, 1, 2]),
+    "chord": (lambda s: chord([s.add.s(1), s.add.s(2)], s.echo.s()), [1, 2]),
+    "chain to a group": (lambda s: s.add.s(1) | group(s.add.s(1), s.add.s(2)), [2, 3]),
+    "group of chains": (lambda s: group(s.add.s(n) | s.add.s(1) for n in (1, 2)), [2, 3]),
+    "chunks": (lambda s: s.add.chunks([(1, 1), (2, 2), (3, 3)], 2), [[2, 4], [6]]),
+    "empty header": (lambda s: chord([], s.echo.s()), []),
+}
+
+
+@pytest.fixture
+def shop():
+    return build()
+
+
+@pytest.fixture
+def worker(shop):
+    with Worker(shop.app) as worker:
+        yield worker
+
+
+def prune(shop):
+    shop.app.conf.update(failwell_keep_succeeded=0)
+    context = AppContext.of(shop.app)
+    pruner.prune(context, context.store)
+
+
+def stored(shop):
+    """Every run's fields and blobs, as text."""
+    store = AppContext.of(shop.app).store
+    runs = [store.load(head.id) for head in store.tagged(["all"])]
+    return str([(run.head, run.fields, store.blobs(run.head.id, [*run.blobs])) for run in runs])
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_key_starts_a_workflow_once_even_after_pruning(shop, worker, shape):
+    make, value = SHAPES[shape]
+    first = failwell.start(make(shop), key="order-1")
+    run = failwell.report("order-1")
+    assert (run.state, run.key, run.gaps) == ("running", "order-1", False)
+    assert {step.state for step in run.steps} == {"pending"}
+    assert failwell.report(first).id == run.id
+    assert failwell.start(make(shop), key="order-1").as_tuple() == first.as_tuple()
+    assert first.get() == value
+    ended, ran = failwell.report("order-1"), worker.ran
+    assert [step.id for step in ended.steps] == [step.id for step in run.steps]
+    assert (ended.state, ended.gaps, len(ran)) == ("succeeded", False, len(run.steps))
+    prune(shop)
+    with pytest.raises(failwell.UnknownRun):
+        failwell.report("order-1")
+    again = failwell.start(make(shop), key="order-1")
+    assert (type(again), again.as_tuple(), again.get()) == (type(first), first.as_tuple(), value)
+    assert worker.ran == ran
+
+
+def test_the_result_of_a_long_chain_is_kept_whole(shop, worker):
+    first = failwell.start(chain(shop.add.s(1) for _ in range(1200)), key="long")
+    again, ids = failwell.start(shop.add.s(), key="long"), []
+    while first:
+        ids.append(first.id == again.id)
+        first, again = first.parent, again.parent
+    assert ids == [True] * 1200
+
+
+def test_an_empty_group_has_succeeded(shop, worker):
+    assert isinstance(failwell.start(group(app=shop.app), key="none"), GroupResult)
+    assert failwell.report("none").state == "succeeded"
+
+
+def test_the_report_has_the_first_arguments_at_once(shop, worker):
+    assert failwell.report(failwell.start(shop.echo.s(137))).steps[0].arguments == "value=137"
+
+
+@pytest.mark.parametrize("pruned", [False, True])
+def test_a_key_is_free_again_after_unique_for(shop, worker, pruned):
+    first = failwell.start(shop.echo.s(1), key="k", unique_for="10ms")
+    time.sleep(0.02)
+    assert failwell.start(shop.echo.s(2), key="k").id == first.id
+    worker.drain()
+    time.sleep(0.02)
+    if pruned:
+        prune(shop)
+        assert AppContext.of(shop.app).store.memo(keys.MEMO, keys.name_of("k")) == ""
+    second = failwell.start(shop.echo.s(3), key="k")
+    assert (second.get(), shop.seen) == (3, [1, 3])
+    assert failwell.report("k").steps[0].id == second.id
+
+
+def test_a_hold_goes_when_it_is_over(shop, worker):
+    store = AppContext.of(shop.app).store
+    failwell.start(shop.echo.s(1), key="k", unique_for="300ms").get()
+    prune(shop)
+    assert keys.run_of(store, "k")
+    time.sleep(0.3)
+    prune(shop)
+    assert keys.run_of(store, "k") is None
+
+
+def test_a_record_that_has_vanished_frees_no_key(shop, worker):
+    first = failwell.start(shop.echo.s(1), key="k")
+    AppContext.of(shop.app).store.drop(failwell.report(first).id)
+    assert failwell.start(shop.echo.s(2), key="k").get() == 1
+    assert shop.seen == [1]
+
+
+def test_a_resume_is_refused_while_another_run_has_the_key(shop, worker):
+    worker.fail(shop.echo)
+    first = failwell.start(shop.echo.s(1), key="k", unique_for=0)
+    worker.drain()
+    second = failwell.start(shop.echo.s(2), key="k", unique_for=0)
+    with pytest.raises(failwell.CannotResume, match=f"{failwell.report(second).id} has its key"):
+        failwell.resume(first)
+    worker.drain()
+    failwell.resume(first)
+    worker.drain()
+    assert shop.seen == [2, 1]
+
+
+def test_keys_as_people_give_them(shop, worker):
+    named = enum.Enum("Named", {"ORDER": "Größe 7/a"}, type=str)
+    for key, typed in [(137, " 137\n"), (one := uuid.uuid4(), one), (named.ORDER, "'Größe 7/a'")]:
+        result = failwell.start(shop.echo.s(1), key=key)
+        assert failwell.report(typed).id == failwell.report(result).id
+    assert len({failwell.start(shop.echo.s(1), key=key).id for key in ("a", " a ", "A")}) == 2
+    assert failwell.cancel("a") is True
+    assert failwell.report("A").state == "running"
+
+
+def test_an_id_outranks_a_key(shop, worker):
+    first = failwell.start(shop.echo.s(1))
+    failwell.start(shop.echo.s(2), key=first.id)
+    assert failwell.report(first.id).key is None
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "text"),
+    [
+        ({"key": " "}, ValueError, "key is empty"),
+        ({"key": "k" * 201}, ValueError, "may have 200"),
+        ({"key": "a\nb"}, ValueError, "cannot be printed"),
+        ({"key": "\ud800"}, ValueError, "cannot be printed"),
+        ({"key": True}, TypeError, "type bool"),
+        ({"key": ("order", 1)}, TypeError, "type tuple"),
+        ({"unique_for": "soon"}, ValueError, "unique_for is 'soon'. Pass .* '7d'"),
+        ({"unique_for": None}, ValueError, "unique_for is None"),
+        ({"unique_for": "1" * 10**6}, ValueError, r"unique_for is '1{,60}\D"),
+        ({"deadline": 0}, ValueError, "no step could start"),
+        ({"deadline": -timedelta(1)}, ValueError, "deadline is"),
+        ({"deadline": float("nan")}, ValueError, "deadline is nan"),
+        ({"deadline": datetime.now(timezone.utc)}, ValueError, "deadline is datetime"),
+        ({"deadline": 1.9e9}, ValueError, "not a moment"),
+        ({"resumable": "false"}, TypeError, "True or False"),
+        ({"app": build().app}, ValueError, "another app"),
+    ],
+)
+def test_bad_input_is_refused(shop, worker, options, error, text):
+    with pytest.raises(error, match=text):
+        failwell.start(shop.echo.s(1), **options)
+    assert worker.step() is None
+
+
+def test_a_workflow_that_cannot_be_sent_takes_no_key(shop, worker):
+    with pytest.raises(TypeError, match=r"such as task\.s\(\)"):
+        failwell.start(shop.echo, key="k")
+    with pytest.raises(ValueError, match="empty chain"):
+        failwell.start(chain(app=shop.app), key="k")
+    with pytest.raises(TypeError, match="argument"):
+        failwell.start(shop.echo.s(), key="k")
+    with pytest.raises(EncodeError):
+        failwell.start(group(shop.echo.s(1), shop.echo.s(object())), key="k")
+    assert (failwell.start(shop.echo.s(2), key="k").get(), shop.seen) == (2, [2])
+
+
+def test_a_task_starts_a_run_of_its_own(shop, worker):
+    task = shop.task(lambda: [failwell.start(shop.echo.s(1), key="k").id for _ in range(2)])
+    outer = task.delay()
+    inner, again = outer.get()
+    assert (inner, shop.seen, [child.id for child in outer.children]) == (again, [1], [inner])
+    assert failwell.report("k").parent == failwell.report(outer).id
+
+
+def test_on_end_is_told(shop, worker):
+    failwell.start(failwell.on_end(shop.add.s(1), shop.echo.s())).get()
+    assert [summary["state"] for summary in shop.seen] == ["succeeded"]
+
+
+def test_signals_fire_only_for_what_is_sent_and_their_changes_are_saved(shop, worker):
+    calls = []
+
+    def mark(headers, **_):
+        calls.append(headers["id"])
+        headers.update(trace="span-7", argsrepr="(hidden)")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(signals.before_task_publish, "receivers", [])
+        signals.before_task_publish.connect(mark)
+        first, _ = (failwell.start(shop.echo.s("card"), key="k") for _ in range(2))
+        signals.before_task_publish.disconnect(mark)
+    assert calls == [first.id]
+    assert "span-7" in stored(shop)
+    assert failwell.report("k").steps[0].arguments == "(hidden)"
+
+
+@pytest.mark.expects_log("Eager mode has no journal")
+def test_eager_mode_runs_it_and_says_what_it_ignores(caplog):
+    shop = build(task_always_eager=True)
+    assert [failwell.start(shop.echo.s(n), key="k").get() for n in (1, 2)] == [1, 2]
+    assert "ignores its key" in caplog.text
+
+
+def test_with_no_journal_only_a_key_is_refused():
+    shop = build(result_backend="cache+memory://")
+    with pytest.raises(failwell.JournalUnavailable, match="Set failwell_backend"):
+        failwell.start(shop.echo.s(1).set(queue=(queue := str(uuid.uuid4()))), key="k")
+    failwell.start(group(shop.echo.s(n).set(queue=queue) for n in (1, 2)))
+    with shop.app.connection_for_write() as connection:
+        assert connection.default_channel.queue_declare(queue).message_count == 2
