@@ -1,5 +1,6 @@
 """A result object as a key's hold keeps it: a flat list, since a long chain's nests deeply."""
 
+from graphlib import TopologicalSorter
 from typing import TypeAlias
 
 from celery.result import AsyncResult, GroupResult
@@ -38,16 +39,15 @@ def _task_with_backend(context: AppContext, result: AsyncResult) -> str:
 
 
 def result_of(context: AppContext, parts: list[ResultPart]) -> Result:
-    made: dict[int, Result] = {}
-
-    def make(place: int) -> Result:
-        name, _, members, task = parts[place]
-        if place not in made and members is None:
-            made[place] = context.app.AsyncResult(name, backend=results.backend_for(context, task))
-        elif place not in made:
-            made[place] = context.app.GroupResult(name, [*map(make, members or ())])
-        return made[place]
-
-    for place, (_, parent, _, _) in enumerate(parts):
-        make(place).parent = None if parent is None else make(parent)
+    app, made, order = context.app, dict[int, Result](), TopologicalSorter[int]()
+    for at, (_, before, members, _) in enumerate(parts):
+        order.add(at, *(members or ()), *(() if before is None else (before,)))
+    for at in order.static_order():
+        name, before, members, task = parts[at]
+        parent = None if before is None else made[before]
+        if members is None:
+            backend = results.backend_for(context, task)
+            made[at] = app.AsyncResult(name, backend=backend, parent=parent)
+        else:
+            made[at] = app.GroupResult(name, [made[one] for one in members], parent)
     return made[0]

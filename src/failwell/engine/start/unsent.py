@@ -5,6 +5,7 @@ without saying so is refused, and its key is free again. Once a worker has taken
 ``start`` has been given its result, the run has to go on, and a worker sends what is left.
 """
 
+import os
 import threading
 import time
 from collections import deque
@@ -57,8 +58,9 @@ class Unsent:
         return cls(starter.context, *step, event.ids, event.memos, starter.has_sent)
 
 
-_waiting: deque[Unsent] = deque(maxlen=10_000)
-_settling = threading.Lock()
+#: By process, since a fork has no thread for its parent's. There is a thread for each entry.
+_waiting: dict[int, deque[Unsent]] = {}
+_lock = threading.Lock()
 
 
 def settle(unsent: Unsent) -> bool:
@@ -71,23 +73,24 @@ def settle(unsent: Unsent) -> bool:
 
 
 def settle_later(unsent: Unsent) -> None:
-    _waiting.append(unsent)
-    with _settling:
-        if all(thread.name != "failwell_unsent" for thread in threading.enumerate()):
+    with _lock:
+        if os.getpid() not in _waiting:
+            _waiting[os.getpid()] = deque(maxlen=10_000)
             threading.Thread(target=_settle_waiting, name="failwell_unsent", daemon=True).start()
+        _waiting[os.getpid()].append(unsent)
 
 
 def _settle_waiting() -> None:
     while True:
         time.sleep(_TRY_EVERY)
-        away = set[AppContext]()
-        for unsent in [_waiting.popleft() for _ in range(len(_waiting))]:
+        away, own = set[AppContext](), _waiting[os.getpid()]
+        for unsent in [own.popleft() for _ in range(len(own))]:
             if unsent.context in away or not _try(unsent):
                 away.add(unsent.context)
-                _waiting.append(unsent)
-        with _settling:
-            if not _waiting:
-                threading.current_thread().name = "failwell_ending"
+                own.append(unsent)
+        with _lock:
+            if not own:
+                del _waiting[os.getpid()]
                 return
 
 
