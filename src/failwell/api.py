@@ -68,16 +68,19 @@ def resume(
     rerun_expired: bool = False,
     done: Mapping[Any, object] | None = None,
     *,
+    arguments: Mapping[str, Mapping[str, object]] | None = None,
     app: Celery | None = None,
 ) -> AsyncResult | GroupResult:
     """Runs the steps that did not succeed, and all after them. Returns a fresh result object.
 
-    ``done`` maps step ids to values to use in place of running those steps. Raises
-    ``CannotResume`` with the reason if the run cannot go on.
+    ``done`` maps step ids to values to use in place of running those steps. ``arguments`` maps
+    step ids to new values by parameter name. Raises ``CannotResume`` with the reason if the run
+    cannot go on.
     """
     context = _context(app, id)
     install(context.app)
-    return resuming.resume(context, id, Options(rerun_lost, rerun_expired, done or {}))
+    options = Options(rerun_lost, rerun_expired, done or {}, arguments or {})
+    return resuming.resume(context, id, options)
 
 
 def cancel(id: object, terminate: bool = False, *, app: Celery | None = None) -> bool | None:

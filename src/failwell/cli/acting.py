@@ -21,6 +21,7 @@ from failwell.core.redaction.redact import one_line
 from failwell.core.report import phrases
 from failwell.engine import finding
 from failwell.engine.resume.choice import Options
+from failwell.engine.resume.typed import Typed
 from failwell.errors import UnknownRun
 from failwell.hooks.install import install
 from failwell.operate import bulk, lookup
@@ -61,7 +62,33 @@ def _values(pairs: Sequence[str]) -> dict[str, object]:
     return values
 
 
+def _corrections(pairs: Sequence[str]) -> dict[str | None, dict[str, object]]:
+    found: dict[str | None, dict[str, object]] = {}
+    for pair in pairs:
+        target, equals, text = pair.partition("=")
+        step, _, name = target.removesuffix(":").strip().rpartition(".")
+        if not (equals and name):
+            raise ValueError(f"{pair!r} is not NAME=VALUE, such as currency=EUR.")
+        exact = target.endswith(":")
+        try:
+            value = json.loads(text, parse_constant=str)
+        except (ValueError, RecursionError) as error:
+            if exact:
+                raise ValueError(f"what follows {target}= is not valid JSON ({error}).") from None
+            value = text
+        found.setdefault(step or None, {})[name] = value if exact else Typed(text, value)
+    return found
+
+
 @_acting
+@click.option(
+    "--set",
+    "arguments",
+    multiple=True,
+    metavar="[STEP.]NAME=VALUE",
+    callback=parsed(_corrections),
+    help="Correct an argument, keeping its type; NAME:=JSON gives it another. Repeatable.",
+)
 @click.option("--rerun-lost", is_flag=True, help="Run lost steps, which may have done their work.")
 @click.option("--rerun-expired", is_flag=True, help="Run steps that are past their expires.")
 @click.option(
@@ -77,15 +104,21 @@ def resume(
     rerun_lost: bool,
     rerun_expired: bool,
     done: dict[str, object],
+    arguments: dict[str | None, dict[str, object]],
     **shared: Any,
 ) -> None:
     """Run what did not succeed, and everything after it."""
-    if done:
-        if shared["cause"] or len(shared["ids"]) != 1:
-            raise Problem("--done is for the steps of one run. Give that run's id.", shell.USAGE)
+    one_run = not shared["cause"] and len(shared["ids"]) == 1
+    if done and not one_run:
+        raise Problem("--done is for the steps of one run. Give that run's id.", shell.USAGE)
+    if one_run and (done or any(arguments)):
         run = finding.view(context, lookup.record(context, shared["ids"][0]))
         done = {lookup.step_id(run, step): value for step, value in done.items()}
-    _perform(context, Action("resume", Options(rerun_lost, rerun_expired, done)), **shared)
+        given, arguments = arguments, {}
+        for step, values in given.items():
+            arguments.setdefault(step and lookup.step_or_task(run, step), {}).update(values)
+    options = Options(rerun_lost, rerun_expired, done, arguments)
+    _perform(context, Action("resume", options), **shared)
 
 
 @_acting
@@ -168,7 +201,9 @@ def _run_id(context: AppContext, action: Action, typed: str) -> str:
 
 
 def _intention(action: Action, number: int, about: str) -> str:
+    names = ", ".join(name for values in action.options.arguments.values() for name in values)
     extras = [
+        names and one_line(f"giving each the same {names}"),
         action.options.rerun_lost and "running lost steps again",
         action.options.rerun_expired and "running expired steps",
         action.verb == "dismiss" and "whatever other causes they have",
@@ -262,6 +297,6 @@ def _report_one(out: Output, action: Action, receipt: Receipt, as_json: bool) ->
     if receipt.result != "done":
         raise Problem(receipt.reason, shell.REFUSED)
     if not as_json:
-        out.line(one_line(f"{_did(action)} run {receipt.id}."))
+        out.line(one_line(f"{_did(action)} run {receipt.id}. {receipt.reason}".strip()))
         if action.verb == "resume" and not action.dry_run:
             out.aside(f"See how it goes: {command_line('show', receipt.id)}")

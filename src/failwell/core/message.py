@@ -1,7 +1,7 @@
 """A task's message as the journal saves it: its own bytes, headers and route."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from typing import Any
 
@@ -86,10 +86,18 @@ class Message:
 
     def request(self, accept: set[str]) -> dict[str, Any]:
         """The request that a worker would make of it. Only accepted content is decoded."""
-        args, kwargs, embed = serialization.loads(
-            self.body, self.content_type, self.content_encoding, accept=accept
-        )
+        args, kwargs, embed = self.parts(accept)
         return self.bare_request() | {"args": args, "kwargs": kwargs} | (embed or {})
+
+    def parts(self, accept: set[str]) -> list[Any]:
+        """Its args, its kwargs and what it embeds."""
+        return list(
+            serialization.loads(self.body, self.content_type, self.content_encoding, accept=accept)
+        )
+
+    def with_parts(self, parts: Iterable[object]) -> "Message":
+        *_, body = serialization.dumps(tuple(parts), self.serializer)
+        return replace(self, body=body.encode() if isinstance(body, str) else body)
 
     def bare_request(self) -> dict[str, Any]:
         """As much of the request as needs no decoding."""

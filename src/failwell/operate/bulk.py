@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from failwell.adapters import outages
@@ -137,17 +137,19 @@ def _why_needless(action: Action, record: Record) -> str | None:
 
 
 def _act(context: AppContext, action: Action, record: Record) -> Receipt:
-    run = record.head.id
+    run, options, changes = record.head.id, replace(action.options, cause=action.cause), None
+    if action.verb == "resume" and record.head.state != "running":
+        if action.dry_run or options.arguments:
+            changes = choose(context, record, options).actions.get("correct")
     if action.dry_run:
-        if action.verb == "resume" and record.head.state != "running":
-            choose(context, record, action.options)
+        pass
     elif action.verb == "resume":
-        resuming.resume(context, run, action.options)
+        resuming.resume(context, run, options)
     elif action.verb == "dismiss":
         dismiss.dismiss(context, record)
     else:
         return _cancel(context, action, run)
-    return Receipt(run, "done")
+    return Receipt(run, "done", f"It changes {changes}." if changes else "")
 
 
 def _cancel(context: AppContext, action: Action, run: str) -> Receipt:

@@ -9,6 +9,7 @@ from failwell.core.records import Record
 from failwell.core.redaction.redact import one_line, shorten
 from failwell.core.report.run import Run
 from failwell.engine import finding
+from failwell.engine.resume.corrections import steps_named
 from failwell.errors import FailwellError, UnknownRun
 from failwell.operate import browse
 from failwell.operate.browse import Cause
@@ -118,6 +119,13 @@ def step_id(run: Run, typed: str) -> str:
         f"{_shown(typed)} is not a step that went wrong in run {run.id}. "
         f"Those are: {', '.join(ids[:5]) or 'none'}."
     )
+
+
+def step_or_task(run: Run, typed: str) -> str:
+    """Completes the start of any step's id. A task's name stays as it is."""
+    if steps_named(typed, run.steps):
+        return typed
+    return _by_prefix(typed, [step.id for step in run.steps], "step") or typed
 
 
 def task(context: AppContext, typed: str) -> str:

@@ -18,6 +18,7 @@ from failwell.core.redaction.redact import one_line
 from failwell.core.report.assemble import Assembly, assemble
 from failwell.core.report.run import Step
 from failwell.core.ticket import digest
+from failwell.engine.resume.corrections import Arguments, Corrections, Refusal
 from failwell.engine.start import terms
 from failwell.engine.start.terms import Written
 from failwell.errors import CannotResume
@@ -29,6 +30,9 @@ class Options:
     rerun_lost: bool = False
     rerun_expired: bool = False
     done: Mapping[Any, object] = field(default_factory=dict)
+    arguments: Arguments = field(default_factory=dict)
+    #: Arguments that name no step go only to the steps that went wrong by this cause.
+    cause: str | None = None
 
 
 @dataclass
@@ -36,7 +40,8 @@ class Choice:
     assembly: Assembly
     #: The steps that get another attempt.
     step_keys: list[str]
-    #: The run's saved blobs that the resume needs, and the values given as done.
+    #: The run's saved blobs that the resume needs; and the values given as done, and the
+    #: corrected messages.
     blobs: dict[str, bytes]
     given: dict[str, bytes]
     #: Only failed loop items are run again.
@@ -83,9 +88,31 @@ def choose(context: AppContext, record: Record, options: Options) -> Choice:
         raise refuse(
             "the task that joins its chord has no saved message. Start the workflow again."
         )
+    try:
+        _correct(context, record, chosen, step_keys, options)
+    except Refusal as why:
+        raise refuse(str(why)) from None
     chosen.terms = terms.renewed(context, record)
     chosen.actions["resume"] = "; ".join(_remarks(steps, options, done))
     return chosen
+
+
+def _correct(
+    context: AppContext, record: Record, chosen: Choice, steps: dict[str, Step], options: Options
+) -> None:
+    if not options.arguments:
+        return
+    kept = chosen.blobs | chosen.given
+    saved = {step_key: kept[records.MESSAGE + step_key] for step_key in chosen.step_keys}
+    again = {k: step for k, step in steps.items() if chosen.redo or records.VALUE + k not in kept}
+    later = [s for s in chosen.assembly.run.steps if s.state in ("skipped", "pending")]
+    own = {step.id for step in steps.values()}
+    # A step that is still under way carries its own copy of the later ones.
+    elsewhere = any(one.open for name, one in record.step_states.items() if name not in saved)
+    later = [] if chosen.redo or elsewhere else [s for s in later if s.id not in own]
+    blobs, told = Corrections(context, saved, again, later).make(options.arguments, options.cause)
+    chosen.given.update(blobs)
+    chosen.actions.update({"correct": told} if told else {})
 
 
 def _remarks(steps: list[Step], options: Options, done: dict[str, object]) -> Iterator[str]:
