@@ -16,6 +16,7 @@ Point = Literal[
     "before preparing",  # a resume is decided, and has changed nothing of Celery's
     "after resending",  # a resume has sent one of its messages
     "after taking over",  # the journal has given a dead worker's step to this one
+    "after halting",  # a cancel is decided, and has ended no step
     "before beating",
 ]
 

@@ -325,19 +325,23 @@ class TestRollingDeploy:
         assert (run.state, run.counts, run.gaps) == ("succeeded", {"succeeded": 3}, True)
 
 
-@pytest.mark.expects_log("has been silent for too long")
-def test_a_run_that_stays_silent_is_dropped_with_no_errback(servers):
+@pytest.mark.expects_log("has failed. Nothing happened")
+def test_a_run_that_stays_silent_fails_with_its_errback_and_resumes(servers):
     with Lab(*servers("redis"), failwell_keep_silent_for="1s") as lab:
         worker = lab.worker(pool="threads", args=["-Q", "celery"])
         case = lab.case()
         unheard = case.step("b").set(queue="nobody")
-        silent = (case.step("a") | unheard).on_error(case.errback()).delay()
+        silent = (case.step("a") | unheard | case.step("c")).on_error(case.errback()).delay()
         waiting = case.step("later").apply_async(countdown=3600)
         lab.seen(waiting)
-        run_id = lab.seen(silent).id
-        wait_for(lambda: f"Run {run_id} has been silent" in worker.log())
-        wait_for(lambda: not lab.app.failwell_context.store.load(run_id))
-        assert (lab.report(waiting).state, case.events("errback")) == ("running", [])
+        with pytest.raises(failwell.FailwellError, match="failwell_keep_silent_for"):
+            silent.get(timeout=30)
+        assert case.states(lab.ended(silent)) == {"a": "succeeded", "b": "failed", "c": "skipped"}
+        assert (lab.report(waiting).state, len(case.events("errback"))) == ("running", 1)
+        resumed = lab.resume(silent)
+        lab.app.control.add_consumer("nobody", destination=[worker.name])
+        assert resumed.get(timeout=30) == "c(b(a()))"
+        assert (case.names("start"), len(case.events("errback"))) == (["a", "b", "c"], 1)
 
 
 def test_protocol_1_chains_end_and_resume(servers):

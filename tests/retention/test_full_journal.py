@@ -191,13 +191,14 @@ def test_a_publisher_with_another_name_is_bounded_and_named(redis_server):
 
 
 @pytest.mark.parametrize("kind", ["redis", "sqlite"])
+@pytest.mark.expects_log("so they are dropped")
 def test_a_publisher_with_no_workers_drops_its_silent_runs(redis_server, kind):
     with Lab(redis_server.fresh(), None if kind == "redis" else kind) as lab:
         case = lab.case()
         old = group(case.steps("ab")).delay()
         store = AppContext.of(lab.app).store
         assert store.find(old.id)
-        script = lab.new_app(failwell_keep_silent_for=0)
+        script = lab.new_app(failwell_keep_silent_for=0, failwell_keep_unsuccessful_for=0)
         group([script.signature("lab.add", (1, 2))], app=script).delay()
         assert not store.find(old.id)
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from failwell.core.attempts import AttemptRecord
 from failwell.core.attempts import dump as dump
+from failwell.core.canvas import UNLOCK
+from failwell.core.message import moment
 
 FORMAT = 1
 #: A step keeps this many attempts.
@@ -43,6 +45,7 @@ GUESSED = "g:"  # + step id digest; a step seen only in the result backend
 # Whole names of fields.
 RESUMED = "resumed"  # how often and when the run was resumed
 ANNOUNCED = "announced"  # the last ending that its on_end handlers were due for
+ERRBACKS_OWED = "halting"  # it was failed from outside, and its errbacks are still to be called
 PARTLY_SENT = "broken"  # publishing its group or chord raised half-way
 STARTED = "started"  # ``start`` wrote the run; its deadline, and the flags of its tickets
 KEY = "key"  # the key that it was started with
@@ -54,6 +57,7 @@ VALUE = "v:"  # + step key; the result of a step whose workflow did not go on
 DEFERRED = "e:"  # + step key; an ending or a retry that an outage kept from being passed on
 JOIN = "j:"  # + chord digest; what a failed chord's join had collected
 RESULTS = "r:"  # final results that a resume may need after they have expired
+HALT = "h:"  # the error that the run was failed with from outside
 CHECKPOINT = "c:"  # + step digest:chunk
 
 
@@ -194,6 +198,19 @@ class Record:
             destination=times.get("to", before.destination) or "",
             unsaved="all" if unsaved == "all" else "own" if unsaved else "",
         )
+
+    def silence(self) -> int:
+        """Milliseconds in which no step has run or been due to. A chord's poll does not count."""
+        steps = [(state, one) for state, one in self.open_attempts() if one.task != UNLOCK]
+        if any(state.busy for state, _ in steps):
+            return 0
+        times = [int(1000 * (moment(one.eta) or 0)) for _, one in steps]
+        if len(steps) == sum(state.open for state in self.step_states.values()):
+            times.append(self.head.updated)
+        else:
+            times += [one.end for one in self.attempts.values() if one.task != UNLOCK]
+            times += [self.head.created, int(self.get(RESUMED).get("at", 0))]
+        return self.now - max(times)
 
     def open_attempts(self) -> list[tuple[StepState, AttemptRecord]]:
         states = self.step_states.items()

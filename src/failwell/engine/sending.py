@@ -182,7 +182,9 @@ def first_record(
 def flags_of(record: AttemptRecord) -> str:
     """The flags that a step's ticket had, as far as they hold for its later attempts too."""
     return (
-        tickets.LINKED * record.linked
+        # If no worker has seen it, nobody may have told the journal what follows it.
+        tickets.PLAN * (record.state == "queued" and not record.attempt_number)
+        + tickets.LINKED * record.linked
         + tickets.OWN_REPR * record.masked_repr
         + tickets.REUSED * record.ids_reused
     )

@@ -7,12 +7,13 @@ from failwell.core import causes, records
 from failwell.core.attempts import AttemptRecord, AttemptState, changed
 from failwell.core.records import Head, Record
 from failwell.core.redaction.redact import Redactor
+from failwell.core.report import phrases
 from failwell.core.report.assemble import assemble
 from failwell.core.ticket import digest
 from failwell.engine import finish, jobs, results
-from failwell.errors import Stopped
+from failwell.engine.stalls import halting
+from failwell.errors import FailwellError, Stopped
 from failwell.maintenance import expiry, job_runner
-from failwell.retention import eviction, pruner
 from failwell.store.interface import Change, Close, Store
 
 #: How many of a run's steps one sweep looks up in the result backend.
@@ -44,21 +45,27 @@ def sweep(context: AppContext, store: Store, head: Head, trusted: bool) -> Recor
     silence = record.now - record.head.updated
     if finish.finish(context, store, head.id, record):
         return None
+    if record.cancelled:
+        halting.carry_on(context, record)
     pause = (
         min(max(silence // 2, context.lease // 3), LONGEST_PAUSE) if trusted else context.lease // 3
     )
     # Until a resume has cleared the old results, they say nothing about its steps.
     trusted = trusted and not jobs.resume_under_way(record)
-    if trusted and silence >= context.lease:
-        if pruner.is_abandoned(context, record) and eviction.give_up(context, store, record):
-            logger.warning("Run %s has been silent for too long, and is dropped.", head.id)
-            return None
+    quiet = record.silence() if trusted and silence >= 0 else 0
+    # A step that runs for long must not hold up the search for the others' results.
+    if trusted and max(quiet, silence) >= context.lease:
         if _look_for_results(context, store, record):
             pause = 500
+        elif quiet > context.settings.keep_silent_for * 1000 and not record.cancelled:
+            _fail_as_silent(context, record)
+            return None
     if trusted:
         pause = min([pause, *(wait for wait in expiry.waits(context, record).values() if wait > 0)])
     if any(state.busy for state in record.step_states.values()):
         pause = min(pause, LONGEST_BUSY_PAUSE * context.lease)
+    if record.cancelled:
+        pause = min(pause, context.lease // 3)  # A step that is running may yet send another.
     store.update(head.id, Change(due=pause if record.open else min(pause, max(silence, 500))))
     return record if trusted else None
 
@@ -74,6 +81,13 @@ def _is_running_on(context: AppContext, store: Store, record: Record) -> bool:
         if (latest := store.load(run)) and latest.head.state == "running":
             store.update(run, Change(due=context.lease))
     return record.head.state == "running"
+
+
+def _fail_as_silent(context: AppContext, record: Record) -> None:
+    span = phrases.span(context.settings.keep_silent_for)
+    text = f"Nothing happened in the run for {span} (failwell_keep_silent_for)."
+    logger.error("Run %s has failed. %s", record.head.id, text)
+    halting.halt(context, record, FailwellError(text))
 
 
 def close_by_guess(context: AppContext, run: Record, guess: AttemptRecord) -> None:

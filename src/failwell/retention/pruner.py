@@ -5,9 +5,6 @@ from collections import Counter
 from weakref import WeakKeyDictionary
 
 from failwell.context import AppContext, logger
-from failwell.core import records
-from failwell.core.message import moment
-from failwell.core.records import Record
 from failwell.core.report import phrases
 from failwell.retention import eviction, keys
 from failwell.retention.eviction import BATCH, FAILED, RUNNING, SUCCEEDED
@@ -126,16 +123,18 @@ def prune_unattended(context: AppContext, store: Store) -> None:
 
 
 def _drop_silent(context: AppContext, store: Store) -> int:
-    limit = int(context.settings.keep_silent_for * 1000)
+    """No worker has failed these runs, and by now one would have pruned them too."""
+    limit = int((context.settings.keep_silent_for + context.settings.keep_unsuccessful_for) * 1000)
     [[old, young]] = store.count([RUNNING], [0, max(1, store.now() - limit)])
     few = min(old, BATCH // 4)
     heads = store.tagged([RUNNING], limit=few, offset=young + old - few) if few else []
     found = filter(None, (store.load(head.id) for head in heads))
-    return sum(eviction.give_up(context, store, one) for one in found if is_abandoned(context, one))
-
-
-def is_abandoned(context: AppContext, record: Record) -> bool:
-    if any(step_state.status in records.BUSY for step_state in record.step_states.values()):
-        return False
-    etas = [1000 * (moment(one.eta) or 0) for _, one in record.open_attempts()]
-    return record.now - max([record.head.updated, *etas]) > context.settings.keep_silent_for * 1000
+    dropped = [
+        one.head.id
+        for one in found
+        if one.silence() > limit and eviction.give_up(context, store, one)
+    ]
+    if dropped:
+        text = "No worker of %r has been alive to end these runs, so they are dropped: %s"
+        logger.error(text, context.namespace, ", ".join(dropped))
+    return len(dropped)

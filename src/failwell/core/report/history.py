@@ -16,7 +16,7 @@ DAMAGE = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowE
 
 def _is_step(attempt: AttemptRecord) -> bool:
     """Polling, publishing and resuming show only when they are what went wrong."""
-    return not attempt.is_machinery or attempt.state in ("failed", "lost")
+    return not attempt.is_machinery or attempt.state in ("failed", "lost", "cancelled")
 
 
 class History:

@@ -285,7 +285,9 @@ class _Resumer:
         flags = flags_of(before) + tickets.REDO * self.payload["redo"]
         flags += tickets.REVOKE_LIFTED * bool(resumed.get("pardoned"))
         ticket = Ticket(self.run, step_key, number, fresh(4), flags=flags)
-        return ticket._replace(resumed=resumed["at"], position=before.position)
+        return ticket._replace(
+            resumed=resumed["at"], skip=before.skip, join=before.join, position=before.position
+        )
 
 
 def _final_result(

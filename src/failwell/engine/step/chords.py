@@ -163,7 +163,7 @@ def fail(context: AppContext, backend: Backend, body: Sig, error: BaseException)
     header, parts = collected or (None, [])
     bad = [part for part in parts if part.state in states.PROPAGATE_STATES]
     cancelled = any(isinstance(root_cause(part.result, ChordError), Cancelled) for part in bad)
-    state = states.FAILURE
+    state = states.REVOKED if isinstance(error, Cancelled) else states.FAILURE
     if bad:
         worst = next((part for part in bad if not is_quiet(part.result)), bad[0])
         state, error = _for_body(worst.id, worst.result, body)

@@ -30,6 +30,7 @@ from failwell.core.redaction.redact import one_line
 from failwell.engine import addons
 from failwell.engine.containment import Contained
 from failwell.engine.sending import sending_as
+from failwell.engine.stalls import halts
 from failwell.engine.step import deferring, passing, retrying
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.outbox import Phase
@@ -83,11 +84,9 @@ def _as_it_stands(attempt: Attempt, claimed: Outcome) -> Outcome:
         return Retried()
     if not attempt.commit():
         return Late()
-    return (
-        outcome.run_cancelled()
-        if attempt.run_cancelled and claimed.step_state == "cancelled"
-        else claimed
-    )
+    if attempt.run_cancelled and claimed.step_state == "cancelled":
+        return halts.ending_of(attempt.context, attempt.delivery.ticket.run)
+    return claimed
 
 
 def _succeed(attempt: Attempt, success: Succeeded) -> bool:
@@ -103,7 +102,8 @@ def _end(attempt: Attempt, ending: Ending) -> None:
     delivery, record = attempt.delivery, attempt.record
     attempt.outbox.enter(Phase.AFTER)
     attempt.note(error=passing.describe(attempt, ending))
-    if ending.celery_state == states.REVOKED or record.crashed_out:
+    halted = attempt.run_cancelled and not record.start
+    if ending.celery_state == states.REVOKED or record.crashed_out or halted:
         # Before the result, whose reader may send the task again at once.
         started = bool(record.start) or ending.step_state == "stopped"
         addons.unlock(delivery.task, attempt.live_request, started)

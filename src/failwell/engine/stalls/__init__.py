@@ -1,0 +1,1 @@
+"""Runs whose steps wait in vain: telling that, and ending them."""

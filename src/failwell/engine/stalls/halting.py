@@ -1,0 +1,188 @@
+"""Halts a run from outside: no further step starts, and those that wait end at once.
+
+The decision is written first, as the run's ``cancelled`` flag. Each later part is safe to repeat,
+and the sweeper repeats them for as long as the run goes on.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from failwell import points
+from failwell.adapters import compat
+from failwell.context import AppContext
+from failwell.core import canvas, records
+from failwell.core import ticket as tickets
+from failwell.core.attempts import AttemptRecord
+from failwell.core.canvas import UNLOCK, Sig
+from failwell.core.causes import Error
+from failwell.core.outcome import Ending, Succeeded
+from failwell.core.records import Record, dump
+from failwell.core.report.assemble import assemble
+from failwell.core.ticket import digest
+from failwell.engine import addons, errbacks, finish, jobs, results
+from failwell.engine.containment import Contained
+from failwell.engine.sending import Sender, sending_as
+from failwell.engine.stalls import halts
+from failwell.engine.step import chords, orphans
+from failwell.engine.step.attempt import Attempt
+from failwell.engine.step.conclusion import conclude
+from failwell.store.interface import Change
+
+#: How many saved messages are read at once.
+_PAGE = 200
+
+
+def halt(
+    context: AppContext,
+    run: Record,
+    error: Exception | None = None,
+    fields: Mapping[str, str | None] | None = None,
+) -> Record | None:
+    """Cancels a run; or with ``error`` fails it, and calls each of its errbacks once.
+
+    Steps that are running finish. ``fields`` are written with the decision. Returns the run as
+    that left it: it may have ended by itself just before, or be gone.
+    """
+    change = Change(cancelled=True, fields=dict(fields or {}), due=context.lease // 3)
+    if first := not run.cancelled:
+        change.blobs[records.HALT] = halts.encode(context, error) if error else None
+        change.fields[records.ERRBACKS_OWED] = dump({"at": run.now}) if error else None
+    context.store.update(run.head.id, change)
+    points.reach("after halting")
+    # Read again: any step that starts from here on sees the flag.
+    if (halted := context.store.load(run.head.id)) and halted.head.state == "running":
+        _carry_out(context, halted, first)
+    return halted
+
+
+def carry_on(context: AppContext, run: Record) -> None:
+    """For a halted run that has not ended: its halter died, or a step has been sent since."""
+    owed_since = run.get(records.ERRBACKS_OWED).get("at")
+    if owed_since is not None:
+        if run.now - owed_since > context.lease:
+            _carry_out(context, run, from_the_start=True)
+        return
+    busy = [state.busy for state, step in run.open_attempts() if step.task != UNLOCK]
+    if not (busy and all(busy)):
+        _carry_out(context, run, from_the_start=False)
+
+
+def _carry_out(context: AppContext, run: Record, from_the_start: bool) -> None:
+    store, ending = context.store, halts.ending_of(context, run.head.id)
+    # First, so that get() answers at once.
+    for step in assemble(run).run.steps if from_the_start else ():
+        if step.state == "pending":
+            results.store_by_id(context, step.id, step.task, ending.celery_state, ending.error)
+    with compat.as_current(context.app):
+        if from_the_start and records.ERRBACKS_OWED in run.fields:
+            _call_errbacks(context, run, ending)
+            store.update(run.head.id, Change(fields={records.ERRBACKS_OWED: None}))
+        if jobs.resume_under_way(run):
+            return  # It may yet clear the results of the steps that it is sending.
+        waiting = [step for state, step in run.open_attempts() if not state.busy]
+        for attempt in _revived(context, run, [one for one in waiting if one.task != UNLOCK]):
+            if from_the_start and attempt.record.unreadable:
+                attempt.note(unreadable=False, unsaved="all")  # What follows it has its results.
+            _end_unstarted(attempt, run, ending)
+        # A poll goes on for as long as a member may.
+        left = store.load(run.head.id)
+        if left and all(step.task == UNLOCK for _, step in left.open_attempts()):
+            polls = [step for state, step in left.open_attempts() if not state.busy]
+            for poll in _revived(context, left, polls):
+                _end_poll(poll, ending)
+            _end_unproven(context, run.head.id, ending)
+
+
+def _revived(context: AppContext, run: Record, steps: list[AttemptRecord]) -> Iterator[Attempt]:
+    for start in range(0, len(steps), _PAGE):
+        names = {records.MESSAGE + one.step_key: one for one in steps[start : start + _PAGE]}
+        saved = context.store.blobs(run.head.id, [*names])
+        for name, step in names.items():
+            yield orphans.revive(context, run, step.step_key, saved.get(name), claimed=False)
+
+
+def _call_errbacks(context: AppContext, run: Record, ending: Ending) -> None:
+    """Those that a failure of any open step would call. The steps of a halted run call none."""
+    called: set[str] = set()
+    steps = [step for _, step in run.open_attempts() if not (step.is_publisher or step.is_resume)]
+    for attempt in _revived(context, run, steps):
+        with Contained("call the errbacks of", attempt.name, attempt.id):
+            due = {canvas.errback_key(one): one for one in _errbacks_around(attempt)}
+            request = copy.copy(attempt.live_request)
+            request.errbacks = [one for name, one in due.items() if name not in called]
+            called.update(due)
+            schema = addons.schema_of(context, attempt.delivery.request)
+            with schema, sending_as(Sender(context, parent=run.head.id)):
+                errbacks.call(context, attempt.delivery.backend, request, ending.error, None)
+
+
+def _errbacks_around(attempt: Attempt) -> Iterator[Sig]:
+    live, own = attempt.live_request, attempt.chord_slot
+    yield from canvas.listed(live.errbacks)
+    if attempt.delivery.is_poll and live.args:
+        own = canvas.chord_slot_of(live.args[0], None, live.args[1])
+    for slot, _ in canvas.chords_around(attempt.following(), own):
+        yield from canvas.errbacks_of(slot.body)
+
+
+def _take(attempt: Attempt) -> bool:
+    """From the broker, or from the worker at which it waits. Its message is refused from now on."""
+    context, (run, step_key, number, *_) = attempt.context, attempt.delivery.ticket
+    if tickets.PLAN in attempt.delivery.ticket.flags and attempt.delivery.content:
+        attempt.claim(waiting=True, spool=False)  # Which tells the journal what follows it.
+    verdict = context.store.begin_ending(run, step_key, number, attempt.owner, context.lease, "")
+    attempt.hold_as(attempt.owner, verdict)
+    return verdict.granted
+
+
+def may_have_run(run: Record, step: AttemptRecord) -> bool:
+    """Of a step that waits: it has begun before, or the journal has missed part of its run."""
+    return bool(step.start) or run.finish_by == records.SWEEP
+
+
+def _end_unstarted(attempt: Attempt, run: Record, ending: Ending) -> None:
+    record = attempt.record
+    with Contained("read the result of", attempt.name, attempt.id, but_outages=True):
+        stored = results.read(attempt.context, attempt.name, attempt.id)
+        if stored.succeeded and stored.stored_since(run.head.created) and not record.redo:
+            return  # It has run unrecorded, and the sweeper will close it.
+    if ending.step_state == "failed" and may_have_run(run, record):
+        ending = replace(ending, step_state="lost")
+    if _take(attempt):
+        conclude(attempt, ending)
+
+
+def _end_poll(poll: Attempt, ending: Ending) -> None:
+    """As if it had looked once more."""
+    if not _take(poll):
+        return
+    if (live := poll.live_request).args:
+        with sending_as(poll), chords.polled_by(poll):
+            chords.fail(poll.context, poll.delivery.backend, live.args[1], ending.error)
+    found_bad_member = poll.record.chord_failed and not poll.body.join_error
+    conclude(poll, Succeeded() if found_bad_member else ending)
+
+
+def _end_unproven(context: AppContext, run_id: str, ending: Ending) -> None:
+    """No step is open, and the journal has missed what became of the rest."""
+    store = context.store
+    run = store.load(run_id)
+    if not run or run.open or run.head.state != "running" or not run.cancelled:
+        return
+    if finish.finish(context, store, run_id, run):
+        return
+    assembly = assemble(run)
+    pending = {step.id: step.task for step in assembly.run.steps if step.state == "pending"}
+    first = [one for one in pending if pending.keys().isdisjoint(assembly.graph.before(one))]
+    change = Change()
+    for step_id in first or ["unknown"]:
+        change.fields[records.GUESSED + digest(step_id)] = AttemptRecord(
+            id=step_id,
+            task=pending.get(step_id, "celery.group"),
+            state="lost" if ending.calls_errbacks else "cancelled",
+            error=Error(type(ending.error).__name__, str(ending.error)),
+            gap="The journal missed whether a step ran.",
+        ).dump()
+    if store.update(run_id, change, run.version):
+        finish.finish(context, store, run_id)
