@@ -74,6 +74,21 @@ def test_what_a_running_step_sends_fails_in_the_same_way(shop):
         assert failwell.resume(result).get() == 2
 
 
+def test_a_step_that_its_sender_could_not_save_is_saved_when_its_message_turns_up(shop):
+    with Worker(shop.app) as worker:
+        result = group(shop.app.signature("later", [1]), shop.echo.s(2)).delay()
+        failwell.cancel(result)
+        assert failwell.report(result).state == "cancelled"
+
+        @shop.task
+        def later(value):
+            return value
+
+        worker.drain()
+        assert (failwell.report(result).state, worker.ran) == ("cancelled", [])
+        assert failwell.resume(result).get() == [1, 2]
+
+
 def test_the_sweeper_completes_it_if_the_halter_dies(shop):
     def die():
         raise KeyboardInterrupt

@@ -137,7 +137,9 @@ def test_a_cancel_by_either_version_stops_a_message_in_flight(rig, name):
     with pytest.raises(failwell.Cancelled):
         case.value("b")
     assert case.names("start") == []
-    case.seen(lambda run: case.states(run)["X"] == "cancelled")
+    # The old sender saved no message, so a resume needs a worker to have met it.
+    case.seen(lambda run: run["state"] == "cancelled" and (run["cause"] or {}).get("arguments"))
+    assert case.states(case.ended())["X"] == "cancelled"
     failwell.resume(case.id("X"), app=rig.app)
     case.seen(lambda run: run["state"] == "succeeded")
     assert (case.value("b"), case.names("start")) == ("b(X(a()))", ["X", "b"])

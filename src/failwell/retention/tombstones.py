@@ -48,7 +48,8 @@ class TombstoneMaker:
             step_state = record.step_states[name]
             until = untils.get(name) or (long if step_state.deaths else brief)
             # An attempt that is open, or that the broker may rightly bring back, is not over.
-            attempt_number = step_state.attempt_number - (step_state.status != records.CLOSED)
+            over = step_state.status == records.CLOSED or (record.cancelled and not step_state.open)
+            attempt_number = step_state.attempt_number - (not over)
             if attempt_number >= 0 and until > record.now:
                 yield Tombstone(run, name, attempt_number, until)
                 if '"queue"' in record.fields.get(records.attempt_field(name, attempt_number), ""):

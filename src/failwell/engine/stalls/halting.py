@@ -6,6 +6,7 @@ and the sweeper repeats them for as long as the run goes on.
 
 import copy
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from failwell import points
@@ -17,6 +18,7 @@ from failwell.core.attempts import AttemptRecord
 from failwell.core.canvas import UNLOCK, Sig
 from failwell.core.causes import Error
 from failwell.core.outcome import Ending, Succeeded
+from failwell.core.payloads import MissingKey
 from failwell.core.records import Record, dump
 from failwell.core.report.assemble import assemble
 from failwell.core.ticket import digest
@@ -99,7 +101,8 @@ def _revived(context: AppContext, run: Record, steps: list[AttemptRecord]) -> It
         names = {records.MESSAGE + one.step_key: one for one in steps[start : start + _PAGE]}
         saved = context.store.blobs(run.head.id, [*names])
         for name, step in names.items():
-            yield orphans.revive(context, run, step.step_key, saved.get(name), claimed=False)
+            with suppress(MissingKey):  # Left to a worker that has the key.
+                yield orphans.revive(context, run, step.step_key, saved.get(name), claimed=False)
 
 
 def _call_errbacks(context: AppContext, run: Record, ending: Ending) -> None:
@@ -127,7 +130,7 @@ def _errbacks_around(attempt: Attempt) -> Iterator[Sig]:
 
 
 def _take(attempt: Attempt) -> bool:
-    """From the broker, or from the worker at which it waits. Its message is refused from now on."""
+    """From the broker, or from the worker at which it waits. Its message will not run."""
     context, (run, step_key, number, *_) = attempt.context, attempt.delivery.ticket
     if tickets.PLAN in attempt.delivery.ticket.flags and attempt.delivery.content:
         attempt.claim(waiting=True, spool=False)  # Which tells the journal what follows it.
@@ -149,8 +152,10 @@ def _end_unstarted(attempt: Attempt, run: Record, ending: Ending) -> None:
             return  # It has run unrecorded, and the sweeper will close it.
     if ending.step_state == "failed" and may_have_run(run, record):
         ending = replace(ending, step_state="lost")
+    # If its message turns up, a worker ends it again, and saves that message for a resume.
+    unsaved = record.state == "queued" and (record.unsaved or record.unreadable)
     if _take(attempt):
-        conclude(attempt, ending)
+        conclude(attempt, replace(ending, returnable=bool(unsaved)))
 
 
 def _end_poll(poll: Attempt, ending: Ending) -> None:

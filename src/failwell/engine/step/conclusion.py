@@ -85,7 +85,8 @@ def _as_it_stands(attempt: Attempt, claimed: Outcome) -> Outcome:
     if not attempt.commit():
         return Late()
     if attempt.run_cancelled and claimed.step_state == "cancelled":
-        return halts.ending_of(attempt.context, attempt.delivery.ticket.run)
+        halted = halts.ending_of(attempt.context, attempt.delivery.ticket.run)
+        return replace(halted, returnable=claimed.returnable)
     return claimed
 
 
