@@ -91,6 +91,8 @@ class Outbox:
     def covers(self, signature: Signature, options: Request) -> bool:
         if self.phase not in (Phase.BEFORE, Phase.BODY):
             return self.phase is not Phase.AFTER
+        if self.joining:  # A poll sends its chord's body from its own.
+            return True
         merged = {**signature.options, **options}
         if merged.get("chord") and merged.get("group_id") == self._delivery.request.get("group"):
             return True
