@@ -111,6 +111,10 @@ class _Maker:
     def chord(self, *first):
         return ["chord", *first, *self.steps(2 - len(first), 3 - len(first)), self.step()]
 
+    def fan(self):
+        """A chord whose body is a group."""
+        return ["chord", *self.steps(2, 2), ["group", *self.steps(2, 3)]]
+
     def replacing(self):
         first = replace(self.step(), trait="replaces")
         middle = self.step()
@@ -128,6 +132,9 @@ class _Maker:
             (4, lambda: self.chord(["chain", *self.steps(2, 2)])),
             (3, lambda: self.chord(self.chord())),
             (5, lambda: ["chain", self.replacing(), self.step()]),
+            (2, lambda: ["chain", self.fan(), *self.steps(1, 2)]),
+            (2, lambda: ["chain", self.fan(), self.chord()]),
+            (1, lambda: ["chain", self.fan(), self.fan(), self.step()]),
         ]
         weights, makers = zip(*shapes, strict=True)
         return self.random.choices(makers, weights)[0]()

@@ -41,10 +41,10 @@ def random_shape(rng, depth, names, joined=False):
     if kind == "group":
         return Group(*several(joined=True))
     if kind == "chord":
-        return Chord(tuple(several(joined=True)), random_shape(rng, depth - 1, names, True))
+        return Chord(tuple(several(joined=True)), random_shape(rng, depth - 1, names, joined))
     if kind == "replace":
         return Replace(next(names), Chain(next(names), random_shape(rng, depth - 1, names, True)))
-    return Chain(*several(joined=True)[1:], random_shape(rng, depth - 1, names, joined))
+    return Chain(*several(joined=False)[1:], random_shape(rng, depth - 1, names, joined))
 
 
 class Trial:

@@ -9,6 +9,8 @@ from functools import reduce
 
 from celery import chord, group
 
+from lab.tasks import value_of
+
 
 class Chain(tuple):
     def __new__(cls, *parts):
@@ -78,6 +80,19 @@ def started(shape, bad):
     return reached, well
 
 
+def interpret(shape, given=()):
+    """The inputs of each step in a healthy run, and the workflow's value."""
+    if isinstance(shape, str):
+        return {shape: list(given)}, value_of(shape, given)
+    if isinstance(shape, Chord):
+        shape = Chain(Group(*shape.header), shape.body)
+    inputs, values = {}, []
+    for part in parts(shape):
+        more, value = interpret(part, given if isinstance(shape, Group) else values[-1:] or given)
+        inputs, values = inputs | more, [*values, value]
+    return inputs, values if isinstance(shape, Group) else values[-1]
+
+
 def in_header(shape, step):
     """Whether a chord waits for the step."""
     if isinstance(shape, str):
@@ -91,20 +106,22 @@ def in_header(shape, step):
     return any(in_header(part, step) for part in parts(shape))
 
 
-def build(case, shape, make, nameless=None):
-    """The canvas. ``make`` gives the signature for a step's name."""
+def piped(*signatures):
+    return reduce(operator.or_, signatures)
+
+
+def build(case, shape, make, nameless=None, link=piped):
+    """The canvas. ``make`` gives the signature for a step's name, and ``link`` makes a chain."""
     if isinstance(shape, str):
         signature = make(shape)
     elif isinstance(shape, Replace):
-        by = build(case, shape.by, make, finals(shape)[0])
+        by = build(case, shape.by, make, finals(shape)[0], link)
         signature = case.task("replace", name=shape.name, by=by).set(task_id=case.id(shape.name))
     else:
-        built = [build(case, part, make, nameless) for part in parts(shape)]
+        built = [build(case, part, make, nameless, link) for part in parts(shape)]
         if isinstance(shape, Chord):
             return chord(built[:-1], built[-1], app=case.app)
-        return (
-            group(built, app=case.app) if isinstance(shape, Group) else reduce(operator.or_, built)
-        )
+        return group(built, app=case.app) if isinstance(shape, Group) else link(*built)
     if finals(shape)[0] == nameless:
         del signature.options["task_id"]
     return signature

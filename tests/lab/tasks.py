@@ -10,7 +10,7 @@ import sys
 import time
 
 from billiard.einfo import ExceptionInfo
-from celery import Celery, Task, shared_task
+from celery import Celery, Task, chain, group, shared_task
 from celery.backends.redis import RedisBackend
 from celery.exceptions import Ignore, Reject
 from kombu.common import Broadcast
@@ -68,6 +68,23 @@ def pass_chain_on(task, arguments):
     heir = task.app.tasks["lab.step"].s(case=arguments["case"], name="heir")
     heir.apply_async(chain=task.request.chain)
     raise Ignore
+
+
+def log_in_first(task, arguments):
+    """Sends itself again, among the steps that ``around`` names."""
+    case = arguments["case"]
+    arguments["diary"].set(case, f"mended-{arguments['name']}")
+
+    def step(name):
+        if isinstance(name, list):
+            return group([step(one) for one in name])
+        if name == "self":
+            return task.signature_from_request().set(immutable=True)
+        return task.s(case=case, name=name, fault=arguments.get("then"))
+
+    chain(*map(step, arguments["around"])).delay()
+    if not arguments.get("returns"):
+        raise Ignore
 
 
 def retry_once_the_broker_is_away(task, arguments):
@@ -132,6 +149,7 @@ FAULTS = {
     "retry_and_linger": retry_and_linger,
     "retry_when_away": retry_once_the_broker_is_away,
     "pass_chain_on": pass_chain_on,
+    "log_in_first": log_in_first,
     "hold_gil": lambda task, arguments: ctypes.PyDLL(None).sleep(arguments["seconds"]),
 }
 
@@ -191,7 +209,7 @@ def add_tasks(app, diary):
         if fault and not (diary.is_set(case, "mended") or diary.is_set(case, f"mended-{name}")):
             if fault == "unserialisable":
                 return (number for number in ())
-            FAULTS[fault](self, arguments | {"case": case, "diary": diary})
+            FAULTS[fault](self, arguments | {"case": case, "name": name, "diary": diary})
         diary.write(case, "done", name=name)
         return value_of(name, inputs)
 

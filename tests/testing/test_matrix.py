@@ -8,11 +8,10 @@ from celery import current_task
 from celery.exceptions import SoftTimeLimitExceeded
 
 import lab.tasks
-from failwell.testing import Worker
-from lab import Boom, Lab
+from lab import Boom
+from lab.bench import Bench
 from lab.matrix import FAULTS, Matrix, Outcomes
 from lab.shapes import SHAPES
-from support.ports import HOST, free_port
 
 pytestmark = [
     pytest.mark.worker,
@@ -33,22 +32,6 @@ ARRANGED = {
     "child_killed": lambda worker, **which: worker.lose("lab.step", process_only=True, **which),
     "worker_killed": lambda worker, **which: worker.lose("lab.step", **which),
 }
-
-
-class Bench(Lab):
-    """A lab whose server does not exist."""
-
-    def __init__(self):
-        nowhere = f"redis://{HOST}:{free_port()}"
-        super().__init__(nowhere, nowhere)
-        self.test_worker = self.enter_context(Worker(self.app))
-
-    def new_app(self):
-        return getattr(self, "app", None) or super().new_app()
-
-    def ended(self, reference):
-        self.test_worker.drain()
-        return self.report(reference)
 
 
 def strike_in_the_body(worker):

@@ -1,6 +1,6 @@
 """The one canvas walker: what follows a step, read from the signatures in its message."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -91,6 +91,8 @@ class Walk:
     leaves: list[Leaf] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     groups: list[str] = field(default_factory=list)
+    #: The id of the group that was last walked, if it has one.
+    _last_group: str | None = None
 
     @property
     def ids(self) -> set[str]:
@@ -102,7 +104,7 @@ class Walk:
         for callback in listed(links):
             self.visit(callback, after, _LINKED)
         for signature in reversed(listed(chain)):
-            after = self.visit(signature, after, _LINKED if linked else _TOP)
+            after = self.visit(signature, self._joined(after), _LINKED if linked else _TOP)
         return after
 
     def visit(self, signature: Sig, after: list[str], place: _Place = _TOP) -> list[str]:
@@ -115,10 +117,12 @@ class Walk:
         if kind == "chain":
             parts, earlier = members(signature), _Place(None, place.unstarted, place.linked)
             for index, part in enumerate(parts, 1):
-                after = self.visit(part, after, place if index == len(parts) else earlier)
+                after = self.visit(
+                    part, self._joined(after), place if index == len(parts) else earlier
+                )
         elif kind == "group":
-            self._note_group(options)
-            after = self._fan_out(signature, after, place)
+            group = self._note_group(options)
+            after, self._last_group = self._fan_out(signature, after, place), group
         elif kind == "chord":
             after = self._chord(signature, after, place)
         elif options.get("task_id"):
@@ -129,6 +133,13 @@ class Walk:
         if options.get("link") or options.get("chain"):
             return self.follow(after, options.get("link"), options.get("chain"), place.linked)
         return after
+
+    def _joined(self, ends: list[str]) -> list[str]:
+        """A group that something follows is sent as a chord's header."""
+        if len(ends) < 2:
+            return ends
+        self.nodes.append(join := Node(join_id(self._last_group or ends[0]), None, ends))
+        return [join.id]
 
     def _fan_out(self, signature: Sig, after: list[str], place: _Place) -> list[str]:
         ends = [end for member in members(signature) for end in self.visit(member, after, place)]
@@ -196,6 +207,14 @@ def parts(signature: Sig) -> Iterator[Sig]:
         yield from parts(part)
 
 
+def nested(signature: Sig) -> Iterator[Sig]:
+    """A signature and those that it is made of, without what its options lead to."""
+    yield signature
+    if signature.get("subtask_type") in COMPOSITE:
+        for part in members(signature) + listed(signature["kwargs"].get("body")):
+            yield from nested(part)
+
+
 def openers(body: Sig) -> Iterator[Sig]:
     """The signatures whose errbacks are due when a chord cannot start this body."""
     yield body
@@ -222,6 +241,14 @@ def is_call_of(signature: Sig, call: Sig) -> bool:
 def errback_key(errback: Sig) -> str:
     """Equal for the copies that Celery makes of one errback."""
     return repr((errback.get("task"), list(errback.get("args") or ()), errback.get("kwargs") or {}))
+
+
+def drop_errbacks(signature: Sig, keys: Container[str]) -> None:
+    """Takes those with these keys off a signature and all that it is made of."""
+    for part in nested(signature):
+        if errbacks := listed(part["options"].get("link_error")):
+            kept = [one for one in errbacks if errback_key(one) not in keys]
+            part["options"]["link_error"] = kept
 
 
 def errbacks_of(body: Sig, around: Sig | None = None) -> list[Sig]:

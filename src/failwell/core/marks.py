@@ -48,7 +48,7 @@ def allow_failure(signature: Workflow, default: object = None) -> Workflow:
 
     A chain or chord counts as one step. In a group, each member is allowed to fail on its own.
     """
-    copy = _copy(_checked(signature, "allow_failure"))
+    copy = copy_of(_checked(signature, "allow_failure"))
     for part in canvas.members(copy) if copy.subtask_type == "group" else [copy]:
         _allow(part, Scope(fresh(4), default, first=True))
     return copy  # type: ignore[no-any-return]
@@ -56,13 +56,14 @@ def allow_failure(signature: Workflow, default: object = None) -> Workflow:
 
 def within(signature: Signature, outer: list[Scope]) -> Signature:
     """A copy of a replacement that is inside the same scopes as the step that it replaces."""
-    copy = _copy(signature)
+    copy = copy_of(signature)
     for scope in outer:
         _allow(copy, scope)
     return copy
 
 
 def _allow(signature: Signature, scope: Scope) -> None:
+    _refuse_chunks(signature)
     later = scope._replace(first=False)
     kind = signature.get("subtask_type")
     if kind not in canvas.COMPOSITE:
@@ -74,16 +75,15 @@ def _allow(signature: Signature, scope: Scope) -> None:
         _allow(signature["kwargs"]["body"], later)
 
 
-def _copy(signature: Signature) -> Signature:
+def copy_of(signature: Signature) -> Signature:
     """``clone`` shares a group's members, which may also be part of other workflows."""
     copy = maybe_signature(signature, app=getattr(signature, "_app", None)).clone()
     kind = signature.get("subtask_type")
-    _refuse_chunks(signature)
     if kind in canvas.COMPOSITE:
         copy["kwargs"] = dict(copy["kwargs"])
-        copy.tasks = [_copy(part) for part in canvas.members(copy)]
+        copy.tasks = [copy_of(part) for part in canvas.members(copy)]
     if kind == "chord" and copy.body is not None:
-        copy.body = _copy(copy.body)
+        copy.body = copy_of(copy.body)
     return copy
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-from collections.abc import Iterator
 from functools import partial
 
 from celery.app.task import Context
@@ -38,11 +37,17 @@ def call(
 
 def call_for_body(context: AppContext, backend: Backend, body: Sig, error: BaseException) -> None:
     """A chord cannot start its body. As Celery documents, each task of a group has its own call."""
+    # Those that it shares with the next step are the chain's, and run once.
+    after = canvas.listed((body.get("options") or {}).get("chain"))
+    shared = set(map(canvas.errback_key, canvas.errbacks_of(after[-1]) if after else ()))
+    done: set[str] = set()
     for part in canvas.members(body) if body.get("subtask_type") == "group" else [body]:
         leaves = canvas.body_of("", part).leaves
         request = Context({**part, "delivery_info": {}, "headers": {}})
         request.id = leaves[0].id if leaves else None
-        request.errbacks = canvas.errbacks_of(part, around=body)
+        due = {canvas.errback_key(one): one for one in canvas.errbacks_of(part, around=body)}
+        request.errbacks = [one for key, one in due.items() if key not in done]
+        done |= shared & due.keys()
         call(context, backend, request, error, None)
 
 
@@ -81,17 +86,8 @@ def leave_to_outer_chord(context: AppContext, body: Sig) -> None:
         for chord_slot, _ in canvas.chords_around(canvas.body_of("", body))
         for errback in canvas.errbacks_of(chord_slot.body)
     }
-    for signature in _own_parts(body) if outer else ():
-        if errbacks := signature["options"].get("link_error"):
-            kept = [one for one in canvas.listed(errbacks) if canvas.errback_key(one) not in outer]
-            signature["options"]["link_error"] = kept
-
-
-def _own_parts(signature: Sig) -> Iterator[Sig]:
-    yield signature
-    if signature.get("subtask_type") in canvas.COMPOSITE:
-        for part in canvas.members(signature) + canvas.listed(signature["kwargs"].get("body")):
-            yield from _own_parts(part)
+    if outer:
+        canvas.drop_errbacks(body, outer)
 
 
 def hint_if_misplaced(task: str, step_id: str, walk: Walk, own: ChordSlot | None) -> None:

@@ -16,7 +16,7 @@ from failwell.adapters.mixing import mix_into
 from failwell.context import AppContext
 from failwell.engine.step.chords import is_quiet
 from failwell.engine.stops import Halt
-from failwell.hooks import backend, publishing, task, tracer
+from failwell.hooks import backend, composing, publishing, task, tracer
 
 _lock = threading.Lock()
 
@@ -72,7 +72,7 @@ class RegistryHooks:
 
 @cache
 def _once_in_this_process() -> None:
-    publishing.watch_canvases()
+    composing.watch_canvases()
     compat.wrap_exception_info(tracer.sparing_halts)
     # A stop costs one log line, so these drop what Celery would add to it.
     logging.getLogger("celery.app.trace").addFilter(_is_not_a_halt)

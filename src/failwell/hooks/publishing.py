@@ -1,23 +1,18 @@
 """Puts a ticket on every message that an installed app sends."""
 
 from collections.abc import Callable
-from functools import partial, wraps
 from typing import Any
 
-from celery import canvas as celery_canvas
 from kombu.messaging import Producer
 
 from failwell import points
-from failwell.adapters import compat
 from failwell.adapters.brokers import broker_on
 from failwell.adapters.brokers.recording import Preview, Recorder
 from failwell.adapters.journal import HOW_TO_TURN_ON
 from failwell.context import AppContext, logger
 from failwell.core import marks
 from failwell.core import ticket as tickets
-from failwell.engine import eager
 from failwell.engine.containment import Contained
-from failwell.engine.publisher import publishing
 from failwell.engine.sending import Outgoing, Sender, sender_for
 from failwell.engine.start.starter import Starter
 
@@ -93,38 +88,3 @@ def _as_plain_dicts(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(_as_plain_dicts, value))
     return value
-
-
-def _installed_context(signature: celery_canvas.Signature) -> AppContext | None:
-    context: AppContext | None = getattr(signature.app, "failwell_context", None)
-    return context if context and context.installed else None
-
-
-def _as_one_run(send: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(send)
-    def wrapper(self: Any, /, *args: Any, **options: Any) -> Any:
-        context = _installed_context(self)
-        if context is None or context.app.conf.task_always_eager:
-            return send(self, *args, **options)
-        with publishing(context, self, options):
-            return send(self, *args, **options)
-
-    return wrapper
-
-
-def _as_one_eager_run(apply: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(apply)
-    def wrapper(self: Any, /, *args: Any, **options: Any) -> Any:
-        call = partial(apply, self, *args, **options)
-        return eager.apply_canvas(self, call) if _installed_context(self) else call()
-
-    return wrapper
-
-
-def watch_canvases() -> None:
-    """No app has a hook for where a canvas begins and ends. Other apps' canvases pass through."""
-    group = celery_canvas.group
-    group.apply_async = _as_one_run(group.apply_async)
-    compat.Chord.run = _as_one_run(compat.Chord.run)
-    for kind in (group, compat.Chain, compat.Chord):
-        kind.apply = _as_one_eager_run(kind.apply)

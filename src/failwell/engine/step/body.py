@@ -40,6 +40,9 @@ class Body:
     def must_end_with(self, signal: Exception, replaced: bool = False) -> None:
         self.due, self.replaced = signal, replaced
 
+    def note_replaced(self) -> None:
+        self.replaced = True
+
     def could_not_join(self, error: BaseException | None) -> None:
         """The chords around one that could not send its body fail next, in the same attempt."""
         self.join_error = self.join_error or error
