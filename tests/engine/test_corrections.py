@@ -106,6 +106,8 @@ def test_it_holds_if_the_resume_dies_before_it_sends(shop):
     points.arm("before preparing", die)
     with pytest.raises(KeyboardInterrupt):
         resume(shop, run, currency="EUR")
+    with pytest.raises(failwell.CannotResume, match="under way"):
+        resume(shop, run, currency="USD")
     assert failwell.resume(run.id, app=shop.app).get() == "7 EUR"
 
 

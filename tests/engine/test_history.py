@@ -6,12 +6,14 @@ import socket
 from datetime import datetime, timedelta, timezone
 
 import pytest
+from celery import chain, group
 
 import failwell
 from apps.in_memory import build
 from failwell.core.report import audit
 from failwell.core.report.assemble import assemble
 from failwell.operate import bulk
+from failwell.retention import pruner
 from failwell.store.interface import Change
 from failwell.testing import Worker
 from support.journals import KINDS, Place, end
@@ -47,6 +49,28 @@ def test_it_tells_each_action_in_order_and_outlives_the_success(shop):
     ]
     assert abs(run.history[-1].at - datetime.now(timezone.utc)) < timedelta(minutes=1)
     assert json.loads(json.dumps(run.as_dict()))["history"][1]["by"] == "ann"
+
+
+@pytest.mark.parametrize("shape", ["task", "chain", "group"])
+def test_a_cancel_that_came_before_any_worker(shop, shape):
+    steps = [shop.echo.si(number) for number in range(12)]
+    result = {"task": steps[0], "chain": chain(steps), "group": group(steps)}[shape].delay()
+    failwell.cancel(result)
+    shop.worker.drain()
+    run = failwell.report(result)
+    assert (run.state, [(one.action, one.by) for one in run.history]) == (
+        "cancelled",
+        [("cancel", ME)],
+    )
+
+
+def test_that_of_a_mistyped_id_is_forgotten(shop):
+    shop.app.conf.update(failwell_keep_silent_for=0)
+    context = shop.app.failwell_context
+    assert failwell.cancel("mistyped", app=shop.app) is None
+    assert ME in context.store.memo("cancel", "mistyped")
+    pruner.prune(context, context.store)
+    assert context.store.memo("cancel", "mistyped") == ""
 
 
 def test_what_changes_nothing_leaves_no_entry(shop):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from failwell.core import canvas
 from failwell.core.attempts import AttemptRecord
 from failwell.core.attempts import dump as dump
-from failwell.core.canvas import UNLOCK
 from failwell.core.message import moment
 
 FORMAT = 1
@@ -42,6 +42,8 @@ ALLOWED = "d:"  # + step key:attempt; it failed, so its stored result is only it
 HANDLER = "h:"  # + id; an on_end handler
 OUTBOX = "o:"  # + ending; on_end handlers are still to be sent
 GUESSED = "g:"  # + step id digest; a step seen only in the result backend
+PROGRESS = "so_far:"  # + step key; the counts of its loops while it runs
+HISTORY = "did:"  # + number:nonce; something that a person did to the run
 # Whole names of fields.
 RESUMED = "resumed"  # how often and when the run was resumed
 ANNOUNCED = "announced"  # the last ending that its on_end handlers were due for
@@ -201,14 +203,14 @@ class Record:
 
     def silence(self) -> int:
         """Milliseconds in which no step has run or been due to. A chord's poll does not count."""
-        steps = [(state, one) for state, one in self.open_attempts() if one.task != UNLOCK]
+        steps = [(state, one) for state, one in self.open_attempts() if one.task != canvas.UNLOCK]
         if any(state.busy for state, _ in steps):
             return 0
         times = [int(1000 * (moment(one.eta) or 0)) for _, one in steps]
         if len(steps) == sum(state.open for state in self.step_states.values()):
             times.append(self.head.updated)
         else:
-            times += [one.end for one in self.attempts.values() if one.task != UNLOCK]
+            times += [one.end for one in self.attempts.values() if one.task != canvas.UNLOCK]
             times += [self.head.created, int(self.get(RESUMED).get("at", 0))]
         return self.now - max(times)
 

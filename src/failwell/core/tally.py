@@ -10,7 +10,6 @@ from failwell.core.payloads import ItemKey
 
 #: This many failed items keep their own error. Later ones share the first of their cause.
 FULL_ERRORS = 100
-PROGRESS = "so_far:"
 
 
 class CheckpointStore(Protocol):

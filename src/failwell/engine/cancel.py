@@ -10,6 +10,7 @@ from failwell.core.report import audit
 from failwell.core.report.assemble import assemble
 from failwell.engine import finding, results
 from failwell.engine.stalls import halting
+from failwell.retention import cancels
 
 
 def cancel(context: AppContext, reference: Any, terminate: bool = False) -> bool | None:
@@ -36,6 +37,7 @@ def cancel(context: AppContext, reference: Any, terminate: bool = False) -> bool
 def _forbid(context: AppContext, reference: Any) -> Record | None:
     """No worker has seen the run, so the first one that does finds its id forbidden."""
     store, ids = context.store, finding.ids_of(reference)
+    cancels.remember(store, ids, int(context.settings.keep_silent_for * 1000))
     store.forbid(ids)
     # Time for a worker that was recording the run at that very moment to commit.
     time.sleep(0.05)

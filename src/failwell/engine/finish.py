@@ -24,7 +24,7 @@ from failwell.engine import errbacks, jobs, results
 from failwell.engine.containment import Contained
 from failwell.engine.jobs import Job
 from failwell.engine.sending import Sender, sending_as
-from failwell.retention import eviction
+from failwell.retention import cancels, eviction
 from failwell.settings import LEASES_OF_DOUBT
 from failwell.store.interface import Change, Store
 
@@ -73,6 +73,7 @@ def _end(
     causes = {cause["id"]: cause for step in run.steps for cause in verdict.causes_of(step)}
     due = list(jobs.pending(record))
     fields: dict[str, str | None] = dict.fromkeys(record.fields.keys() & {"dismissed"})
+    fields |= cancels.recall(store, record, run)
     ending = f"{run.resumes}:{state}"
     if _handlers(record, state) and record.fields.get(records.ANNOUNCED) != ending:
         fields[records.ANNOUNCED] = ending

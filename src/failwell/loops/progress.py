@@ -4,7 +4,6 @@ import threading
 import time
 
 from failwell.core import records
-from failwell.core.tally import PROGRESS
 from failwell.engine.step.attempt import Attempt
 from failwell.store.guard import Journal
 from failwell.store.interface import Change
@@ -39,7 +38,7 @@ class Progress:
         if counts != self._told and not (journal.down or journal.slow):
             # Apart from the attempt's record, which a write that comes late must not replace.
             value = records.dump({"turn": ticket.attempt_number, "counts": counts})
-            change = Change(fields={PROGRESS + ticket.step_key: value})
+            change = Change(fields={records.PROGRESS + ticket.step_key: value})
             if journal.ask(lambda store: store.update(ticket.run, change)):
                 self._told = counts
 

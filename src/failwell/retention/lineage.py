@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from failwell.core import records
 from failwell.core.attempts import AttemptRecord, changed
 from failwell.core.records import Record
-from failwell.core.tally import PROGRESS
 
 _WELL = ("succeeded", "replaced", "handed")
 
@@ -45,7 +44,7 @@ def fold(record: Record) -> Fold:
             found.fields[records.PLAN + name] = None
         planned[goes].update(str(node[0]) for node in plan.get("nodes", ()))
     for name in record.fields:
-        of_a_step = name.startswith((records.FENCE, records.LATE, PROGRESS))
+        of_a_step = name.startswith((records.FENCE, records.LATE, records.PROGRESS))
         if of_a_step and name.split(":")[1] in anchors:
             found.fields[name] = None
     gone = _ids(one for step_key in anchors for one in attempts[step_key])

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from failwell.context import AppContext, logger
 from failwell.core.report import phrases
-from failwell.retention import eviction, keys
+from failwell.retention import cancels, eviction, keys
 from failwell.retention.eviction import BATCH, FAILED, RUNNING, SUCCEEDED
 from failwell.retention.tombstones import TombstoneMaker
 from failwell.store.interface import DISMISSED, UNSUCCESSFUL, Store
@@ -76,6 +76,7 @@ def prune(context: AppContext, store: Store) -> None:
                 break
         memory.dropped += eviction.make_room(context, store, PATIENCE, tombstones_of)
     keys.expire(store, PATIENCE / 3)
+    cancels.expire(store)
     store.tidy(int(settings.keep_silent_for * 1000))
     bounds = f"failwell_keep_unsuccessful ({settings.keep_unsuccessful:,})"
     if usage.maxmemory is not None:

@@ -14,7 +14,6 @@ from failwell.core.report.graph import Graph
 from failwell.core.report.history import DAMAGE, History
 from failwell.core.report.run import AttemptReport, Branch, FailedItem, Fork, Run, Step, steps_in
 from failwell.core.states import STEP_STATES, RunState, StepStatus, run_state, worst
-from failwell.core.tally import PROGRESS
 
 #: Attempts after which a step that is not open has yet to end.
 _NOT_YET = ("queued", "waiting", "running", "retried", "requeued", "replaced")
@@ -165,7 +164,7 @@ class _Assembler:
                 counts = {str(name): int(count) for name, count in loops["counts"].items()}
                 return counts, [FailedItem(str(key), errors[at]) for key, at in loops["failed"]]
             # It is running, or its process died with its counts.
-            progress = self.record.get(PROGRESS + attempt.step_key)
+            progress = self.record.get(records.PROGRESS + attempt.step_key)
             if progress.get("turn") == attempt.attempt_number:
                 counts = {str(name): int(count) for name, count in progress["counts"].items()}
         except DAMAGE:

@@ -11,13 +11,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime, timezone
 
-from failwell.core.records import Record, dump
+from failwell.core.records import HISTORY, Record, dump
 from failwell.core.redaction.redact import shorten
 from failwell.core.report.history import DAMAGE
 from failwell.core.report.run import HistoryEntry
 from failwell.core.ticket import fresh
 
-HISTORY = "did:"
 #: A run keeps its latest entries.
 KEPT = 100
 DETAIL_LENGTH = 1000
@@ -43,17 +42,23 @@ def _system_user() -> str:
     return f"{user}@{socket.gethostname()}"
 
 
+def entry(at: int, action: str, detail: str) -> str:
+    """As it is stored. The detail must be redacted already."""
+    by = shorten(_person.get() or _system_user(), 200)
+    return dump({"action": action, "at": at, "by": by, "detail": shorten(detail, DETAIL_LENGTH)})
+
+
 def fields_for(record: Record, **actions: str) -> dict[str, str | None]:
-    """For a ``Change``: adds each action with its detail, which must be redacted already."""
+    """For a ``Change``: adds each action with its detail."""
+    return fields_with(record, [entry(record.now, *one) for one in actions.items()])
+
+
+def fields_with(record: Record, new: list[str]) -> dict[str, str | None]:
     names = _names(record)
     last = names[-1].removeprefix(HISTORY).partition(":")[0] if names else ""
-    first, by = int(last) + 1 if last.isdecimal() else 0, _person.get() or _system_user()
-    fields: dict[str, str | None] = dict.fromkeys(names[: max(0, len(names) + len(actions) - KEPT)])
-    for number, (action, detail) in enumerate(actions.items(), first):
-        entry = {"action": action, "at": record.now, "by": shorten(by, 200)}
-        entry["detail"] = shorten(detail, DETAIL_LENGTH)
-        fields[f"{HISTORY}{number:09}:{fresh(3)}"] = dump(entry)
-    return fields
+    numbered = enumerate(new, int(last) + 1 if last.isdecimal() else 0)
+    oldest = dict.fromkeys(names[: max(0, len(names) + len(new) - KEPT)])
+    return oldest | {f"{HISTORY}{number:09}:{fresh(3)}": one for number, one in numbered}
 
 
 def entries(record: Record) -> list[HistoryEntry]:

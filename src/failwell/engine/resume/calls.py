@@ -69,7 +69,8 @@ class Call:
         kinds = [get_origin(one) or one for one in hints if one is not NoneType]
         if len(kinds) == 1 and getattr(kinds[0], "__module__", "") in _PLAIN:
             return kinds[0] if isinstance(kinds[0], type) else None
-        return None if declared.default in (None, Parameter.empty) else type(declared.default)
+        default = declared.default
+        return None if default is None or default is Parameter.empty else type(default)
 
     def set(self, name: str, value: object) -> None:
         """Raises ``ValueError`` with what stands in the way."""

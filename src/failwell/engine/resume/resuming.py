@@ -60,6 +60,11 @@ def resume(context: AppContext, reference: object, options: Options) -> AsyncRes
     """Returns a fresh result object for the workflow's final value."""
     record = finding.require(context, reference)
     if jobs.resume_under_way(record):
+        if options.arguments:
+            raise CannotResume(
+                f"Run {record.head.id} cannot be corrected: a resume is under way, with the "
+                "arguments that it was given. Correct them if it fails again."
+            )
         record = _take_over(context, record)
         return _final_result(context, record, assemble(record))
     choice = choose(context, record, options)
