@@ -20,7 +20,10 @@ from support.processes import clean_environment
 ROOT = Path(__file__).resolve().parents[2]
 WITH_EXAMPLES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("stops", "errbacks", "reports", "resuming", "loops")),
+    *(
+        f"docs/{name}.md"
+        for name in ("stops", "errbacks", "reports", "resuming", "loops", "starting")
+    ),
 ]
 PAGES = sorted(
     str(path.relative_to(ROOT)) for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
@@ -93,6 +96,7 @@ def check_log(worker, lines):
     r"^Task tasks\.\S+ (item \S+ )?stopped: ",
     r"item \S+ failed: FileNotFoundError",
     r"items: \d+ succeeded",
+    "has passed its deadline",
     r"tasks\.div\S+ failed and no errback ran",
 )
 @pytest.mark.worker

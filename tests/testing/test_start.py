@@ -134,6 +134,7 @@ def test_a_resume_is_refused_while_another_run_has_the_key(shop, worker):
         failwell.resume(first)
     worker.drain()
     failwell.resume(first)
+    assert failwell.start(shop.echo.s(3), key="k").id == first.id
     worker.drain()
     assert shop.seen == [2, 1]
 
@@ -221,6 +222,86 @@ def test_signals_fire_only_for_what_is_sent_and_their_changes_are_saved(shop, wo
     assert calls == [first.id]
     assert "span-7" in stored(shop)
     assert failwell.report("k").steps[0].arguments == "(hidden)"
+
+
+def test_a_run_that_is_not_resumable_leaves_no_arguments(shop, worker):
+    def workflow(secret):
+        header = group(shop.echo.s(), shop.echo.si(f"{secret}-2") | refuse.s())
+        return shop.echo.s(secret) | header | shop.add.s().on_error(shop.errback.s())
+
+    @shop.task
+    def refuse(value):
+        raise ValueError(f"{value} is no good")
+
+    failwell.start(workflow("card-xyz"), key="private", resumable=False)
+    while True:
+        assert "card-" not in stored(shop)
+        if not worker.step():
+            break
+    assert "card-" not in stored(shop)
+    assert (failwell.report("private").state, worker.ran.count("errback")) == ("failed", 1)
+    with pytest.raises(failwell.CannotResume, match="started with resumable=False"):
+        failwell.resume("private")
+    failwell.start(workflow("card-abc"))
+    worker.drain()
+    assert "card-abc" in stored(shop)
+    with pytest.raises(ValueError, match="no arguments of its own"):
+        failwell.start(failwell.on_end(shop.add.s(), shop.add.s(1)), resumable=False)
+
+
+def waiting(shop, shape):
+    def slow():
+        return shop.add.si(1).set(countdown=100)
+
+    quick = shop.add.si
+    return {
+        "task": (slow(), 1),
+        "chain": (quick(2) | slow() | quick(3), 3),
+        "chord": (chord([quick(2), slow(), slow()], quick(3)), 3),
+        "nested": (chord([quick(2) | slow(), chord([slow(), quick(2)], quick(2))], quick(3)), 3),
+    }[shape]
+
+
+@pytest.mark.expects_log("passed its deadline")
+@pytest.mark.parametrize("shape", ["task", "chain", "chord", "nested"])
+def test_a_run_fails_at_its_deadline(shop, worker, shape):
+    workflow, value = waiting(shop, shape)
+    result = failwell.start(workflow.on_error(shop.errback.s()), deadline="1m")
+    worker.drain(59)
+    ran = worker.ran
+    assert failwell.report(result).state == "running"
+    worker.drain(2)
+    run = failwell.report(result)
+    assert (run.state, run.cause.error.type) == ("failed", "DeadlineExceeded")
+    assert (worker.ran, [*map(type, shop.seen)]) == ([*ran, "errback"], [failwell.DeadlineExceeded])
+    assert type(result.result) is failwell.DeadlineExceeded
+    resumed = failwell.resume(result)
+    assert (resumed.get(), worker.ran.count("errback")) == (value, 1)
+
+
+@pytest.mark.expects_log("passed its deadline")
+def test_a_resume_has_the_whole_time_again_and_no_more(shop, worker):
+    naps = chain(shop.echo.si(value).set(countdown=40) for value in range(9))
+    result = failwell.start(naps, deadline="1m")
+    for seen in ([0], [0, 1, 2], [0, 1, 2, 3]):
+        worker.drain(61)
+        assert (failwell.report(result).state, shop.seen) == ("failed", seen)
+        failwell.resume(result)
+
+
+@pytest.mark.expects_log("passed its deadline")
+def test_a_step_that_is_taken_after_the_deadline_does_not_start(shop, worker):
+    members = chord([shop.echo.s(n) for n in range(3)], shop.echo.s())
+    result = failwell.start(members.on_error(shop.errback.s()), deadline="10ms")
+    time.sleep(0.02)
+    with pytest.raises(failwell.DeadlineExceeded):
+        result.get()
+    assert (failwell.report(result).state, worker.ran) == ("failed", ["errback"])
+
+
+def test_a_deadline_leaves_a_run_that_has_ended(shop, worker):
+    result = failwell.start(shop.echo.s(1).on_error(shop.errback.s()), deadline=timedelta(hours=1))
+    assert (result.get(), failwell.report(result).state, worker.ran) == (1, "succeeded", ["echo"])
 
 
 @pytest.mark.expects_log("Eager mode has no journal")

@@ -37,6 +37,7 @@ ATTEMPT = "a:"  # + step key:slot; one attempt
 PLAN = "p:"  # + step key or chord; the steps that follow
 FENCE = "x:"  # + step key:attempt; the owner that ended the attempt from outside
 LATE = "late:"  # + step key:attempt; it finished all the same
+OVERRUN = "over:"  # + step key:attempt; the deadline took it, and it may still be running
 TRIPPED = "s:"  # + join:scope; an allowed failure in that chord's header
 ALLOWED = "d:"  # + step key:attempt; it failed, so its stored result is only its default
 HANDLER = "h:"  # + id; an on_end handler

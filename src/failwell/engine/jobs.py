@@ -91,7 +91,7 @@ def timed(job: Job, due: int) -> Swap:
 
 
 def timed_and_due(store: Store, limit: int) -> list[Job]:
-    """They fall due again unless they are ``timed_done``. A later failwell's are left to it."""
+    """They fall due again unless they are ``put_off``. Kinds that are not known here are left."""
     found = []
     for memo in store.due_memos(_MEMO, limit, LEASE):
         with suppress(ValueError):
@@ -100,8 +100,13 @@ def timed_and_due(store: Store, limit: int) -> list[Job]:
     return found
 
 
-def timed_done(store: Store, done: list[Job]) -> None:
-    store.swap_memos([one._replace(old=one.new, new="") for one in (timed(job, 0) for job in done)])
+class NotYet(Exception):
+    """A timed job is to be done in so many milliseconds."""
+
+
+def put_off(job: Job, due: int | None) -> Swap:
+    """For a timed job. With ``None`` it is done."""
+    return timed(job, due or 0)._replace(old="{}", new="" if due is None else "{}")
 
 
 def _stand_in(job: Job, state: Literal["running", "succeeded"]) -> AttemptRecord:

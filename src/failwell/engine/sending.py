@@ -106,7 +106,7 @@ class Children:
         unfrozen = tickets.LINKED in flags or message.task == UNLOCK
         name = message.task if unfrozen else message.id
         self._sends[name] = count = self._sends.get(name, 0) + 1
-        flags += "".join(flag for flag in tickets.INHERITED if flag in own.flags)
+        flags += tickets.inherited(own.flags)
         step_key, position = digest(seed, name, count), len(self.records)
         return Ticket(
             own.run, step_key, 0, fresh(4), sender, flags, parent, own.resumed, skip, join, position
@@ -135,8 +135,9 @@ class Children:
         # Protocol 1 has a body that only a worker turns into a request.
         if message.embed is message.headers or (self._kept > _UNASKED and self._kept > self._room):
             return record
+        request = {**message.call, **message.embed}
         saved, record = saving.keep_message(
-            context, published, {**message.call, **message.embed}, record, as_sender=True
+            context, published, request, record, as_sender=True, flags=ticket.flags
         )
         self.messages[records.MESSAGE + ticket.step_key] = saved
         self._kept += len(saved)

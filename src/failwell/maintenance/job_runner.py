@@ -13,7 +13,7 @@ from failwell.engine import finish, jobs
 from failwell.engine.jobs import Job
 from failwell.engine.resume import resuming
 from failwell.engine.sending import sending_as
-from failwell.engine.start import unsent
+from failwell.engine.start import deadlines, unsent
 from failwell.engine.step import deferring, orphans
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.conclusion import conclude, go_on
@@ -38,12 +38,15 @@ def run(context: AppContext, job: Job) -> None:
 def run_timed(context: AppContext, complaints: Complaints, stopping: Callable[[], bool]) -> None:
     store, until = context.store, time.monotonic() + _PATIENCE
     while time.monotonic() < until and (due := jobs.timed_and_due(store, _BATCH)):
-        done = []
+        swaps = []
         for job in takewhile(lambda _: not stopping(), due):
             with complaints.about(job.run):
-                run(context, job)
-                done.append(job)
-        jobs.timed_done(store, done)
+                try:
+                    run(context, job)
+                    swaps.append(jobs.put_off(job, None))
+                except jobs.NotYet as wait:
+                    swaps.append(jobs.put_off(job, *wait.args))
+        store.swap_memos(swaps)
         if stopping():
             return
 
@@ -105,4 +108,5 @@ _RUNNERS: dict[jobs.Kind, Callable[[AppContext, Record, Job], None]] = {
     "value": _deferred,
     "retry": _deferred,
     "send": unsent.send_rest,
+    "deadline": deadlines.keep,
 }

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from datetime import timedelta
+from datetime import datetime, timedelta, timezone
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +16,9 @@ from kombu.serialization import prepare_accept_content
 
 from failwell.adapters import offline
 from failwell.context import AppContext
+from failwell.core import ticket as tickets
 from failwell.engine.sending import sending_as
+from failwell.engine.start import deadlines
 from failwell.engine.step import chords
 from failwell.hooks.backend import adopt
 from failwell.hooks.worker import ConsumerStep
@@ -42,6 +44,7 @@ class Node:
         self._consumer = offline.OfflineConsumer(app, HOSTNAME, self.pool, self, self.pool.run)
         self._connect = partial(broker.connect, self._deliver)
         self._channel = self._connect().channel()
+        self._deadlines: set[tuple[str, int]] = set()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -89,6 +92,23 @@ class Node:
         elif "task" in headers or (conf.task_protocol == 1 and exchange != conf.event_exchange):
             label = f"Task {headers['task']}[{headers['id']}]" if "task" in headers else "A task"
             self.agenda.add(partial(self._receive, message), label)
+            self._set_deadline(headers if "task" in headers else message.payload)
+
+    def _set_deadline(self, headers: dict[str, Any]) -> None:
+        """On the agenda's clock, which the journal's does not follow."""
+        packed = tickets.packed_in(
+            headers.get(tickets.HEADER), self.context.namespace, headers.get("id", "")
+        )
+        ticket = tickets.Ticket.unpack(packed) if packed else tickets.Ticket("", "")
+        run, at = ticket.run, tickets.deadline_in(ticket.flags)
+        if at and (run, at) not in self._deadlines:
+            self._deadlines.add((run, at))
+            due = datetime.fromtimestamp(at / 1000, timezone.utc)
+            self.agenda.add(partial(self._end_at, run, at), f"The deadline of run {run}", due)
+
+    def _end_at(self, run: str, at: int) -> None:
+        if (record := self.context.store.load(run)) and tickets.deadline_in(record.flags) == at:
+            deadlines.end(self.context, record)
 
     def _obey(self, command: dict[str, Any]) -> None:
         """At once: a broadcast overtakes whatever is queued."""

@@ -184,6 +184,12 @@ def _problem(
     if attempt.unsaved == "all" or (runs_again and attempt.unsaved):
         by_hand = "Do it by hand and pass done={id: value}." if attempt.unsaved == "own" else again
         return f"has no saved message. {''.join(attempt.notes[:1])} {by_hand}"
+    overrun = f"{records.OVERRUN}{step_key}:{attempt.attempt_number}" in record.fields
+    if runs_again and overrun and not options.rerun_lost:
+        return (
+            "was running at the deadline, and is not known to have finished. Wait for it; or pass "
+            "rerun_lost=True to run it again, or done={id: value} if it has done its work."
+        )
     if runs_again and step.state == "lost" and not (options.rerun_lost or attempt.repeatable):
         return (
             "was lost, so it may already have done its work. Pass rerun_lost=True to run it again, "

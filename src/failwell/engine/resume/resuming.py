@@ -40,7 +40,7 @@ from failwell.engine.sending import flags_of, now, sending_as
 from failwell.engine.step import chords, orphans
 from failwell.engine.step.conclusion import conclude, go_on
 from failwell.errors import CannotResume, FailwellError
-from failwell.store.interface import Change
+from failwell.store.interface import Change, MemoMoved
 
 
 class _Payload(TypedDict, total=False):
@@ -110,7 +110,9 @@ def _decide(context: AppContext, record: Record, choice: Choice) -> tuple[Job, R
         fields={**dict.fromkeys(guesses), records.RESUMED: resumed, **history},
         blobs=dict(choice.given),
         due=context.lease,
+        memos=choice.terms.memos,
     )
+    change.fields.update(choice.terms.fields)
     undo = Change(
         cancelled=record.cancelled,
         step_states=before,
@@ -118,11 +120,16 @@ def _decide(context: AppContext, record: Record, choice: Choice) -> tuple[Job, R
         blobs={name: choice.blobs.get(name) for name in choice.given},
     )
     change = jobs.scheduled(change, job, jobs.LEASE)
-    if context.store.update(run.id, change, record.version) is None:
+    try:
+        updated = context.store.update(run.id, change, record.version)
+    except MemoMoved:
+        why = "another run has just taken its key"
+        raise CannotResume(f"Run {run.id} cannot be resumed: {why}.") from None
+    if updated is None:
         raise CannotResume(f"Run {run.id} cannot be resumed: somebody else has just resumed it.")
     step_states, fields = (
         record.step_states | change.step_states,
-        record.fields | {records.RESUMED: resumed},
+        record.fields | choice.terms.fields | {records.RESUMED: resumed},
     )
     return job, replace(record, step_states=step_states, fields=fields, cancelled=False), undo
 
@@ -287,7 +294,7 @@ class _Resumer:
     def _ticket(self, step_key: str) -> Ticket:
         resumed, number = self.record.get(records.RESUMED), self.payload["turns"][step_key]
         before = self.record.attempt(step_key, number - 1)
-        flags = flags_of(before) + tickets.REDO * self.payload["redo"]
+        flags = flags_of(before) + tickets.REDO * self.payload["redo"] + self.record.flags
         flags += tickets.REVOKE_LIFTED * bool(resumed.get("pardoned"))
         ticket = Ticket(self.run, step_key, number, fresh(4), flags=flags)
         return ticket._replace(

@@ -46,16 +46,23 @@ def halt(
     Steps that are running finish. ``fields`` are written with the decision. Returns the run as
     that left it: it may have ended by itself just before, or be gone.
     """
-    change = Change(cancelled=True, fields=dict(fields or {}), due=context.lease // 3)
-    if first := not run.cancelled:
-        change.blobs[records.HALT] = halts.encode(context, error) if error else None
-        change.fields[records.ERRBACKS_OWED] = dump({"at": run.now}) if error else None
+    change = decision(context, run, error)
+    change.fields.update(fields or {})
     context.store.update(run.head.id, change)
     points.reach("after halting")
     # Read again: any step that starts from here on sees the flag.
     if (halted := context.store.load(run.head.id)) and halted.head.state == "running":
-        _carry_out(context, halted, first)
+        carry_out(context, halted, from_the_start=not run.cancelled)
     return halted
+
+
+def decision(context: AppContext, run: Record, error: Exception | None) -> Change:
+    """A run that is halted already keeps its first reason."""
+    change = Change(cancelled=True, due=context.lease // 3)
+    if not run.cancelled:
+        change.blobs[records.HALT] = halts.encode(context, error) if error else None
+        change.fields[records.ERRBACKS_OWED] = dump({"at": run.now}) if error else None
+    return change
 
 
 def carry_on(context: AppContext, run: Record) -> None:
@@ -63,14 +70,14 @@ def carry_on(context: AppContext, run: Record) -> None:
     owed_since = run.get(records.ERRBACKS_OWED).get("at")
     if owed_since is not None:
         if run.now - owed_since > context.lease:
-            _carry_out(context, run, from_the_start=True)
+            carry_out(context, run, from_the_start=True)
         return
     busy = [state.busy for state, step in run.open_attempts() if step.task != UNLOCK]
     if not (busy and all(busy)):
-        _carry_out(context, run, from_the_start=False)
+        carry_out(context, run, from_the_start=False)
 
 
-def _carry_out(context: AppContext, run: Record, from_the_start: bool) -> None:
+def carry_out(context: AppContext, run: Record, from_the_start: bool) -> None:
     store, ending = context.store, halts.ending_of(context, run.head.id)
     # First, so that get() answers at once.
     for step in assemble(run).run.steps if from_the_start else ():

@@ -268,6 +268,10 @@ class Attempt(Sender):
             return self._committed
         return True
 
+    def doubt(self) -> None:
+        """The step may be taken from it at any moment, so it asks before it ends."""
+        self._confirmed -= 2 * QUICK_STEP
+
     def _begin_ending(self, take_from: str | None = None) -> bool:
         run, step_key, number, *_ = self.delivery.ticket
         call = (run, step_key, number, self.owner, self.context.lease, take_from)

@@ -24,12 +24,12 @@ from failwell.core import canvas, records
 from failwell.core.canvas import ChordSlot, Leaf, Sig
 from failwell.core.exceptions import root_cause
 from failwell.core.payloads import SavedJoin
-from failwell.core.ticket import digest
+from failwell.core.ticket import UNSAVED, digest
 from failwell.engine import errbacks, results
 from failwell.engine.containment import Contained
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.outbox import Phase
-from failwell.errors import QUIET, Cancelled
+from failwell.errors import QUIET, Cancelled, DeadlineExceeded
 from failwell.store.interface import Change
 
 
@@ -71,8 +71,9 @@ def _for_body(member: str, error: BaseException, body: Sig) -> tuple[str, BaseEx
     original = root_cause(error, ChordError)
     if is_quiet(original):
         return states.REVOKED, original
-    if body.get("subtask_type") == "group":
-        return states.FAILURE, original  # as in Celery
+    # A group's is as in Celery, and a deadline is the whole run's.
+    if body.get("subtask_type") == "group" or isinstance(original, DeadlineExceeded):
+        return states.FAILURE, original
     wrapped = ChordError(f"Dependency {member} raised {original!r}")
     wrapped.__cause__ = original
     return states.FAILURE, wrapped
@@ -222,6 +223,8 @@ def _save(
     # If every member succeeded and the body could not be sent, a resume reports this one again.
     again = attempt.id if complete else None
     good = [part for part in parts if part.state == states.SUCCESS and part.id != again]
+    if UNSAVED in attempt.delivery.ticket.flags:
+        good = []  # They are the body's arguments.
     saved: SavedJoin = {
         "group": group,
         "size": len(parts),

@@ -31,6 +31,7 @@ from failwell.engine import addons
 from failwell.engine.containment import Contained
 from failwell.engine.sending import sending_as
 from failwell.engine.stalls import halts
+from failwell.engine.start import overruns
 from failwell.engine.step import deferring, passing, retrying
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.outbox import Phase
@@ -68,6 +69,8 @@ def conclude(attempt: Attempt, claimed: Outcome) -> bool:
         case Late():
             text = "Task %s[%s] finished late: it had already been ended, so it continues nothing."
             logger.warning(text, one_line(attempt.name), one_line(attempt.id))
+            with Contained("keep the value of", attempt.name, attempt.id):
+                overruns.note_finished(attempt)
             attempt.close("late", OVERTAKEN)
     return type(ended) is type(claimed)
 

@@ -60,7 +60,9 @@ def keep_retry(attempt: Attempt, error: Exception, call: Sequence[object]) -> bo
     except EncodeError:
         return False
     outgoing = dict(zip(("args", "kwargs", "options"), call, strict=True), task=attempt.name)
-    if saving.why_not_to_keep(attempt.context, outgoing, len(packed)):
+    if saving.why_not_to_keep(
+        attempt.context, outgoing, len(packed), attempt.delivery.ticket.flags
+    ):
         return False
     attempt.outbox.keep_retry(packed)
     return True

@@ -17,9 +17,11 @@ from failwell.adapters import compat
 from failwell.context import logger
 from failwell.core import causes, outcome
 from failwell.core.outcome import Duplicate, Ending, Late, Outcome
+from failwell.core.ticket import DEADLINE
 from failwell.engine import stops
 from failwell.engine.containment import Contained
 from failwell.engine.sending import current
+from failwell.engine.start import deadlines
 from failwell.engine.step import admission, chords, classify, orphans
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.conclusion import conclude, run_hooks
@@ -36,7 +38,10 @@ def execute(attempt: Attempt, trace: Callable[[], TraceInfo | None]) -> Halt | N
     attempt, granted = _claim(attempt)
     reset = current.set(attempt)
     try:
-        # 2. Admit it, unless it is a duplicate, cancelled, skipped or cannot run.
+        # 2. Admit it, unless it is a duplicate, overdue, cancelled, skipped or cannot run.
+        timed = granted and DEADLINE in attempt.delivery.ticket.flags
+        if timed and (overdue := deadlines.refusal(attempt)):
+            return _halt(attempt, overdue)
         if refusal := admission.refusal(attempt) if granted else Duplicate():
             return _halt(attempt, refusal)
         # 3. Run it. Celery calls the body, sends what follows it, and stores its result.
@@ -67,7 +72,7 @@ def run_body(attempt: Attempt, body: Callable[[], T]) -> T:
     except BaseException as error:
         raise_instead(attempt, error)
         raise
-    insist(attempt)
+    insist(attempt, value)
     classify.note_value(attempt, value)
     attempt.outbox.enter(Phase.ONWARD)
     return value
@@ -94,10 +99,11 @@ def raise_instead(attempt: Attempt, error: BaseException) -> None:
         raise failure
 
 
-def insist(attempt: Attempt) -> None:
+def insist(attempt: Attempt, *value: object) -> None:
     """Before the body's value, retry or replacement goes on: raises unless it still may."""
     _raise_swallowed(attempt)
     if not attempt.commit():
+        attempt.body.returned(*value)
         raise _halt(attempt, Late())
 
 
