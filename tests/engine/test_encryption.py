@@ -5,6 +5,7 @@ import json
 import re
 import sys
 from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -19,6 +20,8 @@ from failwell.core.attempts import changed
 from failwell.core.message import Message
 from failwell.core.payloads import MissingKey, Payloads
 from failwell.core.records import HELD, StepState
+from failwell.engine.stalls import halting
+from failwell.engine.start import deadlines
 from failwell.hooks.worker import WorkerStep
 from failwell.maintenance import sweeper
 from failwell.maintenance.upkeep import Upkeep
@@ -106,8 +109,21 @@ def test_nothing_unredacted_is_stored_in_the_clear(request, servers, kind, keys)
             )
         ]
         runs = [lab.ended(result) for result in results]
+        failwell.start(convert("unsent").set(queue="nobody"), key="order-7", deadline="1h")
+        correction = {runs[0].cause.id: {"token": f"{MARKER}-correction"}}
+        lab.resume(runs[0].id, arguments=correction)
+        lab.ended(runs[0].id)
         assert case.wait("tell")[0]["name"] == f"{MARKER}-handler"
-        kinds = {"message", "handler", "join", "member", "result", "checkpoint", "item"}
+        kinds = {
+            "correction",
+            "handler",
+            "join",
+            "member",
+            "result",
+            "checkpoint",
+            "item",
+            "unsent",
+        }
         assert markers(everything_in(place)) == (set() if keys else kinds)
         place.store.pack(0, 99)
         assert markers(everything_in(place)) == (set() if keys else kinds)
@@ -253,6 +269,24 @@ def test_a_worker_without_the_key_does_not_repeat_the_items_that_are_done(shop):
     shop.use(OLD)
     failwell.resume(result).get()
     assert shop.seen == ["a", "b", "b"]
+
+
+@pytest.mark.parametrize("decided", [False, True])
+def test_a_deadline_waits_for_a_worker_with_the_key(shop, decided):
+    context, workflow = shop.context, shop.echo.s(1).on_error(shop.errback.s())
+    result = failwell.start(workflow, deadline="1h")
+    run = partial(context.store.load, failwell.report(result).id)
+    if decided:
+        context.store.update(run().head.id, halting.decision(context, run(), ValueError()))
+    end = partial(halting.carry_out, from_the_start=True) if decided else deadlines.end
+    before = stored(shop, result)
+    shop.use()
+    with pytest.raises(MissingKey):
+        end(context, run())
+    assert (stored(shop, result), result.state) == (before, "PENDING")
+    shop.use(OLD)
+    end(context, run())
+    assert (failwell.report(result).state, len(shop.seen)) == ("failed", 1)
 
 
 def test_a_cancel_needs_no_key(shop):

@@ -52,7 +52,8 @@ def halt(
     points.reach("after halting")
     # Read again: any step that starts from here on sees the flag.
     if (halted := context.store.load(run.head.id)) and halted.head.state == "running":
-        carry_out(context, halted, from_the_start=not run.cancelled)
+        with suppress(MissingKey):  # The decision stands, and a sweep carries it out.
+            carry_out(context, halted, from_the_start=not run.cancelled)
     return halted
 
 
@@ -77,7 +78,17 @@ def carry_on(context: AppContext, run: Record) -> None:
         carry_out(context, run, from_the_start=False)
 
 
+def require_keys(context: AppContext, run: Record) -> None:
+    """Failing a run is left whole to a process that can read its error and its errbacks."""
+    names = [records.HALT, *(records.MESSAGE + one.step_key for _, one in run.open_attempts())]
+    for start in range(0, len(names), _PAGE):
+        saved = context.store.blobs(run.head.id, names[start : start + _PAGE])
+        context.payloads.require_keys(saved.values())
+
+
 def carry_out(context: AppContext, run: Record, from_the_start: bool) -> None:
+    if records.HALT in run.blobs:
+        require_keys(context, run)
     store, ending = context.store, halts.ending_of(context, run.head.id)
     # First, so that get() answers at once.
     for step in assemble(run).run.steps if from_the_start else ():

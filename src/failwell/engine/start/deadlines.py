@@ -69,6 +69,7 @@ def refusal(attempt: Attempt) -> Ending | None:
 
 def end(context: AppContext, seen: Record, but: str = "") -> bool:
     """False if it is too early to tell. ``but`` is a step that the caller ends by itself."""
+    halting.require_keys(context, seen)
     store, until = context.store, time.monotonic() + _PATIENCE
     run: Record | None = seen
     while run and run.head.state == "running" and not run.cancelled:
