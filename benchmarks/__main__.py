@@ -28,7 +28,11 @@ BESIDE_CELERY = {
     )
 }
 #: Modules with a command line and a table of their own.
-STANDALONE = {"listings": "benchmarks.listings", "test-mode": "benchmarks.test_mode"}
+STANDALONE = {
+    "listings": "benchmarks.listings",
+    "search": "benchmarks.search",
+    "test-mode": "benchmarks.test_mode",
+}
 
 
 def parse(argv):

@@ -53,9 +53,9 @@ end
 """
 
 
-def copy_in_redis(url, shares):
+def copy_in_redis(url, shares, namespace="lab"):
     with redis.Redis.from_url(url, socket_timeout=600) as client:
-        prefix = "failwell:lab:"
+        prefix = f"failwell:{namespace}:"
         tags = list(client.scan_iter(f"{prefix}tag:*"))
         ids = [entry.decode().split("\x1f") for entry in client.zrange(f"{prefix}ids", 0, -1)]
         for run, copies in shares.items():

@@ -1,17 +1,18 @@
 """The public functions that look at a run or act on one."""
 
-from collections.abc import Mapping
-from datetime import timedelta
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime, timedelta
 from typing import Any
 from uuid import UUID
 
-from celery import Celery, current_app
+from celery import Celery, Task, current_app
 from celery.canvas import Signature
 from celery.result import AsyncResult, GroupResult
 
 from failwell.adapters import compat
 from failwell.context import AppContext
 from failwell.core.report.run import Run
+from failwell.core.search.query import Query
 from failwell.engine import cancel as cancelling
 from failwell.engine import finding as reporting
 from failwell.engine.resume import resuming
@@ -19,6 +20,7 @@ from failwell.engine.resume.choice import Options
 from failwell.engine.start import starting
 from failwell.engine.start.terms import Terms
 from failwell.hooks.install import install
+from failwell.operate import search as searching
 
 
 def _context(app: Celery | None, reference: object) -> AppContext:
@@ -60,6 +62,25 @@ def report(id: object, *, app: Celery | None = None) -> Run:
     Raises ``UnknownRun`` until a worker has seen the run, unless ``start`` sent it.
     """
     return reporting.report(_context(app, id), id)
+
+
+def runs(
+    *,
+    search: str | int | UUID | None = None,
+    state: str | Iterable[str] | None = None,
+    task: str | Task | None = None,
+    cause: str | None = None,
+    since: str | float | timedelta | datetime | None = None,
+    app: Celery | None = None,
+) -> Iterator[Run]:
+    """The runs that fit all that is given, newest first. They are read as they are asked for.
+
+    ``search`` has whole words, in any case, of a run's key, redacted arguments, stamps and error
+    messages; ``order=137`` is that argument. ``since`` is an age or a time.
+    """
+    context, query = _context(app, task), None if search is None else Query(search)
+    wanted = searching.filter_of(context, state or (), task, cause, since)
+    return searching.reports(context, wanted, query)
 
 
 def resume(

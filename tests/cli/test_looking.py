@@ -5,6 +5,7 @@ import shlex
 import pytest
 from celery import chain, chord
 
+import failwell
 from apps.front_ends import HOSTILE, Desk
 from failwell.store.interface import Change
 
@@ -144,3 +145,23 @@ def test_a_damaged_record_stops_no_listing(desk, damage):
     desk.type("resume", run, code=1)
     desk.type("dismiss", "--cause", broken.cause, "--yes")
     assert broken.cause not in desk.causes()
+
+
+def test_runs_are_searched_and_listed_with_their_key_or_first_arguments(desk):
+    case = desk.case("Search")
+    keyed = desk.ended(failwell.start(case.step("a", order=137), key=f"{case.name}/order"))
+    plain = desk.end(chain(case.step("b", order=1370), case.step("c", "exception", order=137)))
+    desk.end(case.step("d", order=1370))
+    desk.store.pack(0, 99)
+    words = ("runs", "--search", f"{case.name.upper()} order=137")
+    rows = [line.split("\t") for line in desk.type(*words).stdout.splitlines()]
+    assert [(row[0], row[4]) for row in rows] == [
+        (plain.id, plain.steps[0].arguments),
+        (keyed.id, keyed.key),
+    ]
+    [failed] = desk.json(*words, "--state", "failed")
+    assert {"kind": "arguments", "text": plain.steps[1].arguments} in failed["matched"]
+    assert "--limit all" in desk.type(*words, "-n", 1).stderr
+    assert "No run matches" in desk.type("runs", "--search", "order=13").stderr
+    assert "no letter or digit" in desk.type("runs", "--search", "", code=2).stderr
+    assert keyed.key in desk.client().get("/runs").text

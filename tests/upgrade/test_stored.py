@@ -72,6 +72,11 @@ def test_a_run_is_reported_as_the_release_reported_it(rig, name):
     assert facts(rig.untouched[name]) == facts(rig.fixture["reports"][name])
 
 
+def test_a_run_is_found_by_its_arguments_and_its_error(rig):
+    [run] = failwell.runs(search="case=failed-chord BROKE", app=rig.app)
+    assert run.id == rig.untouched["failed-chord"]["id"]
+
+
 def test_a_traceback_is_whole(rig):
     now, then = rig.untouched["failed-lone"], rig.fixture["reports"]["failed-lone"]
     assert now["steps"][0]["error"]["traceback"] == then["steps"][0]["error"]["traceback"] != ""

@@ -12,8 +12,9 @@ from failwell.core.records import Record
 from failwell.core.redaction.redact import one_line
 from failwell.core.report import phrases
 from failwell.core.report.run import Run, Step
+from failwell.core.search.query import Query
 from failwell.engine import finding
-from failwell.operate import browse, bulk, lookup
+from failwell.operate import browse, bulk, lookup, search
 from failwell.operate.browse import Cause
 from failwell.settings import duration
 
@@ -79,6 +80,13 @@ def _list_causes(out: Output, found: list[Cause], limit: int) -> None:
 
 @click.command()
 @click.option(
+    "--search",
+    "query",
+    metavar="WORDS",
+    callback=parsed(Query),
+    help="Runs with these words in their key, arguments, stamps or errors, such as order=137.",
+)
+@click.option(
     "--state",
     "states",
     multiple=True,
@@ -101,6 +109,7 @@ def _list_causes(out: Output, found: list[Cause], limit: int) -> None:
 @with_context
 def runs(
     context: AppContext,
+    query: Query | None,
     states: list[str],
     task: str | None,
     cause: str | None,
@@ -110,18 +119,20 @@ def runs(
 ) -> None:
     """List runs, the newest first."""
     out = Output()
-    cause = None if cause is None else lookup.whole_cause_id(context, cause)
-    wanted = browse.Filter(states, task and lookup.task(context, task), cause, since)
-    found = browse.runs(context, wanted, limit + 1)
+    wanted = search.filter_of(context, states, task or None, cause, since)
+    if query:
+        found = search.listed(context, search.every(context, wanted, query), limit + 1)
+    else:
+        found = browse.runs(context, wanted, limit + 1)
     if as_json:
         out.json([run.as_dict() for run in found[:limit]])
     elif found:
         rows = [
-            [out.id(run.id), run.state, run.task, out.time(run.updated), run.why]
+            [out.id(run.id), run.state, run.task, out.time(run.updated), run.about, run.why]
             for run in found[:limit]
         ]
-        out.table(["RUN", "STATE", "TASK", "UPDATED", "WHY"], rows)
-    elif states or task or cause or since is not None:
+        out.table(["RUN", "STATE", "TASK", "UPDATED", "FOR", "WHY"], rows)
+    elif query or states or task or cause or since is not None:
         out.aside("No run matches these filters.")
     else:
         out.aside(

@@ -11,13 +11,17 @@ from failwell.core.records import Head, Record
 from failwell.core.report.assemble import when
 from failwell.core.report.run import jsonable
 from failwell.core.report.verdict import EXPECTED
+from failwell.core.search import texts
+from failwell.core.search.texts import Text
 from failwell.core.states import RUN_STATES, run_state
-from failwell.store.interface import ALL, CAUSE, STATE, TASK, UNSUCCESSFUL, CauseEntry, key
+from failwell.store.interface import ALL, CAUSE, STATE, TASK, UNSUCCESSFUL, CauseEntry, Store, key
 
 KINDS = ("failed", "lost", "item", "allowed", *EXPECTED)
 
 _MINUTE = 60_000
 _BARS = 24
+#: Runs whose keys and arguments are read together.
+_PAGE = 200
 _BAR_MINUTES = (1, 5, 30, 60, 6 * 60, 24 * 60)
 
 
@@ -61,6 +65,15 @@ class Listed:
     #: The first step that went wrong: id, task, state, type and message.
     cause: dict[str, str] | None = None
     counts: dict[str, int] = field(default_factory=dict)
+    key: str | None = None
+    #: Those of its first step that has any.
+    arguments: str = ""
+    #: The texts by which a search found it.
+    matched: Sequence[Text] = ()
+
+    @property
+    def about(self) -> str:
+        return self.key or self.arguments
 
     @property
     def why(self) -> str:
@@ -71,7 +84,7 @@ class Listed:
         return ": ".join(filter(None, (what, cause.get("message"))))
 
     def as_dict(self) -> dict[str, object]:
-        return jsonable(vars(self).items())
+        return jsonable(vars(self).items()) | {"matched": [one._asdict() for one in self.matched]}
 
 
 @dataclass
@@ -82,6 +95,21 @@ class Filter:
     cause: str | None = None
     #: In seconds before now.
     since: float | None = None
+
+    @property
+    def tags(self) -> list[list[str]]:
+        """A run fits if it has all of any of these. The narrowest is first, and is walked."""
+        tags = [key(CAUSE + self.cause)] if self.cause else []
+        tags += [key(TASK + self.task)] if self.task else []
+        by_state = [[*tags, name if name == UNSUCCESSFUL else STATE + name] for name in self.states]
+        return by_state or [tags or [ALL]]
+
+    def earliest(self, store: Store) -> int:
+        return 0 if self.since is None else int(max(0, store.now() - self.since * 1000))
+
+    def allows(self, state: str) -> bool:
+        unsuccessful = UNSUCCESSFUL in self.states and state not in ("running", "succeeded")
+        return not self.states or state in self.states or unsuccessful
 
 
 def _object(text: str) -> dict[str, object]:
@@ -137,9 +165,10 @@ def histograms(
     return {one.id: Histogram(bars, minutes * 60) for one, bars in zip(shown, counts, strict=True)}
 
 
-def _listed(head: Head) -> Listed:
+def _listed(head: Head, own: Sequence[Text]) -> Listed:
     state = head.state if head.state in RUN_STATES else "unknown"
     run = Listed(head.id, state, head.task, _time(head.created), _time(head.updated))
+    run.key, run.arguments = texts.first(own, "key") or None, texts.first(own, "arguments")
     summary = _object(head.summary)
     # A resumed run still has the summary of its last ending.
     if summary.get("state") == state:
@@ -158,22 +187,19 @@ def states(typed: Sequence[str]) -> list[str]:
 
 def runs(context: AppContext, wanted: Filter, limit: int = 50, offset: int = 0) -> list[Listed]:
     """Newest first."""
-    store = context.store
-    # The narrowest first: a SQL store walks the first tag's index.
-    tags = [key(CAUSE + wanted.cause)] if wanted.cause else []
-    tags += [key(TASK + wanted.task)] if wanted.task else []
-    since = 0 if wanted.since is None else int(max(0, store.now() - wanted.since * 1000))
-    by_state = [name if name == UNSUCCESSFUL else STATE + name for name in wanted.states]
-    if len(by_state) <= 1:
-        heads = store.tagged([*tags, *by_state] or [ALL], since, limit, offset)
-    else:
-        merged = {
-            head.id: head
-            for tag in by_state
-            for head in store.tagged([*tags, tag], since, offset + limit)
-        }
-        heads = sorted(merged.values(), key=lambda head: -head.updated)[offset : offset + limit]
-    return [_listed(head) for head in heads]
+    store, tags = context.store, wanted.tags
+    since = wanted.earliest(store)
+    if len(tags) == 1:
+        return listed(context, store.tagged(tags[0], since, limit, offset))
+    merged = {head.id: head for one in tags for head in store.tagged(one, since, offset + limit)}
+    heads = sorted(merged.values(), key=lambda head: -head.updated)
+    return listed(context, heads[offset : offset + limit])
+
+
+def listed(context: AppContext, heads: Sequence[Head]) -> list[Listed]:
+    ids = [head.id for head in heads]
+    pages = (context.store.first_cuttings(ids[at : at + _PAGE]) for at in range(0, len(ids), _PAGE))
+    return [*map(_listed, heads, (texts.texts_in(one) for page in pages for one in page))]
 
 
 def is_being_resumed(context: AppContext, cause: Cause) -> bool:

@@ -78,6 +78,13 @@ class Orphan(NamedTuple):
     owner: str
 
 
+class Place(NamedTuple):
+    """A run in a tag's index. A newer one is the greater."""
+
+    at: int
+    run: str
+
+
 class CauseEntry(NamedTuple):
     id: str
     info: str
@@ -172,6 +179,18 @@ class Store(Protocol):
         self, tags: Sequence[str], since: int = 0, limit: int = 50, offset: int = 0
     ) -> list[Head]:
         """The runs that have all these tags, newest first."""
+
+    def heads(self, runs: Sequence[str]) -> list[Head]:
+        """Of those that exist, in this order."""
+
+    def walk(self, tags: Sequence[str], since: int, after: Place | None, limit: int) -> list[Place]:
+        """The next runs that have all these tags, newest first. Only the end gives none."""
+
+    def cuttings(self, runs: Sequence[str]) -> list[str]:
+        """Each run's searchable texts, as ``core/search/texts.py`` reads them."""
+
+    def first_cuttings(self, runs: Sequence[str]) -> list[str]:
+        """At least the first of them, first. Of a large run, the first of some of its steps."""
 
     def count(self, tags: Sequence[str], edges: Sequence[int] = (0,)) -> list[list[int]]:
         """For each tag, its runs from each edge up to the next; the last bucket has no end."""

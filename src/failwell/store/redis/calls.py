@@ -52,6 +52,7 @@ def _script(*parts: str) -> Script:
 SCRIPTS = {
     "batch": _script("request", "batch"),
     "commit": _script("request", "run", "commit"),
+    "search": _script("search"),
     "swap": _script("run", "swap"),
 }
 

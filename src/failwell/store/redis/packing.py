@@ -9,14 +9,17 @@ it still refuses a delayed copy, and prunes the run with the right count of byte
 from collections.abc import Iterator, Mapping, Sequence
 
 from failwell.core.records import FENCE, STEP
+from failwell.core.search import texts
 from failwell.store.interface import DISMISSED, SAVED, TASK, UNSUCCESSFUL
 from failwell.store.redis.calls import SEP, Calls, Command, Guarded, exact, number
 from failwell.store.redis.pack import Pack, summary_in
 from failwell.store.redis.runs import (
     BOOKKEEPING,
     CHUNK,
+    CUTTINGS,
     HEAD_CHUNKS,
     IDS,
+    PACKED,
     STAND_IN,
     TASK_TAG,
     StoredRun,
@@ -141,11 +144,19 @@ def _packed(run: StoredRun, blobs: dict[str, bytes]) -> tuple[Pack, Entries]:
     if summary_in(data[:head]) != packed.summary:
         plain["summary"] = packed.summary
     entries = _encoded(plain) | {STAND_IN.encode(): _STAND_IN_RECORD}
-    if _is_flat(entries, len(data) // _SHORT + 3):
-        chunks = dict(enumerate(data[at : at + _SHORT] for at in range(0, len(data), _SHORT)))
+    # Beside the pack, since a search has no time to inflate each.
+    cuttings = exact(texts.cut(run.hash))
+    if _is_flat(entries, (len(data) + len(cuttings)) // _SHORT + 4):
+        chunks = _chunks(CHUNK, data) | _chunks(CUTTINGS, cuttings)
     else:
-        chunks = {0: data[:head], HEAD_CHUNKS: data[head:]}
-    return packed, entries | {f"{CHUNK}{n}".encode(): chunk for n, chunk in chunks.items()}
+        chunks = {PACKED: data[:head], f"{CHUNK}{HEAD_CHUNKS}": data[head:]}
+        chunks[CUTTINGS + "0"] = cuttings
+    return packed, entries | {name.encode(): chunk for name, chunk in chunks.items()}
+
+
+def _chunks(prefix: str, data: bytes) -> dict[str, bytes]:
+    starts = enumerate(range(0, len(data), _SHORT))
+    return {f"{prefix}{number}": data[at : at + _SHORT] for number, at in starts}
 
 
 def fetch_frames(calls: Calls, run: StoredRun) -> None:
@@ -159,7 +170,7 @@ def unpack(calls: Calls, run: StoredRun) -> None:
     if not run.packed:
         return
     fetch_frames(calls, run)
-    dropped = (CHUNK, TASK_TAG, IDS, STAND_IN)
+    dropped = (CHUNK, CUTTINGS, TASK_TAG, IDS, STAND_IN)
     plain = run.pack.whole_fields() | {"summary": run.pack.summary}
     plain |= {name: value for name, value in run.hash.items() if not name.startswith(dropped)}
     plain |= ids_field(run.ids) | {"tags": "".join(SEP + tag for tag in run.tags)}

@@ -1,13 +1,15 @@
 """The journal on Redis: the operations that span runs."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice, zip_longest
 from urllib.parse import unquote
 
-from failwell.core.records import FORMAT, STEP, Head, worker_of
+from failwell.core.records import FORMAT, KEY, STEP, Head, worker_of
+from failwell.core.search import texts
 from failwell.core.step import View
-from failwell.store.interface import CAUSE, STATE, CauseEntry, Losses, Orphan, Usage
+from failwell.store.interface import CAUSE, STATE, CauseEntry, Losses, Orphan, Place, Usage
 from failwell.store.redis import packing, tombstones
 from failwell.store.redis.calls import (
     NOW,
@@ -16,16 +18,34 @@ from failwell.store.redis.calls import (
     Command,
     FromNow,
     Guarded,
+    exact,
     number,
     readable,
 )
-from failwell.store.redis.runs import CHUNK, HEAD, HEAD_CHUNKS, head_of, pairs
+from failwell.store.redis.runs import (
+    CHUNK,
+    CUTTINGS,
+    HEAD,
+    HEAD_CHUNKS,
+    head_of,
+    pairs,
+)
 
 #: Entries of an index that are read at once.
 PAGE, _WALK = 500, 2000
 _RUNNING = f"tag:{STATE}running"
 _PARTS = ("rows", "saved", "frames", "tombstones")
 _DEAD: Command = ("ZRANGEBYSCORE", "leases", "-inf", NOW)
+#: The entries that a search reads, and about how many of a run's it looks through at once.
+_SEARCHED, _SCAN = f"[{''.join(name[0] for name in (*texts.FIELDS, KEY))}]*", 300
+#: Two marks, which end the names in ``texts.KINDS``. Few words have a g, so Lua finds them quickly.
+_CUT_BY = [*map(exact, (_SEARCHED, str(_SCAN), 'gs":"', 'ge":"'))]
+#: Runs whose entries are given whole in one reply.
+_FEW = 10
+
+
+def _scan(run: str, cursor: str) -> Command:
+    return "HSCAN", f"run:{run}", cursor, "MATCH", _SEARCHED, "COUNT", _SCAN
 
 
 class RedisQueries:
@@ -125,8 +145,60 @@ class RedisQueries:
             [runs] = self._calls.query(("ZREVRANGEBYSCORE", keys[0], "+inf", since, *page))
         else:
             runs = [*islice(self._shared_by(keys, since), offset, offset + limit)]
-        heads = self._heads([*runs])
-        return [head for head in heads if head.state]
+        return self.heads([*runs])
+
+    def heads(self, runs: Sequence[str]) -> list[Head]:
+        pages = (self._heads(runs[at : at + PAGE]) for at in range(0, len(runs), PAGE))
+        return [head for page in pages for head in page if head.state]
+
+    def walk(self, tags: Sequence[str], since: int, after: Place | None, limit: int) -> list[Place]:
+        passed = 0
+        while True:
+            span = (after.at if after else "+inf", since, "WITHSCORES", "LIMIT", passed, limit)
+            [flat] = self._calls.query(("ZREVRANGEBYSCORE", f"tag:{tags[0]}", *span))
+            if not flat:
+                return []
+            found = [*map(Place._make, zip(map(number, flat[1::2]), flat[::2], strict=True))]
+            # The page starts with the runs of the last one's millisecond, and may have no others.
+            while found and after and found[0] >= after:
+                del found[0]
+            after, passed = (found[-1], 0) if found else (after, passed + limit)
+            for tag in tags[1:]:
+                if runs := [place.run for place in found]:
+                    [scores] = self._calls.query(("ZMSCORE", f"tag:{tag}", *runs))
+                    found = [place for place, score in zip(found, scores, strict=True) if score]
+            if found:
+                return found
+
+    def cuttings(self, runs: Sequence[str]) -> list[str]:
+        """``lua/search.lua`` cuts around each mark. It gives false for a run too large to read."""
+        start, found = exact(self._calls.prefix), list[str]()
+        while some := runs[len(found) : len(found) + PAGE]:
+            keys = [b"%brun:%b" % (start, run.encode(errors="surrogateescape")) for run in some]
+            reply = self._calls.run("search", [start + b"format", *keys, *_CUT_BY], len(keys) + 1)
+            cut = json.loads(reply.decode(errors="replace"))
+            found += [one or self._cut_large(run) for run, one in zip(some, cut, strict=False)]
+        return found
+
+    def _cut_large(self, run: str) -> str:
+        entries, cursor = dict[str, str](), ""
+        while cursor != "0":
+            [(cursor, flat)] = self._calls.query(_scan(run, cursor or "0"))
+            entries |= pairs(flat)
+        return readable(texts.cut(entries))
+
+    def first_cuttings(self, runs: Sequence[str]) -> list[str]:
+        found = []
+        for some in (runs[at : at + _FEW] for at in range(0, len(runs), _FEW)):
+            named: list[Command] = [("HMGET", f"run:{run}", KEY, CUTTINGS + "0") for run in some]
+            replies = self._calls.query(*named, *(_scan(run, "0") for run in some))
+            packed = iter(
+                self.cuttings([run for run, one in zip(some, replies, strict=False) if one[1]])
+            )
+            for (key, is_packed), (_, flat) in zip(replies, replies[len(some) :], strict=False):
+                own = pairs(flat) | {KEY: key or ""}
+                found.append(next(packed) if is_packed else readable(texts.cut(own)))
+        return found
 
     def _shared_by(self, keys: list[str], since: int) -> Iterator[str]:
         """Walks the smallest index, newest first."""

@@ -14,8 +14,8 @@ from failwell.store.redis.pack import Pack, summary_in
 
 HEAD = ("state", "created", "updated", "task", "summary")
 BOOKKEEPING = ("book", "tags", "size", "blob_size")
-# Prefixes of the hash's other entries that are not fields. The last two are a packed run's.
-IDS, TASK_TAG, CHUNK = "i:", "u:", "z:"
+# Prefixes of the hash's other entries that are not fields. All but the first are a packed run's.
+IDS, TASK_TAG, CUTTINGS, CHUNK = "i:", "u:", "w:", "z:"
 PACKED = CHUNK + "0"
 #: A listing reads this many chunks, for the summary.
 HEAD_CHUNKS = 6
@@ -128,6 +128,6 @@ class StoredRun:
                     record.step_states[readable(name[2:])] = StepState.unpack(readable(value))
                 except ValueError:
                     record.note_damage()
-            elif name not in _NOT_FIELDS and not name.startswith((IDS, TASK_TAG, CHUNK)):
+            elif name not in _NOT_FIELDS and not name.startswith((IDS, TASK_TAG, CUTTINGS, CHUNK)):
                 record.fields[readable(name)] = readable(value)
         return record

@@ -10,7 +10,8 @@ from itertools import pairwise
 import sqlalchemy as sa
 
 from failwell.core.records import STEP, Head, Record, StepState, dump
-from failwell.store.interface import CAUSE, CauseEntry, Orphan, Usage
+from failwell.core.search import texts
+from failwell.store.interface import CAUSE, CauseEntry, Orphan, Place, Usage
 from failwell.store.sql.link import SqlConnections
 from failwell.store.sql.schema import entries, ids, metadata, notes, runs, tags
 from failwell.store.sql.session import Session, Statement, Values
@@ -186,10 +187,34 @@ class SqlQueries:
         page = self._walk(tags, since, limit, offset)
         if len(tags) > 1 and len(page) < limit:
             page = self._intersect(tags, since, limit, offset) or page
+        return self.heads(page)
+
+    def heads(self, runs: Sequence[str]) -> list[Head]:
         # Planned afresh, since the best way to join depends on the table's size.
-        rows = self._query(sa.text(self.sql.heads).bindparams(space=self.space, names=dump(page)))
+        rows = self._query(sa.text(self.sql.heads).bindparams(space=self.space, names=dump(runs)))
         heads = {head.id: head for head in map(head_of, rows) if head.state}
-        return [heads[run] for run in page if run in heads]
+        return [heads[run] for run in runs if run in heads]
+
+    def walk(self, tags: Sequence[str], since: int, after: Place | None, limit: int) -> list[Place]:
+        return [Place(at, run) for run, at in self._query(self._next(tags, since, after, limit))]
+
+    def _next(self, names: Sequence[str], since: int, after: Place | None, limit: int) -> Query:
+        query = self._newest(names[0], since).limit(limit)
+        if after:
+            query = query.where(sa.tuple_(tags.c.at, tags.c.run) < tuple(after))
+        for other, name in ((tags.alias(), name) for name in names[1:]):
+            has = sa.select(other.c.at).where(other.c.space == self.space, other.c.tag == name)
+            query = query.where(has.where(other.c.run == tags.c.run).scalar_subquery() >= 0)
+        return query
+
+    def cuttings(self, runs: Sequence[str]) -> list[str]:
+        found: dict[str, str] = dict(self._ask(self.sql.cuttings, names=dump(sorted(runs))))
+        return [found[run] for run in runs]
+
+    def first_cuttings(self, runs: Sequence[str]) -> list[str]:
+        found: dict[str, str] = dict(self._ask(self.sql.some_attempts, names=dump(runs)))
+        fields = (json.loads(found[run] or "{}").items() for run in runs)
+        return [texts.cut({name: str(value) for name, value in one}) for one in fields]
 
     def _newest(self, tag: str, since: int) -> Query:
         query = sa.select(tags.c.run, tags.c.at).where(self._of(tags, tags.c.at >= since, tag=tag))

@@ -2,7 +2,8 @@
 
 from functools import cache
 
-from failwell.core.records import FORMAT
+from failwell.core.records import FORMAT, KEY
+from failwell.core.search import texts
 
 HEAD = ("state", "created", "updated", "task", "summary")
 COLUMNS = (*HEAD, "open", "version", "revision", "care", "cancelled", "due", "tags")
@@ -43,6 +44,7 @@ class Statements:
         self.format = _FORMAT
         self.set_format = "INSERT INTO failwell_notes VALUES ('', 'format', '', '', :format)"
         self._reads()
+        self._searches()
         self.parts = self._parts()
         self.joined = cache(self._joined)
 
@@ -105,6 +107,34 @@ class Statements:
         self.count = f"""
             SELECT n, (SELECT count(*) {tagged} given.tag AND at >= low AND at < high)
             FROM {self._rows("ranges", "n integer, tag text, low bigint, high bigint")}"""
+
+    def _searches(self) -> None:
+        of_run = "FROM failwell_entries WHERE space = :space AND run = given.value"
+        starts = ", ".join(f"'{start}'" for start in texts.FIELDS)
+        # One range of the index, which ends before the steps' states and plans.
+        own = f"""{of_run} AND name >= '{min(texts.FIELDS)}' AND name <= '{KEY}'
+            AND (substr(name, 1, 2) IN ({starts}) OR name = '{KEY}')"""
+        cut, joined = "whole", "group_concat"
+        if self.postgres:
+            # Most of a failure's record is its traceback. Only one with loops has several errors.
+            members = " || ".join(
+                f"""'"{name}"\\:"' || split_part(split_part(whole, '"{name}"\\:"', 2), '","', 1)
+                    || '","'"""
+                for name in texts.KINDS
+            )
+            cut = f"""CASE WHEN strpos(whole, '"loops"') > 0 THEN whole ELSE {members} END"""
+            joined = "string_agg"
+        # The copy and the limit keep PostgreSQL from decompressing a value for each look at it.
+        self.cuttings = f"""
+            SELECT given.value, (
+                SELECT coalesce(max(CASE WHEN name = '{KEY}' THEN whole END), '') || '\n' ||
+                    coalesce({joined}(CASE WHEN name <> '{KEY}' THEN {cut} END, ''), '')
+                FROM (SELECT name, value || '' AS whole {own} LIMIT {2**31}) AS own)
+            FROM {self._texts("names")}"""
+        self.some_attempts = f"""
+            SELECT given.value, (SELECT {self._object("name", "value")}
+                FROM (SELECT name, value {own} ORDER BY name DESC LIMIT 150) AS own)
+            FROM {self._texts("names")}"""
 
     def _parts(self) -> dict[str, str]:
         """The writes that an edit may need, by the parameter that each one takes.

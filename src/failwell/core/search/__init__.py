@@ -1,0 +1,1 @@
+"""What can be searched in a run, and what a search means."""
