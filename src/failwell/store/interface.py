@@ -66,7 +66,7 @@ class MemoMoved(Exception):
 
 class Updated(NamedTuple):
     version: int
-    #: The causes that had no run before.
+    #: The causes that had no run before, or none that joined within ``Change.quiet_for``.
     opened: list[str]
     #: The run has ended, and the journal is over its limit.
     full: bool = False
@@ -159,6 +159,12 @@ class Store(Protocol):
 
     def due_memos(self, kind: str, limit: int, hold: int) -> dict[str, str]:
         """Those that are due, by name. Nobody else is given them for ``hold``."""
+
+    def add_revokes(self, ids: Sequence[str], keep: int) -> None:
+        """Remembers for ``keep`` that Celery has revoked these ids."""
+
+    def revokes(self) -> dict[str, int]:
+        """Those ids, each with the time for which it is still remembered."""
 
     def beat(self, worker_id: str, info: str, lease: int) -> None:
         """Says that a worker is alive for ``lease`` more. With 0 it has gone."""

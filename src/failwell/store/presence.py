@@ -49,6 +49,12 @@ class Presence(ABC):
             return False
         return self._read(worker_id) == self._epoch()
 
+    def has_left(self, worker_id: str) -> bool:
+        """It was connected once and is not now. That alone is no proof that it has died."""
+        if self._is_connected(worker_id) or not self._is_connected(self.worker_id):
+            return False
+        return bool(self._read(worker_id))
+
     def _epoch(self) -> str:
         return f"{self._server_start()} {self._read(_EPOCH)}"
 

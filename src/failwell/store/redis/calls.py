@@ -26,7 +26,7 @@ class FromNow(NamedTuple):
 
 NOW = FromNow(0)
 
-#: Its name, a key without the journal's prefix, and arguments.
+#: Its name, a key without the journal's prefix (or a whole key, as bytes), and arguments.
 Command = tuple[str | bytes | int | FromNow, ...]
 
 
@@ -107,7 +107,9 @@ class Arguments:
         if isinstance(command, Guarded):
             expected = [(reply, self.command(read)) for reply, read in command.expected]
             return {"expected": expected, "commands": self.commands(command.commands)}
-        return command[0], self.key(str(command[1])), *command[2:]
+        key = command[1]
+        place = self.foreign_key(key) if isinstance(key, bytes) else self.key(str(key))
+        return command[0], place, *command[2:]
 
     def dump(self, request: object) -> bytes:
         """Not as ASCII, so that damaged bytes go back as they came."""

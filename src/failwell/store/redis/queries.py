@@ -33,6 +33,8 @@ from failwell.store.redis.runs import (
 
 #: Entries of an index that are read at once.
 PAGE, _WALK = 500, 2000
+#: As many as a worker remembers by default.
+_MOST_REVOKES = 50_000
 _RUNNING = f"tag:{STATE}running"
 _PARTS = ("rows", "saved", "frames", "tombstones")
 _DEAD: Command = ("ZRANGEBYSCORE", "leases", "-inf", NOW)
@@ -69,6 +71,19 @@ class RedisQueries:
             self._calls.do(*(("ZADD", "forbidden", NOW, id) for id in ids))
         else:
             self._calls.do(*(("ZREM", "forbidden", id) for id in ids))
+
+    def add_revokes(self, ids: Sequence[str], keep: int) -> None:
+        self._calls.do(
+            *(("ZADD", "revoked", FromNow(keep), id) for id in ids),
+            ("ZREMRANGEBYSCORE", "revoked", "-inf", NOW),
+            ("ZREMRANGEBYRANK", "revoked", 0, -_MOST_REVOKES - 1),
+            ("PEXPIRE", "revoked", keep),
+        )
+
+    def revokes(self) -> dict[str, int]:
+        read: Command = ("ZRANGEBYSCORE", "revoked", FromNow(1), "+inf", "WITHSCORES")
+        [found], now = self._calls.timed_query(read)
+        return {readable(id): number(until) - now for id, until in pairs(found).items()}
 
     def beat(self, worker_id: str, info: str, lease: int) -> None:
         self._calls.do(

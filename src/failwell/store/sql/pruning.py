@@ -147,14 +147,14 @@ class SqlPruning(SqlQueries):
         in_use = sa.exists().where(self._of(tags, tags.c.at >= 0, tag=CAUSE + notes.c.name))
         stale = sa.or_(
             sa.and_(notes.c.kind == "forbidden", notes.c.number <= self.clock - age),
-            sa.and_(notes.c.kind == "worker", notes.c.number <= self.clock),
+            sa.and_(notes.c.kind.in_(("worker", "revoked")), notes.c.number <= self.clock),
             # A cause that has just been met again has a new number, so it stays.
             sa.and_(
                 notes.c.kind == "cause", notes.c.number <= self.clock - min(age, 60_000), ~in_use
             ),
         )
         # So that no plan reads the tombstones.
-        kinds = notes.c.kind.in_(("forbidden", "worker", "cause"))
+        kinds = notes.c.kind.in_(("forbidden", "worker", "revoked", "cause"))
         return notes.delete().where(self._of(notes, kinds, stale))
 
     def tidy(self, age: int) -> None:

@@ -118,6 +118,14 @@ class SqlQueries:
         else:
             self._write(allowed=names)
 
+    def add_revokes(self, ids: Sequence[str], keep: int) -> None:
+        names = sorted(set(ids))
+        self._write(notes=[{"kind": "revoked", "name": id, "later": keep} for id in names])
+
+    def revokes(self) -> dict[str, int]:
+        found = self._notes("revoked", notes.c.number - self.clock).items()
+        return {id: left for id, left in found if isinstance(left, int) and left > 0}
+
     def beat(self, worker_id: str, info: str, lease: int) -> None:
         let_go = [] if lease else [self._let_go(worker_id)]
         self._write(
