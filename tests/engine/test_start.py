@@ -285,3 +285,13 @@ def test_a_deadline_ends_a_run_that_no_worker_takes(lab):
     assert lab.ended(case.name).state == "failed"
     work_off(case)
     assert (case.names("start"), len(case.events("errback"))) == ([], 1)
+
+
+@on_redis
+def test_a_deadline_spares_a_run_whose_success_the_journal_has_missed(lab):
+    case = lab.case()
+    workflow = order(case, queue=case.name).on_error(case.errback())
+    result = failwell.start(workflow, key=case.name, deadline="500ms")
+    # As a worker without failwell would.
+    lab.app.backend.mark_as_done(result.id, "a()")
+    assert (lab.ended(case.name).state, case.events("errback")) == ("succeeded", [])

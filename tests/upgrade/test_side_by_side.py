@@ -6,6 +6,7 @@ Each test runs both ways round. ``here`` and ``there`` name a version, and also 
 import pytest
 from celery import chord
 
+import failwell
 from support import wait_for
 from upgrade.rig import LEASE, NEW, OLD, Rig
 
@@ -77,6 +78,16 @@ def test_a_chord_crosses_both(deploy):
     assert deploy.ended(case) == ("succeeded", dict.fromkeys("aXb", "succeeded"))
     assert sorted(case.diary("start")) == [("X", there), ("a", here), ("b", here)]
     assert (case.value("b"), case.names("ended", 1)) == ("b([a(), X()])", ["succeeded"])
+
+
+def test_a_run_that_start_recorded_crosses_both_once(deploy):
+    case, here, there = deploy.case("started"), deploy.here, deploy.there
+    for _ in range(2):
+        steps = case.step("a", there) | case.step("X", here) | case.step("b", there)
+        failwell.start(steps, key="order-1", deadline="1h")
+        assert deploy.ended(case) == ("succeeded", dict.fromkeys("aXb", "succeeded"))
+    assert case.diary("start") == [("a", there), ("X", here), ("b", there)]
+    assert deploy.rig.ask(NEW, "report", "order-1")["key"] == "order-1"
 
 
 def chained(deploy, case, **how):

@@ -36,6 +36,8 @@ def run(context: AppContext, job: Job) -> None:
 
 
 def run_timed(context: AppContext, complaints: Complaints, stopping: Callable[[], bool]) -> None:
+    if context.journal and context.journal.is_catching_up:
+        return
     store, until = context.store, time.monotonic() + _PATIENCE
     while time.monotonic() < until and (due := jobs.timed_and_due(store, _BATCH)):
         swaps = []

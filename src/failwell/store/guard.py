@@ -48,7 +48,7 @@ class Journal:
         self.location, self.namespace = location, namespace
         self.spool = spool.Spool(identity(location), namespace)
         #: When to try again, or 0 while all is well. One process finds an outage and warns for all.
-        self._retry_at = SharedNumber()
+        self._retry_at, self._back_at = SharedNumber(), SharedNumber()
         self._failed = RareWarning("A call to the journal failed, so a report may have gaps")
         self._lost = RareWarning("A journal write is lost, so a report will have gaps")
         self._pace = Pace(location.label, lambda: self.store)
@@ -71,6 +71,11 @@ class Journal:
     @property
     def down(self) -> bool:
         return bool(self._retry_at.value)
+
+    @property
+    def is_catching_up(self) -> bool:
+        """It is back from an outage, and other hosts may have yet to replay their spools."""
+        return bool(self._back_at.value) and time.monotonic() - self._back_at.value < PAUSE
 
     @property
     def slow(self) -> bool:
@@ -115,6 +120,7 @@ class Journal:
             return None
         if retry_at and self.down:
             self._retry_at.set(0)
+            self._back_at.set(time.monotonic())
             logger.info("The journal at %s is back.", self.location.label)
         if self._paced:
             self._pace.saw(time.monotonic() - began, heartbeat=probe)

@@ -1,9 +1,12 @@
 """RabbitMQ and django-celery-results, with no Redis: the journal shares Django's database."""
 
+from functools import partial
+
 import pytest
 from celery.exceptions import WorkerLostError
-from django.db import connection
+from django.db import connection, transaction
 
+import failwell
 from apps.django_results.rig import django_lab
 from lab.matrix import Matrix, Outcomes
 from support import wait_for
@@ -40,6 +43,19 @@ def query(sql, *values):
 def test_the_journal_is_in_djangos_database(lab):
     run = lab.ended(lab.case().step("a").delay())
     assert query("SELECT state FROM failwell_runs WHERE run = %s", run.id) == [("succeeded",)]
+
+
+def test_a_run_is_started_from_a_transaction(lab):
+    case = lab.case()
+    start = partial(failwell.start, case.step("a"), key=case.name)
+    with transaction.atomic():
+        if connection.vendor == "sqlite":
+            with pytest.raises(failwell.JournalUnavailable, match="on_commit"):
+                start()
+        else:
+            start()
+        transaction.on_commit(start)
+    assert (lab.ended(case.name).state, case.names("start")) == ("succeeded", ["a"])
 
 
 def test_every_shape_ends_and_resumes(lab):

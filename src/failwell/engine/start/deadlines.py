@@ -14,6 +14,7 @@ from failwell.core import ticket as tickets
 from failwell.core.attempts import AttemptRecord
 from failwell.core.outcome import Ending
 from failwell.core.records import Record
+from failwell.core.report.assemble import assemble, flat
 from failwell.engine import finish, jobs, results
 from failwell.engine.containment import Contained
 from failwell.engine.jobs import Job
@@ -75,7 +76,7 @@ def end(context: AppContext, seen: Record, but: str = "") -> bool:
     while run and run.head.state == "running" and not run.cancelled:
         if not run.open and finish.finish(context, store, run.head.id, run):
             break
-        if not but and (time.monotonic() > until or _may_yet_succeed(run)):
+        if not but and (time.monotonic() > until or _may_yet_succeed(context, run)):
             return False
         running = [one for one in _running(run) if one.step_key != but]
         if _halt(context, run, running):
@@ -90,11 +91,19 @@ def _running(run: Record) -> list[AttemptRecord]:
     return [step for step in held if not (step.is_machinery or step.deferred)]
 
 
-def _may_yet_succeed(run: Record) -> bool:
-    """Its steps have all finished in time, and are passing that on."""
+def _may_yet_succeed(context: AppContext, run: Record) -> bool:
+    """Its steps have finished and are passing that on, or the journal has missed its success."""
+    assembly = assemble(run)
     steps = [(state, step) for state, step in run.open_attempts() if not step.is_machinery]
     ending = [state.status == records.ENDING or step.deferred for state, step in steps]
-    return bool(ending) and all(ending)
+    if ending and all(ending):
+        # Even with more to come, since a step that has failed is calling its own errbacks.
+        return -_left(run) < _NEAR or "pending" not in assembly.run.counts
+    finals = [step for step in flat(assembly.finals()) if step.state != "succeeded"]
+    stored = (results.read(context, step.task, step.id) for step in finals)
+    return bool(finals) and all(
+        one.succeeded and one.stored_since(run.head.created) for one in stored
+    )
 
 
 def _halt(context: AppContext, run: Record, running: list[AttemptRecord]) -> bool:
