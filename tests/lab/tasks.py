@@ -146,6 +146,9 @@ FAULTS = {
     "add_member": lambda task, arguments: task.add_to_chord(
         task.s(name="extra", case=arguments["case"])
     ),
+    "add_workflow": lambda task, arguments: task.add_to_chord(
+        task.app.signature(arguments["workflow"])
+    ),
     "retry_and_linger": retry_and_linger,
     "retry_when_away": retry_once_the_broker_is_away,
     "pass_chain_on": pass_chain_on,

@@ -1,5 +1,6 @@
 """Every sequence of up to four stages, healthy and with each stage failing, in the test mode."""
 
+import gc
 import json
 import logging
 
@@ -28,6 +29,14 @@ def workflows():
                 for bad in faults_of(kinds):
                     found.setdefault((canvas, places.get(bad)), (shape, name, bad))
     return list(found.values())
+
+
+@pytest.fixture(autouse=True)
+def seldom_collecting():
+    """It saves a tenth of the time."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.mark.parametrize("part", range(PARTS))

@@ -4,6 +4,7 @@ import bdb
 import logging
 import socket
 import threading
+import time
 from datetime import timedelta
 from unittest import mock
 
@@ -124,6 +125,20 @@ def test_a_message_expires_by_the_workers_clock(shop, worker):
     assert shop.seen == ["in time", "late"]
 
 
+def test_a_slow_test_lets_no_message_expire(shop, worker):
+    shop.task(lambda: time.sleep(0.05)).delay()
+    assert shop.add.apply_async((1,), expires=0.01).get() == 1
+
+
+def test_a_resume_reads_expires_by_the_workers_clock(shop, worker):
+    worker.fail(shop.add)
+    failed = shop.add.apply_async((1,), expires=60)
+    shop.echo.apply_async((1,), countdown=3600)
+    worker.drain(seconds=90)
+    with pytest.raises(failwell.CannotResume, match="past its expires"):
+        failwell.resume(failed)
+
+
 @pytest.mark.parametrize("how", ["retry", "delay"])
 def test_endless_work_ends_in_an_error(shop, how):
     @shop.task(bind=True, max_retries=None)
@@ -166,6 +181,20 @@ def test_chords_that_only_redis_can_join(shop, worker):
     assert chord([recruit.s()], shop.echo.s()).delay().get() == [1, 2]
     silent = shop.task(lambda: 5, ignore_result=True)
     assert chord([silent.s()], shop.echo.s()).delay().get() == [5]
+
+
+def test_members_added_to_a_chord_have_the_place_that_redis_gives_them(shop, worker):
+    @shop.task(bind=True)
+    def recruit(self):
+        self.add_to_chord(shop.add.s(2))
+        self.add_to_chord(shop.add.s(1) | shop.add.s(2), lazy=True).delay()
+        return 1
+
+    worker.fail(shop.add, when=lambda call: call.args == (2,))
+    result = chord([recruit.s(), shop.add.s(4)], shop.echo.s()).delay()
+    with pytest.raises(ChordError):
+        result.get()
+    assert failwell.resume(result).get() == [1, 2, 3, 4]
 
 
 def test_a_group_inside_a_chords_header(shop, worker):

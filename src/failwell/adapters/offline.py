@@ -10,6 +10,7 @@ from celery import Task, _state
 from celery.app import trace
 from celery.worker import state as worker_state
 from celery.worker.consumer import Consumer
+from celery.worker.request import Request
 from kombu.pools import ProducerPool
 
 #: As a value for ``swapped``: no entry.
@@ -84,6 +85,21 @@ def worker_process(on_call: Callable[[Any, Any, Any], None]) -> Iterator[None]:
             worker_state.successful_requests.discard(task_id)
         worker_state.revoked_stamps.clear()
         worker_state.revoked_stamps.update(stamps)
+
+
+@contextmanager
+def expiring_only_if(app: Any, is_overdue: Callable[[Request], bool]) -> Iterator[None]:
+    """Celery goes by the real clock, by which a slow test would let its messages expire."""
+    plain = Request.maybe_expire
+
+    def maybe_expire(self: Request) -> Any:
+        return (self.app is not app or is_overdue(self)) and plain(self)
+
+    Request.maybe_expire = maybe_expire
+    try:
+        yield
+    finally:
+        Request.maybe_expire = plain
 
 
 def would_join_reports(app: Any) -> bool:

@@ -26,6 +26,7 @@ class MemoryBackend(KeyValueStoreBackend):
         self._counts: Counter[bytes] = Counter()
         self._groups: dict[str, Any] = {}
         self._sizes: dict[str, int] = {}
+        self._added = set[str]()
         self._joins_reports = offline.would_join_reports(app)
 
     def get(self, key: bytes) -> Any:
@@ -62,7 +63,13 @@ class MemoryBackend(KeyValueStoreBackend):
         if not self._joins_reports:
             super().add_to_chord(group_id, result)  # raises, as the app's own backend would
         header = self.restore_group(group_id)
-        header.add(result)
+        # Redis gives it the place of the member that added it.
+        ids, adder = [member.id for member in header.results], self.app.current_task.request.id
+        at = ids.index(adder) + 1 if adder in ids else len(ids)
+        while at < len(ids) and ids[at] in self._added:
+            at += 1
+        header.results.insert(at, result)
+        self._added.add(result.id)
         self.save_group(group_id, header)
 
     def on_chord_part_return(

@@ -58,6 +58,7 @@ class Node:
             stack.enter_context(offline.rewired(app, self._connect, backend))
             stack.enter_context(offline.swapped(vars(app), now=self._now))
             stack.enter_context(offline.worker_process(self._note_errback))
+            stack.enter_context(offline.expiring_only_if(app, self.pool.is_overdue))
             stack.enter_context(journal_in_memory(context))
             self._start()
             yield

@@ -40,10 +40,10 @@ class Pool:
         self._processes: list[_Process] = []
 
     def run(self, request: Any) -> None:
-        overdue = request.expires and request.expires <= self._agenda.now()
-        if overdue or self._faults.take(self._call_of(request), queued=True):
-            # Celery, and a later resume, read it by the real clock.
-            request.expires = datetime.now(timezone.utc) - timedelta(seconds=1)
+        if self.is_overdue(request) or self._faults.take(self._call_of(request), queued=True):
+            # Celery reads it by the real clock.
+            now = min(datetime.now(timezone.utc), self._agenda.now())
+            request.expires = now - timedelta(seconds=1)
             request.request_dict["expires"] = request.expires.isoformat()
         self._processes.append(process := _Process(request))
         try:
@@ -56,6 +56,9 @@ class Pool:
             self._on_death(request)
         if process.escaped:
             raise process.escaped
+
+    def is_overdue(self, request: Any) -> bool:
+        return bool(request.expires and request.expires <= self._agenda.now())
 
     def _call_of(self, request: Any) -> Call:
         retries = request.request_dict.get("retries") or 0

@@ -1,6 +1,5 @@
 """Decides what a resume would run, and refuses one that cannot work. It changes nothing."""
 
-import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -196,7 +195,8 @@ def _problem(
             "or done={id: value} if it has."
         )
     expires = moment(message.headers.get("expires"))
-    if runs_again and expires and expires <= time.time() and not options.rerun_expired:
+    expired = expires and expires <= context.app.now().timestamp()
+    if runs_again and expired and not options.rerun_expired:
         return "is past its expires. Pass rerun_expired=True to run it all the same."
     if not chosen.redo and not _joins_saved(context, request, chosen.blobs):
         return f"is in a chord that has not ended, or whose other results were not saved. {again}"

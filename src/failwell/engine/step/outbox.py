@@ -94,9 +94,10 @@ class Outbox:
         if self.joining:  # A poll sends its chord's body from its own.
             return True
         merged = {**signature.options, **options}
-        if merged.get("chord") and merged.get("group_id") == self._delivery.request.get("group"):
-            return True
         rest = {"chain": merged.get("chain"), "callbacks": merged.get("link")}
+        later = canvas.listed(rest["chain"]) + canvas.listed(signature.kwargs.get("body"))
+        if self._ends_in_my_chord(merged.get("group_id"), merged | {"chain": later}):
+            return True
         return self._takes_over(merged.get("task_id"), {}, rest)
 
     def ticket_for(
@@ -194,6 +195,13 @@ class Outbox:
         return any(canvas.is_call_of(callback, one) for callback in own for one in sent)
 
     def _joins_my_chord(self, message: Outgoing) -> bool:
-        group = message.headers.get("group")
-        own = self._delivery.request.get("group")
-        return bool(message.embed.get("chord") and group and group == own)
+        return self._ends_in_my_chord(message.headers.get("group"), message.embed)
+
+    def _ends_in_my_chord(self, group: object, rest: Request) -> bool:
+        """Of a chain that ``add_to_chord`` sends, only the last step is a member."""
+        request = self._delivery.request
+        if not request.get("chord"):
+            return False
+        walk = canvas.following("", {"chain": rest.get("chain")})
+        around = canvas.chords_around(walk, canvas.chord_slot_of(group, None, rest.get("chord")))
+        return any(slot.group == request.get("group") for slot, _ in around)
