@@ -5,9 +5,12 @@ import random
 import pytest
 from celery import chain, chord, group
 from celery.exceptions import ChordError
+from kombu.exceptions import ContentDisallowed
 
+import failwell
 from lab import Boom, Lab, shapes
 from lab.pipelines import LINKS, SEQUENCES, UNFOLDED, Trial, faults_of, leaves, run_all, shape_of
+from lab.shapes import Chain, Chord, Group
 
 pytestmark = pytest.mark.worker
 
@@ -119,3 +122,49 @@ def test_the_rest_runs_once_if_the_step_that_sent_itself_returns(lab):
     again = case.step("X", "log_in_first", around=["login", "self"], returns=True)
     assert lab.ended((again | case.step("b")).delay()).state == "succeeded"
     assert case.names("start") == ["X", "X", "b", "login"]
+
+
+UNREADABLE = {
+    "first": Chain("X", "b", Group("c", "d")),
+    "middle": Chain("a", "X", "b"),
+    "header": Chord(("s", "X"), "b"),
+    "body": Chain(Chord(("s", "t"), "X"), "b"),
+    "chain in a header": Chord((Chain("X", "a"), "s"), "b"),
+}
+
+
+@pytest.mark.parametrize("place", UNREADABLE)
+def test_a_step_that_the_worker_may_not_decode_ends_its_workflow(lab, place):
+    case, shape = lab.case(), UNREADABLE[place]
+
+    def step(name):
+        return case.step(name).set(serializer="pickle") if name == "X" else case.step(name)
+
+    workflow = shapes.build(case, shape, step).on_error(case.errback())
+    failwell.on_end(workflow, case.task("ended")).delay()
+    for name in shapes.finals(shape):
+        with pytest.raises((ContentDisallowed, ChordError), match="untrusted content"):
+            case.result(name).get(timeout=60)
+    run = lab.ended(case.id("X"))
+    assert (run.cause.id, run.cause.error.type) == (case.id("X"), "ContentDisallowed")
+    assert len(run.steps) == len(shapes.names(shape))
+    assert {*case.names("start"), "X"} == set(shapes.started(shape, "X")[0])
+    assert [one["cause"] or one["type"] for one in case.events("errback")] == ["ContentDisallowed"]
+    assert [one["summary"]["state"] for one in case.wait("ended")] == ["failed"]
+
+
+@pytest.mark.parametrize(
+    "shape", [Chain("x", "y"), Chord(("x", "y"), "z"), Chord(("w", "x"), Chain("y", "z"))], ids=str
+)
+@pytest.mark.parametrize("lab", ["redis"], indirect=True)
+def test_a_workflow_added_to_a_chord_is_part_of_its_run(lab, shape):
+    case = lab.case()
+    added = shapes.build(case, shape, lambda name: case.step(name, "exception" * (name == "y")))
+    adder = case.step("a", "add_workflow", workflow=chain(added, shadow=None))
+    result = chord([adder], case.step("b")).delay()
+    assert lab.ended(result).cause.id == case.id("y")
+    case.mend()
+    assert sorted(lab.resume(result).get(timeout=60)) == sorted(
+        f"b([a(), {shapes.interpret(shape)[1]}])"
+    )
+    assert lab.ended(result).counts == {"succeeded": len(shapes.names(shape)) + 2}

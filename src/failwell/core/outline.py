@@ -2,13 +2,16 @@
 
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from kombu import serialization
+from kombu.exceptions import DecodeError, EncodeError
 
 from failwell.core import canvas
 from failwell.core.canvas import Sig
+from failwell.core.marks import ALLOW, ON_END
 from failwell.core.message import EMBEDDED, Message
 
 #: The one argument of a step whose own were left out. A worker fails such a step without running
@@ -18,6 +21,14 @@ WITHHELD = "failwell_arguments_were_not_saved"
 #: In a signature's options: its task has ``resumable=False``. A worker that runs an earlier step
 #: may not have imported that task.
 UNSAVED = "failwell_unsaved"
+
+#: Says in JSON what follows a message, for a worker that may not decode the message itself.
+HEADER = "failwell_outline"
+#: In bytes: the most that it takes, for RabbitMQ's sake; and the most for one call's arguments.
+_HEADER_SIZE, _ARGUMENTS_SIZE = 32_000, 4_000
+#: Any other serializer may encrypt, and then no argument goes into a header.
+_IN_CLEAR = ("pickle", "msgpack", "yaml")
+_JSON = "application/json"
 
 #: They call another task, ``kwargs["task"]``, with each of ``kwargs["it"]``.
 MAPS = ("celery.map", "celery.starmap", "celery.chunks")
@@ -88,7 +99,7 @@ def holds_arguments_for(tasks: Collection[str], call: Sig) -> bool:
     return bool(own) and (is_for(call, tasks) or bool(arguments_for(tasks, own)))
 
 
-def without(value: Any, withhold: Callable[[Sig], bool], errbacks: Callable[[Sig], bool]) -> Any:
+def without(value: Any, withhold: Callable[[Sig], object], errbacks: Callable[[Sig], bool]) -> Any:
     """A copy, with the steps that ``withhold`` picks marked and the errbacks picked left out.
 
     Most errbacks are called in place, where no worker would see a mark. A part with nothing to
@@ -121,8 +132,42 @@ def outline(message: Message, args: object, kwargs: object, request: canvas.Requ
     """The message with these arguments, and with what follows it in ``request``."""
     embed = {name: request.get(name) for name in EMBEDDED}
     headers = message.headers | dict.fromkeys(_DERIVED, "")
+    headers.pop(HEADER, None)
     *_, body = serialization.dumps((args, kwargs, embed), message.serializer)
     # Celery also passes these options on as properties.
     properties = {name: one for name, one in message.properties.items() if name not in _DERIVED}
     data = body.encode() if isinstance(body, str) else body
     return replace(message, headers=headers, properties=properties, body=data)
+
+
+def _json(value: object, limit: int) -> str:
+    with suppress(EncodeError):
+        text: str = serialization.dumps(value, "json")[2]
+        return text if len(text) <= limit else ""
+    return ""
+
+
+def header_for(embed: canvas.Request, serializer: str) -> dict[str, str]:
+    """For a message with this chain, chord and errbacks. No default can go on from it."""
+
+    def left_out(call: Sig) -> bool:
+        own = own_arguments(call)
+        return bool(own) and not (serializer in _IN_CLEAR and _json(own, _ARGUMENTS_SIZE))
+
+    whole = {name: embed[name] for name in EMBEDDED if embed.get(name) and name != ALLOW}
+    own = {name: whole[name] for name in ("errbacks", ON_END) if name in whole}
+    # Less each time, until it fits.
+    for part, withhold in ((whole, left_out), (whole, own_arguments), (own, left_out)):
+        if part and (text := _json(without(part, withhold, left_out), _HEADER_SIZE)):
+            return {HEADER: text}
+    return {}
+
+
+def request_of(message: Message, accept: Collection[str]) -> dict[str, Any]:
+    """As much of a request as its headers tell. They may do only what a body in JSON could."""
+    request = message.bare_request()
+    if HEADER in request and _JSON in accept:
+        with suppress(DecodeError, TypeError, KeyError):
+            embed = serialization.loads(request[HEADER], _JSON, "utf-8")
+            return request | {name: embed[name] for name in EMBEDDED if name in embed}
+    return request

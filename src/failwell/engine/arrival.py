@@ -13,7 +13,7 @@ from failwell.adapters import compat
 from failwell.adapters.results import results_in
 from failwell.adapters.transactions import fresh_connections
 from failwell.context import AppContext
-from failwell.core import canvas, outcome, records
+from failwell.core import canvas, outcome, outline, records
 from failwell.core import ticket as tickets
 from failwell.core.attempts import AttemptRecord
 from failwell.core.canvas import Request
@@ -114,12 +114,10 @@ def end_undeliverable(context: AppContext, message: Any, error: Exception) -> No
     headers = message.headers or {}
     content = (message.content_type, message.content_encoding, message.body)
     saved = Message.of(headers, message.properties or {}, message.delivery_info or {}, content)
-    fields = saved.bare_request()
     try:
-        fields |= saved.request(context.accept)
-        unreadable = False
+        fields, unreadable = saved.request(context.accept), False
     except Exception:
-        unreadable = True
+        fields, unreadable = outline.request_of(saved, context.accept), True
     if "id" not in fields or "task" not in fields:
         return
     packed = tickets.packed_in(headers.get(HEADER), context.namespace, str(fields["id"]))

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -163,6 +163,11 @@ def keep_message(
         tasks = tasks if request["task"] in tasks else tasks | {request["task"]}
         why = "its sender has not imported the task, which may have resumable=False"
     if _may_name(message, tasks):
+        if record.unreadable:  # It must not be decoded, so nothing says what it holds.
+            bare = replace(message, content_type="application/json", content_encoding="utf-8")
+            note = "Its message was not saved: it may hold arguments that resumable=False covers."
+            saved = outline.outline(bare, (), {}, {})
+            return encode(saved), changed(record, unsaved="all", notes=[note])
         # From its bytes, since a task may have changed its arguments in place.
         request = message.request({message.content_type})
     elif len(message.body) <= limit and not missing_arguments(request):
@@ -263,6 +268,7 @@ def _handlers(
     for name, signature, when in marks.handlers(options, message.headers):
         private = partial(outline.holds_arguments_for, unsaved)
         kept = outline.without(signature, private, private) if unsaved else signature
-        packed = context.payloads.encode_handler(kept, message.serializer)
+        serializer = message.serializer if message.content_type in context.accept else "json"
+        packed = context.payloads.encode_handler(kept, serializer)
         found[records.HANDLER + name] = dump({"when": when, "signature": packed})
     return found

@@ -4,38 +4,42 @@ from collections.abc import Callable
 from typing import Any
 
 from kombu.messaging import Producer
+from kombu.serialization import registry
 
 from failwell import points
 from failwell.adapters.brokers import broker_on
 from failwell.adapters.brokers.recording import Preview, Recorder
 from failwell.adapters.journal import HOW_TO_TURN_ON
 from failwell.context import AppContext, logger
-from failwell.core import marks
+from failwell.core import marks, outline
 from failwell.core import ticket as tickets
 from failwell.engine.containment import Contained
 from failwell.engine.sending import Outgoing, Sender, sender_for
 from failwell.engine.start.starter import Starter
 
 _MARKS = (marks.ON_END, marks.ALLOW)
+_OURS = (tickets.HEADER, outline.HEADER, *_MARKS)
 
 
 def with_tickets(context: AppContext, send: Callable[..., Any]) -> Callable[..., Any]:
     default_serializer = context.app.conf.task_serializer
+    # Workers are taken to read these.
+    usual = {"json", default_serializer} & {"json", *map(registry.type_to_name.get, context.accept)}
 
     def send_task_message(producer: Producer, name: str, message: Any, **options: Any) -> Any:
-        if (options.get("serializer") or default_serializer) == "msgpack":
+        serializer = options.get("serializer") or default_serializer
+        if serializer == "msgpack":
             message = message._replace(body=_as_plain_dicts(message.body))
         headers, _, body, _ = message
         # Protocol 1 has it all in the body.
         fields, embed = (body, body) if isinstance(body, dict) else (headers, body[2])
         if own := options.get("headers"):
             # A retry copies the request's headers.
-            options["headers"] = {
-                k: v for k, v in own.items() if k not in (tickets.HEADER, *_MARKS)
-            }
-        for mark in _MARKS:
-            if mark in options:
-                embed[mark] = options.pop(mark)
+            options["headers"] = {k: v for k, v in own.items() if k not in _OURS}
+        for mark in options.keys() & _MARKS:
+            embed[mark] = options.pop(mark)
+        if serializer not in usual:
+            _add_outline(name, message, serializer)
         sender, ticket = sender_for(context), None
         if type(sender) is Starter and not sender.released:
             held = _outgoing(name, message, Preview(context.app, message, options))
@@ -71,6 +75,13 @@ def with_tickets(context: AppContext, send: Callable[..., Any]) -> Callable[...,
         return answer
 
     return send_task_message
+
+
+def _add_outline(name: str, message: Any, serializer: str) -> None:
+    headers, _, body, _ = message
+    if not isinstance(body, dict):
+        with Contained("outline what follows", name, headers["id"]):
+            headers.update(outline.header_for(body[2], serializer))
 
 
 def _outgoing(name: str, message: Any, recorder: Recorder | None) -> Outgoing:

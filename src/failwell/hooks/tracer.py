@@ -11,7 +11,7 @@ from celery import Task
 
 from failwell.adapters import compat
 from failwell.context import AppContext
-from failwell.core import marks
+from failwell.core import marks, outline
 from failwell.core import ticket as tickets
 from failwell.core.message import Content
 from failwell.core.ticket import HEADER, Ticket
@@ -74,6 +74,7 @@ def _attempt_of(context: AppContext, fields: dict[str, Any] | None) -> Attempt |
         return None
     fields.pop(marks.ALLOW, None)
     fields.pop(marks.ON_END, None)
+    fields.pop(outline.HEADER, None)
     if attempt.record.redo:
         fields.update(_NOTHING_FOLLOWS, ignore_result=True)
     return attempt

@@ -10,7 +10,7 @@ from failwell.adapters import sentry
 from failwell.adapters.outages import is_outage
 from failwell.adapters.results import results_in
 from failwell.context import AppContext, logger
-from failwell.core import outcome, records
+from failwell.core import outcome, outline, records
 from failwell.core import ticket as tickets
 from failwell.core.attempts import AttemptRecord, changed
 from failwell.core.canvas import Request
@@ -60,7 +60,7 @@ def revive(
     request, content = {**request, "kwargs": {}, "delivery_info": {}}, None
     try:
         message = context.payloads.decode_message(saved or b"")
-        request = message.bare_request()
+        request = outline.request_of(message, context.accept)
         request, content = message.request(context.accept), message.content
     except Exception:
         logger.debug("The message of %s[%s] cannot be read", record.task, record.id, exc_info=True)

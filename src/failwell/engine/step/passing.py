@@ -72,7 +72,8 @@ def _end_workflow(attempt: Attempt, ending: Ending) -> None:
         # Nothing else would ever end its chord.
         with chords.polled_by(attempt):
             chords.fail(context, delivery.backend, live.args[1], error)
-    if attempt.record.unreadable and (run := attempt.load_run()):
+    named = live.chain or live.callbacks or live.chord
+    if attempt.record.unreadable and not named and (run := attempt.load_run()):
         # No message names the later steps, but the plan does.
         for step in assemble(run).after(attempt.id):
             results.store_by_id(context, step.id, step.task, ending.celery_state, error)
