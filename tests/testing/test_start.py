@@ -12,7 +12,10 @@ from kombu.exceptions import EncodeError
 
 import failwell
 from apps.in_memory import build
+from failwell import points
 from failwell.context import AppContext
+from failwell.engine import finding
+from failwell.engine.start import deadlines
 from failwell.retention import keys, pruner
 from failwell.testing import Worker
 
@@ -296,6 +299,25 @@ def test_a_step_that_is_taken_after_the_deadline_does_not_start(shop, worker):
     time.sleep(0.02)
     with pytest.raises(failwell.DeadlineExceeded):
         result.get()
+    assert (failwell.report(result).state, worker.ran) == ("failed", ["errback"])
+
+
+@pytest.mark.expects_log("passed its deadline")
+def test_the_errback_runs_though_a_worker_ends_the_last_step_first(shop, worker):
+    context, seen = AppContext.of(shop.app), []
+    result = failwell.start(shop.echo.s(1).on_error(shop.errback.s()), deadline="1h")
+    points.arm(
+        "after halting",
+        lambda: (
+            worker.drain(1),
+            seen.append(finding.view(context, finding.find(context.store, result))),
+        ),
+    )
+    try:
+        deadlines.end(context, finding.require(context, result))
+    finally:
+        points.disarm("after halting")
+    assert (seen[0].state, seen[0].steps[0].state) == ("failed", "failed")
     assert (failwell.report(result).state, worker.ran) == ("failed", ["errback"])
 
 

@@ -127,6 +127,9 @@ def _call_errbacks(context: AppContext, run: Record, ending: Ending) -> None:
     """Those that a failure of any open step would call. The steps of a halted run call none."""
     called: set[str] = set()
     steps = [step for _, step in run.open_attempts() if not (step.is_publisher or step.is_resume)]
+    # A worker may have met the halt first, and closed its step with the halt's error.
+    closed = (run.latest(step_key) for step_key, state in run.step_states.items() if not state.open)
+    steps += [one for one in closed if one.error and one.error.type == type(ending.error).__name__]
     for attempt in _revived(context, run, steps):
         with Contained("call the errbacks of", attempt.name, attempt.id):
             due = {canvas.errback_key(one): one for one in _errbacks_around(attempt)}

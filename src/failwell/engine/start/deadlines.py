@@ -7,6 +7,7 @@ succeed after the errback. They finish all the same (``overruns.py``).
 import time
 from dataclasses import replace
 
+from failwell import points
 from failwell.adapters import compat
 from failwell.context import AppContext, logger
 from failwell.core import outcome, records
@@ -118,6 +119,7 @@ def _halt(context: AppContext, run: Record, running: list[AttemptRecord]) -> boo
 
 
 def _carry_out(context: AppContext, run_id: str, running: list[AttemptRecord]) -> None:
+    points.reach("after halting")
     logger.error("Run %s has passed its deadline, and fails.", run_id)
     if (run := context.store.load(run_id)) is None:
         return
