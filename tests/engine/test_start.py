@@ -230,6 +230,16 @@ def test_a_key_is_freed_when_the_journal_that_went_with_the_broker_is_back(lab, 
 
 
 @on_redis
+def test_a_journal_that_is_away_with_the_results_is_named(lab, proxy):
+    impatient = {"retry_policy": {"max_retries": 0}}
+    url = proxy.through(lab.settings["result_backend"])
+    app = lab.new_app(result_backend=url, result_backend_transport_options=impatient)
+    proxy.cut()
+    with pytest.raises(failwell.JournalUnavailable):
+        failwell.start(app.signature("lab.add", (1, 2)), key="away")
+
+
+@on_redis
 @pytest.mark.expects_log("is unreachable")
 def test_with_the_journal_away_only_a_key_is_refused(lab, proxy):
     case = behind(proxy, lab, "failwell_backend")

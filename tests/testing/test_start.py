@@ -87,6 +87,30 @@ def test_the_result_of_a_long_chain_is_kept_whole(shop, worker):
     assert ids == [True] * 1200
 
 
+def test_a_result_that_is_ignored_is_not_waited_for(shop, worker):
+    for _ in range(2):
+        assert failwell.start(shop.echo.s(1).set(ignore_result=True), key="k").get() is None
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"task_protocol": 1},
+        {"task_serializer": "pickle", "accept_content": ["pickle", "json"]},
+        {"task_serializer": "msgpack", "accept_content": ["msgpack", "json"]},
+        {"task_compression": "gzip", "task_default_exchange_type": "topic"},
+    ],
+    ids=str,
+)
+def test_the_first_write_has_the_message_as_it_is_sent(settings):
+    shop = build(**settings)
+    with Worker(shop.app):
+        result = failwell.start(shop.add.s(1).set(priority=3, tenant="a") | shop.add.s(2), key="k")
+        run = finding.require(AppContext.of(shop.app), "k")
+        assert (run.version, len(failwell.report("k").steps), result.get()) == (1, 2, 3)
+        assert failwell.report("k").state == "succeeded"
+
+
 def test_an_empty_group_has_succeeded(shop, worker):
     assert isinstance(failwell.start(group(app=shop.app), key="none"), GroupResult)
     assert failwell.report("none").state == "succeeded"

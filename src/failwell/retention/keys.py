@@ -20,9 +20,9 @@ MEMO = "key"
 _CHECK_EVERY = 86_400_000
 _BATCH = 200
 
-#: A result object's id, its parent and its members by their places in the list, and a task that has
-#: its result backend if the app's is another.
-ResultPart = tuple[str, int | None, list[int] | None, str]
+#: A result object's id, its parent and its members by their places in the list, a task that has its
+#: result backend if the app's is another, and whether it is ignored.
+ResultPart = tuple[str, int | None, list[int] | None, str, bool]
 
 
 @dataclass(frozen=True)

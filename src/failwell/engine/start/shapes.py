@@ -25,8 +25,8 @@ def parts_of(context: AppContext, result: Result) -> list[ResultPart]:
     def part(one: Result) -> ResultPart:
         parent = None if one.parent is None else place(one.parent)
         if isinstance(one, GroupResult):
-            return str(one.id), parent, [*map(place, one.results)], ""
-        return str(one.id), parent, None, _task_with_backend(context, one)
+            return str(one.id), parent, [*map(place, one.results)], "", False
+        return str(one.id), parent, None, _task_with_backend(context, one), bool(one.ignored)
 
     return [part(one) for one in found]  # The list grows on the way.
 
@@ -40,14 +40,15 @@ def _task_with_backend(context: AppContext, result: AsyncResult) -> str:
 
 def result_of(context: AppContext, parts: list[ResultPart]) -> Result:
     app, made, order = context.app, dict[int, Result](), TopologicalSorter[int]()
-    for at, (_, before, members, _) in enumerate(parts):
+    for at, (_, before, members, *_) in enumerate(parts):
         order.add(at, *(members or ()), *(() if before is None else (before,)))
     for at in order.static_order():
-        name, before, members, task = parts[at]
+        name, before, members, task, ignored = parts[at]
         parent = None if before is None else made[before]
         if members is None:
             backend = results.backend_for(context, task)
             made[at] = app.AsyncResult(name, backend=backend, parent=parent)
+            made[at].ignored = ignored
         else:
             made[at] = app.GroupResult(name, [made[one] for one in members], parent)
     return made[0]

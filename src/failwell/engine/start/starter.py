@@ -73,7 +73,8 @@ class Starter(Sender):
             children[ticket.step_key] = self._record(ticket, message, shown)
             with Contained("record what follows", message.task, message.id):
                 plan = saving.plan_of(context, ticket, _request(message), _published(message))
-                fields, finish_by = plan.fields | fields, max(finish_by, plan.finish_by)
+                fields.update(one for one in plan.fields.items() if one[0] not in fields)
+                finish_by = max(finish_by, plan.finish_by)
                 ids.update(plan.ids)
                 tags.update(plan.tags)
         stand_in = AttemptRecord(id=run, task="failwell.start", is_publisher=True, start=now())

@@ -77,9 +77,10 @@ def _start(starter: Starter, workflow: Signature, written: Written) -> Result:
         if journal:  # It may have taken the write without saying so.
             unsent.settle_later(Unsent.of(starter, event))
         raise
-    if journal and writes:
-        journal.keep(writes)
-        replay_when_back(journal)
+    finally:
+        if journal and writes and starter.has_sent:
+            journal.keep(writes)
+            replay_when_back(journal)
     return result
 
 
@@ -91,7 +92,12 @@ def _start_once(starter: Starter, workflow: Signature, terms: Terms, written: Wr
         last = _join(store, terms.key)
         if last.hold and last.left > 0:
             return shapes.result_of(context, last.hold.result)
-    result, bare = starter.prepare(workflow), starter.event()
+    try:
+        result = starter.prepare(workflow)
+    except Exception:
+        store.now()  # If the result backend is away with the journal, this says so plainly.
+        raise
+    bare = starter.event()
     hold = keys.Hold(bare.run, terms.unique_for, shapes.parts_of(context, result))
     while last.left <= 0:
         event = _with(bare, written.holding(terms.key, last.stored, hold))
