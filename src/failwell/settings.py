@@ -141,6 +141,7 @@ PARSERS: dict[str, Callable[[object], object]] = {
     "redact": _names,
     "encryption_keys": _keys,
     "lease": _at_least_one(duration, " second"),
+    "stalled_after": _at_least_one(duration, " second"),
     "max_crashes": _at_least_one(_count, ""),
     "keep_succeeded": _count,
     "keep_succeeded_for": duration,
@@ -185,6 +186,7 @@ class Settings:
     redact: tuple[str, ...] = ()
     encryption_keys: tuple[str, ...] = field(default=(), repr=False)
     lease: float = 15.0
+    stalled_after: float = 120.0
     max_crashes: int = 3
     keep_succeeded: int = 10_000
     keep_succeeded_for: float = DAY

@@ -170,6 +170,12 @@ def build(folder, settings, install=True, name="lab"):
     app.conf.update(settings)
     if settings.get("lab_broadcast"):
         app.conf.task_queues = [Broadcast("everyone")]
+    if limit := settings.get("lab_delivery_limit"):
+        quorum = {"x-queue-type": "quorum", "x-delivery-limit": limit}
+        app.conf.task_queues = [
+            Queue("celery"),
+            Queue("limited", Exchange("limited"), "limited", queue_arguments=quorum),
+        ]
     if settings.get("lab_topic"):
         news = Exchange("news", "topic")
         app.conf.task_queues = [

@@ -14,6 +14,7 @@ from failwell.core.report import phrases
 from failwell.core.report.run import Run, Step
 from failwell.core.search.query import Query
 from failwell.engine import finding
+from failwell.engine.stalls import judging
 from failwell.operate import browse, bulk, lookup, search
 from failwell.operate.browse import Cause
 from failwell.settings import duration
@@ -153,6 +154,8 @@ def show(context: AppContext, id: str, full: bool, as_json: bool) -> None:
     ID is that of a run, a task or a group, or the start of one. A cause's id shows its latest run.
     """
     out, record = Output(), _run_or_example(context, id)
+    if judging.without_workers(context, record):
+        record = finding.require(context, record.head.id)
     run = finding.view(context, record)
     own_causes = browse.cause_ids(record)
     if as_json:
@@ -216,6 +219,10 @@ def _advise(
     advice: list[tuple[str, list[str]]] = []
     if run.state == "running":
         advice.append(("Start no further step", ["cancel", run.id]))
+    if run.stalled and run.stalled.reason == "no_consumer":
+        out.line(one_line(f"It goes on by itself once a worker consumes {run.stalled.queue!r}."))
+    elif run.state == "running" and not run.stalled:
+        pass
     elif isinstance(way := bulk.way_on(context, record), str):
         out.line(reworded(way))
     else:

@@ -22,6 +22,7 @@ STYLES = {
     **dict.fromkeys(("pending", "skipped"), "dim"),
     "running": "blue",
     "lost": "magenta",
+    "stalled": "magenta",
 }
 _GAP = "  "
 

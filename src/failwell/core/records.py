@@ -49,6 +49,7 @@ HISTORY = "did:"  # + number:nonce; something that a person did to the run
 RESUMED = "resumed"  # how often and when the run was resumed
 ANNOUNCED = "announced"  # the last ending that its on_end handlers were due for
 ERRBACKS_OWED = "halting"  # it was failed from outside, and its errbacks are still to be called
+STALLED = "stalled"  # the steps that cannot advance, and since when others have waited
 PARTLY_SENT = "broken"  # publishing its group or chord raised half-way
 STARTED = "started"  # ``start`` wrote the run; its deadline, and the flags of its tickets
 KEY = "key"  # the key that it was started with
@@ -212,8 +213,7 @@ class Record:
             times.append(self.head.updated)
         else:
             times += [one.end for one in self.attempts.values() if one.task != canvas.UNLOCK]
-            times += [self.head.created, int(self.get(RESUMED).get("at", 0))]
-        return self.now - max(times)
+        return self.now - max(self.head.created, int(self.get(RESUMED).get("at", 0)), *times)
 
     def open_attempts(self) -> list[tuple[StepState, AttemptRecord]]:
         states = self.step_states.items()

@@ -142,6 +142,8 @@ class Change:
     due: int | None = None
     #: For any step that is set to held.
     lease: int = 0
+    #: Nothing is changed in a run that has ended.
+    if_running: bool = False
     #: Nothing is changed unless all of these can be: the store raises ``MemoMoved``.
     memos: Sequence[Swap] = ()
 
@@ -383,6 +385,8 @@ def _close(view: View, close: Close) -> Decision:
         # It is that of its retry, whose own claim has been first.
         edit.blobs.pop(MESSAGE + step_key, None)
     edit.children = close.children
+    if close.children and not close.count:
+        edit.due = close.lease  # A publisher's own lease had put the first sweep off.
     if close.blobs:
         kept = ((child, edit.blobs.pop(MESSAGE + child, None)) for child in close.children)
         edit.child_messages = {child: message for child, message in kept if message}
@@ -415,7 +419,11 @@ def _after_last_step(run: RunView, edit: Edit, close: Close) -> Progress:
 def _update(view: View, update: Update) -> Decision:
     if not view.run.state or update.version not in (None, view.run.version):
         return Decision()
+    if update.change.if_running and view.run.state != "running":
+        return Decision()
     edit = Edit(**vars(update.change), active=update.version is not None)
+    if edit.causes and not edit.state:
+        edit.finish_by_at_least = FINISH  # The store would leave a success in its cause.
     edit.step_states = {}
     for step_key, new in update.change.step_states.items():
         _set_step(edit, step_key, view.step(step_key), new)

@@ -9,7 +9,9 @@ from failwell.core.records import Record
 from failwell.core.redaction.redact import one_line, shorten
 from failwell.core.report.assemble import assemble
 from failwell.core.report.run import Run
+from failwell.core.report.stall import stalls_in
 from failwell.engine import results
+from failwell.engine.stalls import judging
 from failwell.errors import UnknownRun
 from failwell.retention import keys
 from failwell.store.interface import Store, key
@@ -109,8 +111,12 @@ def view(context: AppContext, record: Record) -> Run:
 
 def report(context: AppContext, reference: Any) -> Run:
     record = require(context, reference)
+    if judging.without_workers(context, record):
+        record = context.store.load(record.head.id) or record
     attempts = record.attempts.values()
-    unseen = all(one.is_publisher or one.state == "queued" for one in attempts)
+    unseen = not stalls_in(record) and all(
+        one.is_publisher or one.state == "queued" for one in attempts
+    )
     if unseen and record.step_states and records.STARTED not in record.fields:
         raise unknown(context, reference)
     return view(context, record)

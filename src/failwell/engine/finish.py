@@ -28,6 +28,9 @@ from failwell.retention import cancels, eviction
 from failwell.settings import LEASES_OF_DOUBT
 from failwell.store.interface import Change, Store
 
+#: The fields that an ending takes away.
+_OUTDATED = {"dismissed", records.STALLED}
+
 
 def finish(
     context: AppContext,
@@ -35,6 +38,7 @@ def finish(
     run_id: str,
     record: Record | None = None,
     body: Sig | None = None,
+    settled: bool = False,
 ) -> bool:
     """False if the run is not over after all. ``body`` is that of its last step's chord."""
     points.reach("before finishing")
@@ -42,7 +46,7 @@ def finish(
     if record is None or record.open or record.head.state != "running":
         return False
     assembly = assemble(record)
-    match verdict.decide(record, assembly, LEASES_OF_DOUBT * context.lease):
+    match verdict.decide(record, assembly, LEASES_OF_DOUBT * context.lease, settled):
         case Ended(state):
             return _end(context, store, record, assembly, state)
         case Unjoined(step):
@@ -72,7 +76,7 @@ def _end(
     summary = verdict.summarise(run.id, state, run.steps, run.cause)
     causes = {cause["id"]: cause for step in run.steps for cause in verdict.causes_of(step)}
     due = list(jobs.pending(record))
-    fields: dict[str, str | None] = dict.fromkeys(record.fields.keys() & {"dismissed"})
+    fields: dict[str, str | None] = dict.fromkeys(record.fields.keys() & _OUTDATED)
     fields |= cancels.recall(store, record, run)
     ending = f"{run.resumes}:{state}"
     if _handlers(record, state) and record.fields.get(records.ANNOUNCED) != ending:

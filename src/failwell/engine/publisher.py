@@ -84,6 +84,7 @@ class Publisher(Sender):
             blobs=children.messages,
             ids=[*children.ids, *self._groups],
             finish_by=self._finish_by,
+            lease=self.context.lease,
             children=children.records,
         )
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from celery import bootsteps, signals
 from celery.concurrency.prefork import TaskPool as PreforkPool
+from celery.concurrency.solo import TaskPool as SoloPool
 from celery.exceptions import ImproperlyConfigured
 from celery.worker import WorkController
 from celery.worker import state as worker_state
@@ -32,13 +33,13 @@ class WorkerStep(bootsteps.StartStopStep):
         _check_settings(context)
         self.forks, journal = issubclass(worker.pool_cls, PreforkPool), context.journal
         context.worker.start(Handshake(worker) if self.forks and journal else None)
-        note = partial(_note_prefetched, context)
-        self.keeper = journal and Keeper(context, journal, worker.hostname, note)
-        watch_queues(context.app, context.worker.note_queue)
+        note = partial(_note_prefetched, context, worker)
+        intake = watch_queues(context.app, context.worker.note_queue)
+        self.keeper = journal and Keeper(context, journal, worker.hostname, note, intake.queues)
 
     def start(self, worker: WorkController) -> None:
         if self.keeper:
-            self.keeper.start(_slots(worker), self.forks)
+            self.keeper.start(_slots(worker), self.forks, _deaf_at(worker))
             signals.worker_shutdown.connect(self._stop_keeper, weak=False)
         else:
             spool.expire()  # It may have had one.
@@ -105,10 +106,19 @@ def _slots(worker: WorkController) -> int:
     return min(most, 32) if worker.pool_cls.is_green else most
 
 
-def _note_prefetched(context: AppContext, min_age: float) -> None:
-    """So that a report can say where they are if this worker dies."""
+def _deaf_at(worker: WorkController) -> int:
+    """With so many tasks running, a solo or green pool holds up the reading of messages."""
+    if issubclass(worker.pool_cls, SoloPool):
+        return 1
+    return int(worker.concurrency) if worker.pool_cls.is_green else 0
+
+
+def _note_prefetched(context: AppContext, worker: WorkController, min_age: float) -> None:
+    """So that they are not taken for gone, and a report can say where they are."""
     with suppress(RuntimeError):  # The main thread changed the set; the next round will do.
-        for request in list(worker_state.reserved_requests):
+        buckets = getattr(worker.consumer, "task_buckets", {}).values()
+        limited = [request for bucket in buckets if bucket for request, _ in bucket.contents]
+        for request in [*worker_state.reserved_requests, *limited]:
             if getattr(request, "failwell_context", None) is context and not request.time_start:
                 age = time.monotonic() - request.failwell_received
                 if not request.failwell_noted and age > min_age:

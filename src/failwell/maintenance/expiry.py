@@ -44,6 +44,8 @@ def end_overdue(context: AppContext, quiet: list[Record], complaints: Complaints
         for step_key, wait in waits(context, record).items()
         if wait <= 0
     ]
+    if overdue and not broker_on(context.app.connection_for_write()).drops_expired:
+        return  # The worker that takes the message ends its step.
     taken = _at_workers(context, [step.id for _, step in overdue]) if overdue else set()
     for record, step in overdue:
         if step.id not in taken:

@@ -40,6 +40,14 @@ class Heartbeat:
         store.beat(self.worker_id, info, 0 if last else int(self.lease * 1000))
         return True
 
+    def note_queues(self, queues: dict[str, int], helper: "subprocess.Popen[bytes] | None") -> None:
+        if self.about.get("queues") != queues:
+            self.about["queues"] = queues
+            if helper and helper.stdin:
+                with suppress(OSError, ValueError):  # It has died, or is being stopped.
+                    helper.stdin.write(pickle.dumps(queues))
+                    helper.stdin.flush()
+
     def spawn_helper(self) -> "subprocess.Popen[bytes]":
         """It ends when its standard input closes, as it does however the worker dies."""
         start = "from failwell.maintenance.heartbeat import serve; serve()"
@@ -68,11 +76,17 @@ def serve() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     worker = os.getppid()
-    heartbeat: Heartbeat = pickle.load(sys.stdin.buffer)
+    # Unbuffered, or ``select`` would miss what has been read ahead.
+    news = os.fdopen(sys.stdin.fileno(), "rb", buffering=0, closefd=False)
+    heartbeat: Heartbeat = pickle.load(news)
     store = heartbeat.location.open(heartbeat.namespace, heartbeat.interval)
     while os.getppid() == worker:
         if not _is_paused(worker):
             with suppress(JournalUnavailable):
                 heartbeat.beat(store)
-        if select.select([sys.stdin], [], [], heartbeat.interval)[0]:
-            return
+        due = time.monotonic() + heartbeat.interval
+        while select.select([news], [], [], max(0, due - time.monotonic()))[0]:
+            try:
+                heartbeat.note_queues(pickle.load(news), None)
+            except (EOFError, pickle.UnpicklingError):
+                return

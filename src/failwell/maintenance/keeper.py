@@ -30,9 +30,11 @@ class Keeper:
         journal: Journal,
         hostname: str,
         note_prefetched: Callable[[float], None],
+        queues: Callable[[], dict[str, int]],
     ) -> None:
         """``note_prefetched`` records the messages that have waited here for so many seconds."""
         self.context, self.journal, self._note_prefetched = context, journal, note_prefetched
+        self._queues = queues
         about = {"name": hostname, "version": version("failwell"), "presence": True}
         about["keys"] = " ".join(context.payloads.fingerprints)
         self.heartbeat = Heartbeat(
@@ -52,9 +54,9 @@ class Keeper:
             for work in (self._beat, self._tend, self._stay_present)
         ]
 
-    def start(self, slots: int, forks: bool) -> None:
+    def start(self, slots: int, forks: bool, deaf_at: int) -> None:
         logger.info("failwell keeps its journal at %s", self.journal.location.label)
-        self.heartbeat.about["slots"] = slots
+        self.heartbeat.about.update(slots=slots, deaf_at=deaf_at)
         self._beat_once()
         if forks:
             # After the first beat, so that it comes before the SQLite journal's own guard.
@@ -76,6 +78,8 @@ class Keeper:
 
     def _beat_once(self) -> None:
         started = time.monotonic()
+        with suppress(RuntimeError):  # The main thread changed them; the next beat will do.
+            self.heartbeat.note_queues(self._queues(), self.helper)
         if not self.journal.ask(self.heartbeat.beat, probe=True):
             self.healthy_since = None
         elif self.healthy_since is None or started - self.beaten > self.heartbeat.lease * 2 / 3:
@@ -110,7 +114,8 @@ class Keeper:
         return since is not None and now - since >= lease and now - self.beaten < lease / 2
 
     def _tend(self) -> None:
-        upkeep = Upkeep(self.context, LivenessCheck(self.presence, self.heartbeat.lease))
+        liveness = LivenessCheck(self.presence, self.heartbeat.lease)
+        upkeep = Upkeep(self.context, liveness, lambda: [*self._queues()])
         self.context.app.set_current()
         while not self.stopping.wait(min(self.heartbeat.interval, 1)):
             if self.journal.down:

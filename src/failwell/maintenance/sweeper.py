@@ -1,5 +1,7 @@
 """Looks after the runs that have gone quiet, and mends what an outage or a crash left behind."""
 
+from typing import Protocol
+
 from celery import states
 
 from failwell.context import AppContext, logger
@@ -27,13 +29,22 @@ LONGEST_BUSY_PAUSE = 4
 _GAP = "The journal missed a step; what it shows of that step comes from the result backend."
 
 
-def sweep(context: AppContext, store: Store, head: Head, trusted: bool) -> Record | None:
+class StallWatch(Protocol):
+    def wants(self, head: Head) -> bool: ...
+
+    def judge(self, run: Record) -> int | None: ...
+
+
+def sweep(
+    context: AppContext, store: Store, head: Head, trusted: bool, watch: StallWatch | None = None
+) -> Record | None:
     """Returns the run if it is quiet, and its record can be gone by.
 
     ``trusted`` is false while writes that an outage held up may still be on their way.
     """
-    if head.state == "running" and 0 <= store.now() - head.updated < SETTLING:
-        # Busy, so not worth reading: a wide run is long.
+    busy = head.state == "running" and 0 <= store.now() - head.updated < SETTLING
+    if busy and not (watch and trusted and watch.wants(head)):
+        # Not worth reading: a wide run is long.
         store.update(head.id, Change(due=2 * SETTLING))
         return None
     record = store.load(head.id)
@@ -45,7 +56,7 @@ def sweep(context: AppContext, store: Store, head: Head, trusted: bool) -> Recor
     silence = record.now - record.head.updated
     if finish.finish(context, store, head.id, record):
         return None
-    if record.cancelled:
+    if record.cancelled and not busy:
         halting.carry_on(context, record)
     pause = (
         min(max(silence // 2, context.lease // 3), LONGEST_PAUSE) if trusted else context.lease // 3
@@ -56,17 +67,19 @@ def sweep(context: AppContext, store: Store, head: Head, trusted: bool) -> Recor
     # A step that runs for long must not hold up the search for the others' results.
     if trusted and max(quiet, silence) >= context.lease:
         if _look_for_results(context, store, record):
-            pause = 500
+            pause, watch = 500, None
         elif quiet > context.settings.keep_silent_for * 1000 and not record.cancelled:
             _fail_as_silent(context, record)
             return None
     if trusted:
+        pause = min(pause, (watch and watch.judge(record)) or pause)
         pause = min([pause, *(wait for wait in expiry.waits(context, record).values() if wait > 0)])
     if any(state.busy for state in record.step_states.values()):
         pause = min(pause, LONGEST_BUSY_PAUSE * context.lease)
     if record.cancelled:
         pause = min(pause, context.lease // 3)  # A step that is running may yet send another.
-    store.update(head.id, Change(due=pause if record.open else min(pause, max(silence, 500))))
+    pause = pause if record.open else min(pause, max(silence, 500))
+    store.update(head.id, Change(due=pause, if_running=True))
     return record if trusted else None
 
 

@@ -7,6 +7,7 @@ from failwell.context import AppContext
 from failwell.maintenance import expiry, job_runner, rescuer, sweeper
 from failwell.maintenance.complaints import Complaints
 from failwell.maintenance.liveness import LivenessCheck
+from failwell.maintenance.stalls import Watch
 from failwell.retention import folding, pruner
 
 #: How many runs one round sweeps.
@@ -16,7 +17,13 @@ PRUNE_EVERY = 2.0
 
 
 class Upkeep:
-    def __init__(self, context: AppContext, liveness: LivenessCheck | None = None) -> None:
+    def __init__(
+        self,
+        context: AppContext,
+        liveness: LivenessCheck | None = None,
+        consumed: Callable[[], list[str]] = list,
+    ) -> None:
+        self._watch = Watch(context, consumed)
         self._context, self._rescuer = context, rescuer.Rescuer(context, liveness)
         self._complaints = Complaints()
         self._pruned = 0.0
@@ -33,13 +40,16 @@ class Upkeep:
             self._rescuer.run(trusted, stopping)
         job_runner.run_timed(context, complaints, stopping)
         quiet = []
-        for head in () if stopping() else store.due(BATCH, context.lease // 3):
-            if stopping():
-                return
-            with complaints.about(head.id):
-                folding.fold(context, store, head)
-                if record := sweeper.sweep(context, store, head, trusted()):
-                    quiet.append(record)
+        with self._watch.round():
+            for head in () if stopping() else store.due(BATCH, context.lease // 3):
+                if stopping():
+                    return
+                with complaints.about(head.id):
+                    folding.fold(context, store, head)
+                    if record := sweeper.sweep(context, store, head, trusted(), self._watch):
+                        quiet.append(record)
+            if trusted():
+                self._watch.revisit(stopping)
         self._rescuer.look_at(quiet)
         with complaints.about("the expired steps"):
             expiry.end_overdue(context, quiet, complaints)

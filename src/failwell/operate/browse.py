@@ -14,9 +14,10 @@ from failwell.core.report.verdict import EXPECTED
 from failwell.core.search import texts
 from failwell.core.search.texts import Text
 from failwell.core.states import RUN_STATES, run_state
+from failwell.engine.stalls import judging
 from failwell.store.interface import ALL, CAUSE, STATE, TASK, UNSUCCESSFUL, CauseEntry, Store, key
 
-KINDS = ("failed", "lost", "item", "allowed", *EXPECTED)
+KINDS = ("failed", "lost", "stalled", "item", "allowed", *EXPECTED)
 
 _MINUTE = 60_000
 _BARS = 24
@@ -142,6 +143,7 @@ def _cause(entry: CauseEntry) -> Cause:
 
 def causes(context: AppContext) -> list[Cause]:
     """The largest first, with the expected endings after all the others."""
+    judging.without_workers(context)
     found = map(_cause, context.store.causes())
     return sorted(found, key=lambda cause: (cause.expected, -cause.runs, cause.id))
 
@@ -187,6 +189,7 @@ def states(typed: Sequence[str]) -> list[str]:
 
 def runs(context: AppContext, wanted: Filter, limit: int = 50, offset: int = 0) -> list[Listed]:
     """Newest first."""
+    judging.without_workers(context)
     store, tags = context.store, wanted.tags
     since = wanted.earliest(store)
     if len(tags) == 1:

@@ -11,9 +11,11 @@ from failwell.adapters import outages
 from failwell.context import AppContext, logger
 from failwell.core.records import Record
 from failwell.core.report import audit
+from failwell.core.report.stall import stalls_in
 from failwell.engine import cancel, jobs
-from failwell.engine.resume import resuming
+from failwell.engine.resume import resending, resuming
 from failwell.engine.resume.choice import Options, choose
+from failwell.engine.stalls import judging
 from failwell.errors import CannotResume, FailwellError, JournalUnavailable
 from failwell.operate import dismiss
 from failwell.settings import duration
@@ -70,7 +72,7 @@ def is_outage(error: BaseException) -> bool:
 
 
 def runs_of(context: AppContext, cause: str, verb: Verb) -> list[str]:
-    """Oldest first. Of a cause's runs, only those that are being resumed can be cancelled."""
+    """Oldest first. Of a cause's runs, only the stalled and the resumed can be cancelled."""
     tags = [STATE + "running"] * (verb == "cancel") + [CAUSE + cause]
     found: dict[str, None] = {}
     offset = 0
@@ -101,6 +103,8 @@ def carry_out(
 def apply(context: AppContext, action: Action, run: str) -> Receipt:
     try:
         record = context.store.load(run)
+        if record and action.verb == "resume" and judging.without_workers(context, record):
+            record = context.store.load(run)
         if record is None and action.unseen:
             return _unconfirmed(run) if action.dry_run else _cancel(context, action, run)
         if record is None:
@@ -129,7 +133,7 @@ def _why_needless(action: Action, record: Record) -> str | None:
         return "no longer has this cause"
     if state == "running" and action.verb != "cancel":
         # Whoever was resuming it may have been killed, and another resume completes that.
-        if action.verb == "dismiss" or not jobs.resume_under_way(record):
+        if action.verb == "dismiss" or not (jobs.resume_under_way(record) or stalls_in(record)):
             return "is still running. Wait for it to end, or cancel it first"
     if action.verb == "dismiss" and "dismissed" in record.fields:
         return "has already been dismissed"
@@ -141,6 +145,8 @@ def _act(context: AppContext, action: Action, record: Record) -> Receipt:
     if action.verb == "resume" and record.head.state != "running":
         if action.dry_run or options.arguments:
             changes = choose(context, record, options).actions.get("correct")
+    elif action.verb == "resume" and action.dry_run and stalls_in(record):
+        resending.choose(context, record, options)
     if action.dry_run:
         pass
     elif action.verb == "resume":
@@ -167,11 +173,11 @@ def _unconfirmed(run: str) -> Receipt:
 
 
 def way_on(context: AppContext, record: Record) -> Options | str:
-    """The fewest options with which an ended run can be resumed, or why it cannot be."""
+    """The fewest options with which a run can be resumed, or why it cannot be."""
     for expired, lost in ((False, False), (False, True), (True, False), (True, True)):
         options = Options(rerun_lost=lost, rerun_expired=expired)
         try:
-            choose(context, record, options)
+            (resending.choose if stalls_in(record) else choose)(context, record, options)
         except CannotResume as error:
             refusal = str(error)
         except Exception as error:

@@ -13,7 +13,7 @@ from failwell.adapters.results import results_in
 from failwell.context import AppContext
 from failwell.core.report import phrases
 from failwell.errors import JournalTooNew, JournalUnavailable
-from failwell.operate import browse
+from failwell.operate import browse, queues
 from failwell.store.guard import PATIENT
 from failwell.store.interface import STATE, Store, Usage
 from failwell.store.locate import Location
@@ -48,6 +48,7 @@ def examine(context: AppContext, patience: float = 1.0) -> list[Finding]:
         try:
             found += _journal(context, where)
             found += _unattended(context, journal.location)
+            found += _stalls(context)
             live = browse.workers(context)
         except JournalTooNew as error:
             found.append(Finding("problem", "journal", str(error), "Upgrade failwell here."))
@@ -56,6 +57,8 @@ def examine(context: AppContext, patience: float = 1.0) -> list[Finding]:
             fix = "Start its server, or correct its URL."
             found.append(Finding("problem", "journal", message, fix))
     found += _workers(context, live, patience)
+    if any(one[:2] == ("ok", "broker") for one in found):
+        found += _queues(context, patience)
     weak = [*_app(context), *_unknown_settings(context), *_own_settings(context)]
     return found + (weak or [Finding("ok", "settings", "No setting weakens a guarantee.")])
 
@@ -197,6 +200,31 @@ def _others(context: AppContext, known: list[str] | None, patience: float) -> It
                 "Call failwell.install(app) in their app and restart them, unless they serve "
                 "only another app's queues.",
             )
+
+
+def _stalls(context: AppContext) -> Iterator[Finding]:
+    for cause in browse.causes(context):
+        if cause.kind == "stalled":
+            message = (
+                f"{phrases.count(cause.runs, 'run')} stalled at {cause.task}: {cause.message}."
+            )
+            yield Finding("problem", "runs", message, f"Look at the cause {cause.id}.")
+
+
+def _queues(context: AppContext, patience: float) -> Iterator[Finding]:
+    try:
+        unconsumed = queues.unconsumed(context, patience)
+    except Exception as error:  # Each transport has its own.
+        message = f"They could not be read ({error})."
+        yield Finding("warning", "queues", message, "Let this user read the broker's queues.")
+        return
+    for name, depth in unconsumed.items():
+        yield Finding(
+            "problem",
+            "queues",
+            f"The queue {name!r} holds {phrases.count(depth, 'message')} and has no consumer.",
+            "Start a worker for it, or correct the route that sends tasks there.",
+        )
 
 
 def _some(names: list[str]) -> str:

@@ -147,4 +147,6 @@ def error_of(run: Run, of: Cause) -> Error | None:
         for error in (step.error, *(item.error for item in step.failed_items)):
             if error and cause_id(of.kind, step.task, error) == of.id:
                 return error
+    if run.stalled:
+        return run.stalled.error
     return run.cause.error if run.cause else None

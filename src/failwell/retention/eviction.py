@@ -140,6 +140,8 @@ def _only_waits(record: Record) -> bool:
         return False
     if records.HOLD in record.fields or tickets.deadline_in(record.flags):
         return False
+    if "message_gone" in record.fields.get(records.STALLED, ""):
+        return False
     if any(not name.startswith(records.MESSAGE) for name in record.blobs):
         return False
     if any(name.startswith((records.HANDLER, records.TRIPPED)) for name in record.fields):

@@ -12,14 +12,18 @@ from kombu.utils.encoding import ensure_bytes
 Envelope = dict[str, Any]
 
 
-def connect(deliver: Callable[[Envelope], None]) -> Any:
-    return Connection(transport=Transport, transport_options={"deliver": deliver})
+def connect(deliver: Callable[[Envelope], None], purge: Callable[[str], int]) -> Any:
+    return Connection(transport=Transport, transport_options={"deliver": deliver, "purge": purge})
 
 
 class Channel(virtual.Channel):
-    from_transport_options: Any = (*virtual.Channel.from_transport_options, "deliver")
+    from_transport_options: Any = (*virtual.Channel.from_transport_options, "deliver", "purge")
     do_restore = False
     deliver: Callable[[Envelope], None]
+    purge: Callable[[str], int]
+
+    def queue_purge(self, queue: str, **_: Any) -> int:
+        return self.purge(queue)
 
     def basic_publish(self, message: Envelope, exchange: str, routing_key: str, **_: Any) -> None:
         message["body"] = base64.b64encode(ensure_bytes(message["body"])).decode()

@@ -29,6 +29,7 @@ from failwell.testing.backend import MemoryBackend
 from failwell.testing.faults import Call, Faults
 from failwell.testing.journal import journal_in_memory
 from failwell.testing.pool import Pool
+from failwell.testing.queues import Queues
 
 HOSTNAME = "failwell@test"
 #: In milliseconds. No pause in a debugger may count as a death.
@@ -42,7 +43,8 @@ class Node:
         self.agenda, self.faults = Agenda(limit), Faults(app)
         self.pool = Pool(app, self.agenda, self.faults, self._die)
         self._consumer = offline.OfflineConsumer(app, HOSTNAME, self.pool, self, self.pool.run)
-        self._connect = partial(broker.connect, self._deliver)
+        self._queues = Queues(self.context, self.agenda, self._take)
+        self._connect = partial(broker.connect, self._deliver, self._queues.purge)
         self._channel = self._connect().channel()
         self._deadlines: set[tuple[str, int]] = set()
 
@@ -92,8 +94,11 @@ class Node:
             self._obey(message.payload)
         elif "task" in headers or (conf.task_protocol == 1 and exchange != conf.event_exchange):
             label = f"Task {headers['task']}[{headers['id']}]" if "task" in headers else "A task"
-            self.agenda.add(partial(self._receive, message), label)
+            self._queues.put(message, label)
             self._set_deadline(headers if "task" in headers else message.payload)
+
+    def _take(self, message: broker.Delivery) -> None:
+        self._receive(message)
 
     def _set_deadline(self, headers: dict[str, Any]) -> None:
         """On the agenda's clock, which the journal's does not follow."""
@@ -118,6 +123,8 @@ class Node:
             with sending_as(None):
                 Panel.data[command["method"]](state, **command["arguments"])
             self.pool.end_if_terminated()
+        elif command["method"] in ("add_consumer", "cancel_consumer"):
+            getattr(self._queues, command["method"])(command["arguments"]["queue"])
 
     # What Celery calls on a timer
 

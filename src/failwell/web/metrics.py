@@ -69,6 +69,8 @@ class _Journal(Collector):
             "state",
             {(state,): number for state, number in browse.totals(context).items()},
         )
+        stalled = sum(cause.runs for cause in causes if cause.kind == "stalled")
+        yield _family("stalled_runs", "Running runs that cannot advance.", "", {(): stalled})
         size, workers = context.store.usage().bytes, len(browse.workers(context))
         yield _family("journal_bytes", "The journal's estimated size.", "", {(): size})
         yield _family(

@@ -143,7 +143,9 @@ def run(id: str, refusal: str = "") -> str:
         numbers=numbers,
         graph=graph.draw(found.tree, numbers),
         causes=browse.cause_ids(record),
-        way=None if found.state in ("running", "succeeded") else bulk.way_on(context, record),
+        way=bulk.way_on(context, record)
+        if found.stalled or found.state not in ("running", "succeeded")
+        else None,
         did=bulk.PAST.get(request.args.get("did", "")),
         refusal=refusal,
     )

@@ -17,6 +17,15 @@ def broker_on(connection: Connection) -> Broker:
     return _KINDS.get(connection.transport.driver_type, Broker)(connection)
 
 
+def impatient_connection(app: Celery) -> Connection:
+    """A new one, which raises within seconds if the broker does not answer."""
+    limits = dict.fromkeys(("socket_timeout", "socket_connect_timeout", "read_timeout"), 5)
+    connection: Connection = app.connection_for_read(
+        connect_timeout=5, transport_options=limits | {"max_retries": 0}
+    )
+    return connection
+
+
 def visibility_timeout(app: Celery) -> float:
     """The most seconds for which any broker keeps back a message that is not acknowledged."""
     given = (app.conf.broker_transport_options or {}).get("visibility_timeout")

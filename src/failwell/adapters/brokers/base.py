@@ -1,7 +1,7 @@
 """What failwell asks of a broker, and the answers for one that it knows nothing about."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from kombu.connection import Connection
 
@@ -9,7 +9,21 @@ from failwell.core.message import Message
 from failwell.store.locate import Location
 
 
+class Glance(NamedTuple):
+    """A queue as it is just now."""
+
+    #: The messages that no consumer has been given.
+    depth: int
+    #: ``None`` if the broker does not know.
+    consumers: int | None = None
+    #: Then this changes whenever a message is taken.
+    oldest: str = ""
+
+
 class Broker:
+    #: It drops a message at its ``expires``, and tells nobody.
+    drops_expired = False
+
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
 
@@ -21,6 +35,14 @@ class Broker:
     def journal_location(self) -> Location | None:
         """Where a journal could be kept on the same server."""
         return None
+
+    def glance(self, queue: str) -> Glance | None:
+        """In a fixed few calls. ``None`` if this kind of broker cannot tell."""
+        return None
+
+    def queues(self) -> set[str]:
+        """Those that tasks have been sent to, if it can list them."""
+        return set()
 
     def needs_declare(self, options: Mapping[str, Any]) -> bool:
         """Whether a message with these options must have its queue declared."""

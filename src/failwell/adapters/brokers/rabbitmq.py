@@ -3,9 +3,10 @@
 import re
 from typing import Any
 
+from amqp.exceptions import NotFound
 from kombu.transport.native_delayed_delivery import calculate_routing_key
 
-from failwell.adapters.brokers.base import Broker
+from failwell.adapters.brokers.base import Broker, Glance
 from failwell.adapters.brokers.recording import DELAY
 from failwell.core.message import Message
 
@@ -14,6 +15,17 @@ _DELAYING = re.compile(r"(.*celery_delayed_)(?:27|delivery)")
 
 
 class RabbitMQ(Broker):
+    drops_expired = True
+
+    def glance(self, queue: str) -> Glance:
+        channel: Any = self.connection.channel()  # A refusal closes it.
+        try:
+            _, depth, consumers = channel.queue_declare(queue, passive=True)
+        except NotFound:
+            depth = consumers = 0
+        channel.close()
+        return Glance(depth, consumers)
+
     def properties_to_resend(self, message: Message) -> dict[str, Any]:
         properties = dict(message.properties)
         if properties.get("user_id") != self.connection.userid:

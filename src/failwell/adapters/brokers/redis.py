@@ -1,5 +1,6 @@
 """Redis as the broker."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
@@ -8,7 +9,8 @@ from celery import signals
 from kombu.entity import Queue
 from kombu.utils.imports import symbol_by_name
 
-from failwell.adapters.brokers.base import Broker
+from failwell.adapters.brokers.base import Broker, Glance
+from failwell.core.ticket import digest
 from failwell.store.locate import RedisLocation, with_tls_names
 
 
@@ -27,11 +29,36 @@ class RedisBroker(Broker):
             and hash(queue) in self.connection.declared_entities
         )
 
-    def remove_queue(self, name: str) -> None:
+    def _client(self) -> tuple[Any, Any]:
+        """kombu's own client puts its key prefix on only some commands."""
         import redis
 
         channel: Any = self.connection.default_channel
-        client = redis.Redis(connection_pool=channel.pool)
+        return channel, redis.Redis(connection_pool=channel.pool)
+
+    def glance(self, queue: str) -> Glance:
+        channel, client = self._client()
+        with client.pipeline() as calls:
+            for priority in channel.priority_steps:
+                name = channel.global_keyprefix + channel._q_for_pri(queue, priority)
+                calls.llen(name).lindex(name, -1)
+            found = calls.execute()
+        return Glance(sum(found[::2]), None, digest(*found[1::2]))
+
+    def queues(self) -> set[str]:
+        channel, client = self._client()
+        start = channel.global_keyprefix + channel.keyprefix_queue % ""
+        pattern = re.sub(r"([][*?\\])", r"\\\1", start) + "*"
+        exchanges = (
+            name
+            for name in client.scan_iter(pattern, count=10_000)
+            if not name.endswith((b".pidbox", b"celeryev"))
+        )
+        bindings = (one for name in exchanges for one in client.smembers(name))
+        return {one.decode(errors="replace").rpartition(channel.sep)[2] for one in bindings}
+
+    def remove_queue(self, name: str) -> None:
+        _, client = self._client()
         for key in client.scan_iter(f"{name}:*", count=1000):
             client.delete(key)
 

@@ -12,9 +12,15 @@ from failwell.core.ticket import HEADER, Ticket
 
 
 def republish(
-    app: Celery, producer: Producer, message: Message, ticket: Ticket, namespace: str
+    app: Celery,
+    producer: Producer,
+    message: Message,
+    ticket: Ticket,
+    namespace: str,
+    afresh: bool = True,
 ) -> None:
-    headers: dict[str, Any] = message.headers | {"retries": 0}
+    """``afresh`` gives the step all its retries again."""
+    headers: dict[str, Any] = message.headers | ({"retries": 0} if afresh else {})
     ahead = {name: (moment(headers.get(name)) or 0) - time.time() for name in ("eta", "expires")}
     headers |= {name: None for name, seconds in ahead.items() if seconds <= 0}
     headers[HEADER] = ticket.header(namespace, headers["id"])

@@ -13,6 +13,7 @@ from failwell.core.report import audit
 from failwell.core.report.graph import Graph
 from failwell.core.report.history import DAMAGE, History
 from failwell.core.report.run import AttemptReport, Branch, FailedItem, Fork, Run, Step, steps_in
+from failwell.core.report.stall import stalls_in
 from failwell.core.states import STEP_STATES, RunState, StepStatus, run_state, worst
 
 #: Attempts after which a step that is not open has yet to end.
@@ -230,11 +231,15 @@ class _Assembler:
         # Dismissing a run updates it, so it notes when the run had ended.
         ended = record.get("dismissed").get("ended")
         history = audit.entries(record)
+        stalls = list(stalls_in(record).values())
         if record.damaged:
             self.gaps.append("Part of this run's record is damaged.")
         notes = [f"This report has gaps. {gap}" for gap in dict.fromkeys(self.gaps)]
         if record.cancelled and self.running:
-            notes.append("Cancelled: it ends once its running and queued steps are settled.")
+            notes.append("No further step starts. It ends once its running steps have.")
+        notes += map(str, stalls[:1])
+        if len(stalls) > 1:
+            notes.append(f"It has {len(stalls):,} stalled steps in all.")
         return Run(
             id=head.id,
             state=state,
@@ -248,6 +253,7 @@ class _Assembler:
             resumes=resumes if isinstance(resumes, int) else 0,
             dismissed="dismissed" in record.fields and not self.running,
             history=history,
+            stalled=stalls[0] if stalls else None,
             gaps=bool(self.gaps),
             notes=notes,
         )

@@ -7,6 +7,7 @@ from datetime import datetime
 
 from failwell.core.causes import Error
 from failwell.core.redaction.redact import one_line, shorten
+from failwell.core.report.stall import Stall
 from failwell.core.states import WENT_WRONG, RunState, StepStatus
 
 
@@ -108,6 +109,8 @@ class Run:
     dismissed: bool = False
     #: What people did to it, oldest first.
     history: list[HistoryEntry] = field(default_factory=list)
+    #: Why it cannot advance, while it is ``running``.
+    stalled: Stall | None = None
     #: Set when the journal missed part of the run; ``notes`` says what.
     gaps: bool = False
     notes: list[str] = field(default_factory=list)
@@ -124,6 +127,7 @@ class Run:
             "steps": [step.as_dict() for step in self.steps],
             "cause": self.cause and self.cause.as_dict(),
             "history": [asdict(entry, dict_factory=jsonable) for entry in self.history],
+            "stalled": self.stalled and jsonable(vars(self.stalled).items()),
             "counts": self.counts,
         }
 

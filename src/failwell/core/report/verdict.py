@@ -47,21 +47,23 @@ class UnknownMember:
 Verdict = Ended | Unproven | Unjoined | UnknownMember
 
 
-def decide(record: Record, assembly: Assembly, patience: int) -> Verdict:
-    """``patience`` is how many milliseconds a missing failure has to turn up."""
+def decide(record: Record, assembly: Assembly, patience: int, settled: bool = False) -> Verdict:
+    """``patience`` is how many milliseconds a missing failure has to turn up. ``settled`` says
+    that none of the run's messages is left in a queue, or at a worker.
+    """
     steps, state = assembly.run.steps, assembly.verdict
     if UNKNOWN_MEMBER in record.fields and sum(step.halts for step in steps) > 1:
         return UnknownMember(heard=True)
     if pending := [step for step in steps if step.state == "pending"]:
         if record.finish_by == records.SWEEP or _misses_a_sender(record):
-            return Unproven()
+            return Ended(state) if settled else Unproven()
         body = assembly.first_unjoined(pending)
         return Unjoined(body) if body else Ended(state)
     if state in ("succeeded", "partial") and _misses_a_sender(record):
         # Only a chord that has failed saves its join.
         if any(name.startswith(records.JOIN) for name in record.blobs):
             return UnknownMember() if record.now - record.head.updated >= patience else Unproven()
-        if _may_miss_members(record, assembly):
+        if not settled and _may_miss_members(record, assembly):
             return Unproven()
     return Ended(state)
 

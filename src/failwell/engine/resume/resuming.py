@@ -32,11 +32,14 @@ from failwell.core.redaction.redact import one_line
 from failwell.core.report import audit
 from failwell.core.report.assemble import Assembly, Final, assemble, flat
 from failwell.core.report.run import Step
+from failwell.core.report.stall import stalls_in
 from failwell.core.ticket import Ticket, digest, fresh
 from failwell.engine import addons, finding, finish, jobs, results
 from failwell.engine.jobs import Job
+from failwell.engine.resume import resending
 from failwell.engine.resume.choice import Choice, Options, blobs_of, choose
 from failwell.engine.sending import flags_of, now, sending_as
+from failwell.engine.stalls import judging
 from failwell.engine.step import chords, orphans
 from failwell.engine.step.conclusion import conclude, go_on
 from failwell.errors import CannotResume, FailwellError
@@ -66,6 +69,14 @@ def resume(context: AppContext, reference: object, options: Options) -> AsyncRes
                 "arguments that it was given. Correct them if it fails again."
             )
         record = _take_over(context, record)
+        return _final_result(context, record, assemble(record))
+    if judging.without_workers(context, record):
+        record = finding.require(context, record.head.id)
+    if stalls_in(record):
+        stalled = resending.choose(context, record, options)
+        with context.app.producer_or_acquire() as producer:
+            _check_broker(producer)
+            resending.resend(context, record, stalled, producer)
         return _final_result(context, record, assemble(record))
     choice = choose(context, record, options)
     with context.app.producer_or_acquire() as producer:

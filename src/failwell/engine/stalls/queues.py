@@ -1,0 +1,276 @@
+"""What is known of each queue: who consumes it, and which messages must have left it.
+
+All processes share that through the journal. Whoever finds it out of date looks at the broker, so
+the broker's cost is one look for each queue and interval, however many runs and workers there are.
+"""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any
+
+from kombu.connection import Connection
+
+from failwell.adapters.brokers import broker_on, impatient_connection
+from failwell.adapters.brokers.base import Glance
+from failwell.context import AppContext, logger
+from failwell.core.records import dump
+from failwell.retention.eviction import FOR_WAITING
+from failwell.store.interface import STATE, Swap, key
+
+#: How many looks ``failwell_stalled_after`` has room for.
+LOOKS = 8
+_MEMO = "queue"
+
+
+def interval(context: AppContext) -> int:
+    """Between two looks, in milliseconds."""
+    return min(int(context.settings.stalled_after * 1000) // LOOKS, 60_000)
+
+
+@dataclass(frozen=True)
+class Worker:
+    """What a heartbeat says."""
+
+    name: str
+    #: The queues that it consumes, each with how many fresh messages of the default priority it
+    #: has taken. ``None`` for an older worker, which may consume any.
+    queues: dict[str, int] | None
+    #: While it runs so many steps, it reads no message that the broker has sent it. 0 for never.
+    deaf_at: int = 0
+
+    @classmethod
+    def load(cls, info: str) -> "Worker":
+        with suppress(ValueError, TypeError, KeyError, AttributeError):
+            about = json.loads(info)
+            return cls(about["name"], about.get("queues"), about.get("deaf_at", 0))
+        return cls("", None)
+
+
+@dataclass(frozen=True)
+class QueueLog:
+    """Times are on the store's clock, and 0 is never."""
+
+    looked: int = 0
+    depth: int = 0
+    oldest: str = ""
+    #: When a worker with failwell last consumed it; and when anything else was seen to.
+    ours: int = 0
+    others: int = 0
+    #: Since when it has held messages with no sign of a consumer.
+    unheard: int = 0
+    #: When it last held messages and had been unheard for ``failwell_stalled_after``.
+    stuck: int = 0
+    #: Each is when it was shown, and the time before which every message that was sent has left.
+    #: The second list holds only for messages of the default priority.
+    emptied: list[list[int]] = field(default_factory=list)
+    passed: list[list[int]] = field(default_factory=list)
+    #: A backlog is passed once as many messages have been taken as it held at the time ``mark``.
+    mark: int = 0
+    owed: int = 0
+    #: Each worker's count at the last look.
+    taken: dict[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, text: str) -> "QueueLog":
+        with suppress(ValueError, TypeError, KeyError):
+            stored, blank = json.loads(text), cls()
+            given = {one.name: stored[one.name] for one in fields(cls)}
+            if all(type(value) is type(getattr(blank, name)) for name, value in given.items()):
+                return cls(**given)
+        return cls()
+
+    def has_left(self, sent: int, by: int, any_priority: bool = False) -> bool:
+        """Whether a message that was sent by then was known to have left by that time."""
+        proofs = self.emptied if any_priority else self.emptied + self.passed
+        return any(shown <= by and sent < before for shown, before in proofs)
+
+
+def _recent(proofs: list[list[int]], since: int) -> list[list[int]]:
+    """Of the older ones, only the latest matters."""
+    return [one for one in proofs if one[0] <= since][-1:] + [
+        one for one in proofs if one[0] > since
+    ]
+
+
+class Lookout(ExitStack):
+    """For one round of judging. It asks each question once."""
+
+    def __init__(self, context: AppContext) -> None:
+        super().__init__()
+        self._context, self._store = context, context.store
+        self._after = int(context.settings.stalled_after * 1000)
+        self._logs: dict[str, QueueLog | None] = {}
+
+    @cached_property
+    def workers(self) -> dict[str, Worker]:
+        return {one: Worker.load(info) for one, info in self._store.workers().items()}
+
+    @cached_property
+    def running(self) -> int:
+        return self._store.count([STATE + "running"])[0][0]
+
+    @cached_property
+    def is_full(self) -> bool:
+        """Then workers cannot say which messages they have prefetched."""
+        usage = self._store.usage()
+        budget = self._context.settings.byte_budget(usage.maxmemory or 0)
+        return usage.maxmemory is not None and usage.bytes > FOR_WAITING * budget
+
+    @cached_property
+    def _connection(self) -> Connection:
+        connection = impatient_connection(self._context.app)
+        self.callback(connection.release)
+        return connection
+
+    def log(self, queue: str) -> QueueLog | None:
+        """``None`` if the broker cannot say, now or ever."""
+        if queue not in self._logs:
+            self._logs[queue] = self._current(queue) if queue else None
+        return self._logs[queue]
+
+    def _current(self, queue: str) -> QueueLog | None:
+        stored, now = self._store.memo(_MEMO, key(queue)), self._store.now()
+        log = QueueLog.load(stored)
+        if 0 <= now - log.looked < interval(self._context):
+            return log
+        if (glance := self._glance(queue)) is None:
+            return None
+        log = self._after_look(queue, log, glance, now)
+        _save(self._context, queue, stored, log)
+        return log
+
+    def _glance(self, queue: str) -> Glance | None:
+        if time.monotonic() < _away_until.get(self._context.namespace, 0):
+            return None
+        try:
+            return broker_on(self._connection).glance(queue)
+        except Exception:  # Each transport has its own.
+            logger.debug("Could not look at the queue %r", queue, exc_info=True)
+            _away_until[self._context.namespace] = time.monotonic() + interval(self._context) / 1000
+            return None
+
+    def _after_look(self, queue: str, log: QueueLog, glance: Glance, now: int) -> QueueLog:
+        own = {
+            name: one
+            for name, one in self.workers.items()
+            if one.queues is None or queue in one.queues
+        }
+        if glance.consumers is None:
+            others = not own and bool(self.strangers_on(queue))
+            heard = bool(own) or others
+            moved = bool(glance.depth and log.depth) and glance.oldest != log.oldest
+        else:
+            heard, others = glance.consumers > 0, glance.consumers > len(own)
+            moved = not log.ours and 0 < glance.depth < log.depth
+        taken = {name: one.queues[queue] for name, one in own.items() if one.queues}
+        meanwhile = glance.consumers is None and log.ours > log.unheard
+        unheard = 0 if heard or meanwhile else log.unheard
+        if glance.depth and not heard and (moved or not unheard or not log.depth):
+            # Since the last worker went, nobody may have been there to look.
+            left = log.ours + interval(self._context)
+            unheard = (
+                min(left, now) if log.ours and log.looked <= left and not self.workers else now
+            )
+        seen = replace(
+            log,
+            looked=now,
+            depth=glance.depth,
+            oldest=glance.oldest,
+            ours=now if taken else log.ours,
+            others=now if others else log.others,
+            unheard=unheard,
+            stuck=now if glance.depth and 0 < unheard <= now - self._after else log.stuck,
+            taken=taken,
+        )
+        empty = not glance.depth and not any(map(self._is_deaf, own))
+        emptied = _recent(log.emptied + [[now, now]] * empty, now - self._after)
+        return replace(self._counted(log, seen), emptied=emptied)
+
+    def _counted(self, before: QueueLog, log: QueueLog) -> QueueLog:
+        """For a queue that is never found empty."""
+        now, owed, passed = log.looked, log.owed, log.passed
+        # Heartbeats lag, so the counts of the first interval may be of earlier messages.
+        if before.looked - log.mark >= self._context.lease // 3:
+            owed -= sum(n - min(n, before.taken.get(name, n)) for name, n in log.taken.items())
+        if not log.ours:
+            owed -= max(0, before.depth - log.depth)
+        if log.mark and owed > 0 and log.depth:
+            return replace(log, owed=owed)
+        if log.mark and log.depth:
+            passed = _recent([*passed, [now, log.mark]], now - self._after)
+        return replace(log, mark=now if log.depth else 0, owed=log.depth, passed=passed)
+
+    def _is_deaf(self, worker_id: str) -> bool:
+        limit = self.workers[worker_id].deaf_at
+        return bool(limit) and len(self._store.held(worker_id)) >= limit
+
+    # Workers without failwell
+
+    def strangers_on(self, queue: str) -> list[str]:
+        return [name for name, queues in self._strangers.queues.items() if queue in queues]
+
+    def is_at_a_stranger(self, step_id: str) -> bool:
+        strangers = self._strangers
+        if strangers.steps is None:
+            strangers.ask_for_steps(self._context, self._connection)
+        return step_id in (strangers.steps or ())
+
+    @cached_property
+    def _strangers(self) -> "_Strangers":
+        known = _strangers.get(self._context.namespace)
+        if known is None or (time.monotonic() - known.asked) * 1000 >= max(
+            interval(self._context), 2000
+        ):
+            names = {one.name for one in self.workers.values()}
+            known = _Strangers(self._context, self._connection, names)
+            _strangers[self._context.namespace] = known
+        return known
+
+
+class _Strangers:
+    """The workers that answer Celery's remote control, and have no heartbeat in this journal."""
+
+    def __init__(self, context: AppContext, connection: Connection, known: set[str]) -> None:
+        self.queues: dict[str, set[str]] = {}
+        self.steps: set[str] | None = None
+        if broker_on(connection).has_fanout and context.app.conf.worker_enable_remote_control:
+            replies = context.app.control.inspect(connection=connection).active_queues() or {}
+            for name in replies.keys() - known:
+                self.queues[name] = {one["name"] for one in _entries(replies[name])}
+        self.asked = time.monotonic()
+
+    def ask_for_steps(self, context: AppContext, connection: Connection) -> None:
+        inspect = context.app.control.inspect([*self.queues], connection=connection)
+        # In the order that a message goes through them, so that none slips between two answers.
+        asks = (inspect.scheduled, inspect.reserved, inspect.active) if self.queues else ()
+        found = [one for ask in asks for own in (ask() or {}).values() for one in _entries(own)]
+        self.steps = {one.get("request", one).get("id") for one in found}
+
+
+def _entries(reply: object) -> Iterator[dict[str, Any]]:
+    return (one for one in (reply if isinstance(reply, list) else ()) if isinstance(one, dict))
+
+
+_strangers: dict[str, _Strangers] = {}
+_away_until: dict[str, float] = {}
+
+
+def _save(context: AppContext, queue: str, stored: str, log: QueueLog) -> None:
+    lifetime = int(max(context.settings.keep_silent_for, 2 * 86400) * 1000)
+    context.store.swap_memos([Swap(_MEMO, key(queue), stored, dump(vars(log)), lifetime)])
+
+
+def note_consumed(context: AppContext, queues: list[str]) -> None:
+    """So that it is known whose these queues were, if this worker dies before anybody looks."""
+    store = context.store
+    now = store.now()
+    for queue in queues:
+        log = QueueLog.load(stored := store.memo(_MEMO, key(queue)))
+        if now - log.ours >= interval(context) // 2:
+            _save(context, queue, stored, replace(log, ours=now))
+    if unused := store.due_memos(_MEMO, 100, context.lease):
+        store.swap_memos([Swap(_MEMO, name, old, "") for name, old in unused.items()])

@@ -1,0 +1,273 @@
+"""A run that cannot advance says so. The cases of one fleet are all begun at once."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+import redis
+from celery import chord, group
+
+import failwell
+from failwell.context import AppContext
+from failwell.engine.stalls.queues import Lookout
+from failwell.operate import browse, bulk, doctor
+from failwell.operate.bulk import Action
+from lab import Lab
+from support import Redis, wait_for
+
+pytestmark = pytest.mark.worker
+
+QUICK = {"failwell_lease": "1s", "failwell_stalled_after": "1.5s"}
+
+
+def stalled(lab, result, reason):
+    return lab.seen(result, lambda run: run.stalled and run.stalled.reason == reason, 30).stalled
+
+
+def purge(lab, queue):
+    with lab.app.connection_for_write() as connection:
+        lab.app.amqp.queues[queue](connection.default_channel).declare()
+        wait_for(
+            lambda: connection.default_channel.queue_purge(queue), what=f"a message in {queue}"
+        )
+
+
+def consume(lab, queue):
+    lab.app.control.add_consumer(queue, destination=[lab.main.name])
+
+
+def stalled_queues(lab):
+    causes = browse.causes(AppContext.of(lab.app))
+    return {cause.place for cause in causes if cause.kind == "stalled"}
+
+
+def begin(lab, middle):
+    """A chain whose second step is the one in question."""
+    case = lab.case()
+    workflow = (case.step("a") | middle(case) | case.step("c")).on_error(case.errback())
+    case.sent = workflow.delay()
+    return case
+
+
+def to(queue, task="step", **options):
+    return lambda case: case.step("b", task=task).set(queue=queue, **options)
+
+
+def begin_all(lab):
+    cases = SimpleNamespace(blocker=lab.case(), member=lab.case(), foreign=lab.case())
+    cases.blocker.step("long", gate="go").apply_async(queue="busy")
+    cases.blocker.wait_started("long")
+    cases.backlog = [begin(lab, to("busy")) for _ in range(4)]
+    cases.backlog += [begin(lab, to("celery", "class_based")) for _ in range(3)]
+    cases.backlog.append(begin(lab, to("later", countdown=3600)))
+    cases.unheard, cases.purged = begin(lab, to("nobody")), begin(lab, to("purged"))
+    cases.cancelled = begin(lab, to("cancelled"))
+    case = cases.member
+    header = [case.step("a"), case.step("b").set(queue="member")]
+    case.sent = chord(header, case.step("c")).delay()
+    case = cases.foreign
+    last = case.step("b", task="silent").set(queue="plain")
+    case.sent = (case.step("a") | last).on_error(case.errback()).delay()
+    purge(lab, "purged")
+    purge(lab, "member")
+    return cases
+
+
+@pytest.fixture(scope="module", params=["redis", "rabbitmq+postgres"])
+def lab(request, servers):
+    with Lab(*servers(request.param), **QUICK) as lab:
+        limited = {"lab.class_based": {"rate_limit": "1/h"}}
+        own = {"imports": ["lab.stalls"], "lab_folder": str(lab.folder)}
+        lab.main = lab.worker(
+            pool="threads",
+            concurrency=8,
+            args=["-Q", "celery"],
+            settings=own | {"task_annotations": limited},
+        )
+        lab.worker(
+            concurrency=1, args=["-Q", "busy"], settings=own | {"worker_prefetch_multiplier": 2}
+        )
+        lab.worker(install=False, pool="threads", args=["-Q", "plain"])
+        lab.cases = begin_all(lab)
+        yield lab
+        lab.cases.blocker.open()
+
+
+def test_a_queue_with_no_consumer_stalls_its_run_until_it_has_one(lab):
+    case = lab.cases.unheard
+    stall = stalled(lab, case.sent, "no_consumer")
+    assert (stall.step, stall.task, stall.queue) == (case.id("b"), "lab.step", "nobody")
+    run = lab.report(case.sent)
+    assert (run.state, run.as_dict()["stalled"]["queue"]) == ("running", "nobody")
+    assert "nothing consumes the queue 'nobody'" in str(run)
+    wait_for(lambda: "nobody" in lab.diary.names("alerts", "alert"))
+    assert "nobody" in stalled_queues(lab)
+    assert "'nobody' holds 1 message" in str(doctor.examine(AppContext.of(lab.app)))
+    # Its first copy is still there, so this makes two.
+    resumed = lab.resume(case.sent)
+    assert (lab.report(case.sent).stalled, "nobody" in stalled_queues(lab)) == (None, False)
+    stalled(lab, case.sent, "no_consumer")
+    consume(lab, "nobody")
+    assert resumed.get(timeout=30) == "c(b(a()))"
+    wait_for(lambda: f"[{case.id('b')}] is dropped" in lab.main.log())
+    assert (lab.ended(case.sent).state, case.names("start")) == ("succeeded", ["a", "b", "c"])
+    assert "nobody" not in stalled_queues(lab)
+
+
+def test_a_purged_step_is_sent_again_only_by_a_resume_of_its_cause(lab):
+    case, context = lab.cases.purged, AppContext.of(lab.app)
+    stalled(lab, case.sent, "message_gone")
+    consume(lab, "purged")
+    with pytest.raises(failwell.CannotResume, match="Cancel it, and then"):
+        lab.resume(case.sent, done={case.id("b"): 1})
+    [cause] = [one for one in browse.causes(context) if one.place == "purged"]
+    [listed] = browse.runs(context, browse.Filter(cause=cause.id))
+    assert listed.why == "MessageGone: its message is gone from the queue 'purged'"
+    assert case.names("start") == ["a"]
+    runs = bulk.runs_of(context, cause.id, "resume")
+    receipts = bulk.carry_out(context, Action("resume", cause=cause.id), runs, threading.Event())
+    assert [receipt.result for receipt in receipts] == ["done"]
+    assert case.sent.get(timeout=30) == "c(b(a()))"
+    assert (lab.ended(case.sent).resumes, case.events("errback")) == (1, [])
+
+
+def test_a_chord_whose_member_is_gone_is_stalled_even_while_it_polls(lab):
+    case = lab.cases.member
+    assert stalled(lab, case.sent, "message_gone").step == case.id("b")
+    lab.cancel(case.sent)
+    assert lab.ended(case.sent, 10).state == "cancelled"
+    consume(lab, "member")
+    assert lab.resume(case.sent).get(timeout=30) == "c([a(), b()])"
+
+
+def test_a_cancel_ends_a_stalled_run_at_once(lab):
+    case = lab.cases.cancelled
+    stalled(lab, case.sent, "no_consumer")
+    lab.cancel(case.sent)
+    run = lab.report(case.sent)
+    assert (run.state, run.stalled, case.result("c").state) == ("cancelled", None, "REVOKED")
+    assert "cancelled" not in stalled_queues(lab)
+
+
+def test_a_step_that_another_service_took_ends_its_run_with_a_note(lab):
+    case = lab.cases.foreign
+    run = lab.ended(case.sent, 30)
+    assert (run.state, run.gaps, case.names("done")) == ("succeeded", True, ["a", "b"])
+    assert "went to another service, through the queue 'plain'" in run.notes[0]
+    assert "plain" not in lab.diary.names("alerts", "alert")
+
+
+def test_a_backlog_a_prefetch_a_rate_limit_and_an_eta_are_no_stall(lab):
+    # These were sent before the steps that have stalled.
+    stalled(lab, begin(lab, to("marker")).sent, "no_consumer")
+    waiting = [case for case in lab.cases.backlog if case.names("start") == ["a"]]
+    assert len(waiting) >= 7
+    assert [lab.report(case.sent).stalled for case in waiting] == [None] * len(waiting)
+    assert not {"busy", "celery", "later"} & {*lab.diary.names("alerts", "alert")}
+
+
+class TestOnRabbitMQ:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def lab(cls, servers):
+        with Lab(*servers("rabbitmq+sqlite"), **QUICK, lab_delivery_limit=1) as lab:
+            settings = {"imports": ["lab.stalls"], "lab_folder": str(lab.folder)}
+            lab.main = lab.worker(pool="threads", concurrency=4, settings=settings)
+            lab.dropped = [
+                begin(lab, lambda case: case.step("b", "requeue", "late").set(queue="limited"))
+                for _ in range(2)
+            ]
+            lab.expired = begin(lab, to("nobody", "silent", expires=0.5))
+            yield lab
+
+    def test_a_step_that_a_delivery_limit_drops_can_be_resumed_or_cancelled(self, lab):
+        resumed, cancelled = lab.dropped
+        for case in lab.dropped:
+            assert stalled(lab, case.sent, "message_gone").queue == "limited"
+        resumed.mend()
+        assert lab.resume(resumed.sent).get(timeout=30) == "c(b(a()))"
+        lab.cancel(cancelled.sent)
+        assert lab.report(cancelled.sent).state == "cancelled"
+
+    def test_an_expired_step_that_stores_no_result_ends_its_run(self, lab):
+        run = lab.ended(lab.expired.sent, 30)
+        assert (run.state, run.cause.error.message[:7]) == ("failed", "expired")
+        assert len(lab.expired.events("errback")) == 1
+
+
+class TestOnARedisOfItsOwn:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def lab(cls):
+        with Redis() as server, Lab(server.url, server.url, **QUICK) as lab:
+            lab.client = lab.enter_context(redis.Redis.from_url(server.url))
+            lab.main = lab.worker(
+                args=["-Q", "celery,flowing"],
+                settings={"task_annotations": {"lab.class_based": {"rate_limit": "20/s"}}},
+            )
+            yield lab
+
+    def test_a_group_whose_senders_record_is_lost_ends_with_gaps(self, lab):
+        case = lab.case()
+        case.app = lab.new_app(failwell_backend=f"sqlite:///{lab.folder}/lost.db")
+        failwell.on_end(group(case.steps("st"), app=case.app), case.task("ended")).delay()
+        [ended] = case.wait("ended")
+        run = lab.report(ended["summary"]["id"])
+        assert (run.state, run.counts, run.gaps) == ("succeeded", {"succeeded": 2}, True)
+
+    def test_a_task_that_the_app_lacks_goes_to_a_service_that_redis_cannot_show(self, lab):
+        case = lab.case()
+        result = (case.step("a") | lab.app.signature("golang.mail").set(queue="go")).delay()
+        assert lab.client.brpop("go", 30)
+        run = lab.ended(result, 30)
+        assert (run.state, run.gaps) == ("succeeded", True)
+
+    def test_a_message_is_missed_in_a_queue_that_is_never_empty(self, lab):
+        traffic, case = lab.case(), lab.case()
+        other = traffic.task("class_based", name="t", gate="go").set(queue="flowing")
+
+        def log():
+            with Lookout(AppContext.of(lab.app)) as lookout:
+                return lookout.log("flowing")
+
+        for _ in range(10):
+            other.delay()
+        traffic.wait("start", 2)
+        low = failwell.start(case.step("low").set(queue="flowing", priority=9), app=lab.app)
+        lost = failwell.start(case.step("b").set(queue="flowing"), app=lab.app)
+        assert case.id("b").encode() in lab.client.lpop("flowing")
+        wait_for(lambda: log().mark)
+        for _ in range(700):
+            other.delay()
+        traffic.open()
+        stalled(lab, lost, "message_gone")
+        assert (log().depth > 0, lab.report(low).stalled) == (True, None)
+        purge(lab, "flowing")
+
+    def test_many_runs_cost_the_broker_no_more_calls_than_one(self, lab):
+        def looks():
+            calls = lab.client.info("commandstats").get("cmdstat_lindex", {}).get("calls", 0)
+            return calls // 4, AppContext.of(lab.app).store.now()
+
+        context, case = AppContext.of(lab.app), lab.case()
+        (before, began), step = looks(), case.task("step", name="b").set(queue="crowded")
+        for _ in range(300):
+            failwell.start(step.clone(), app=lab.app)
+        wait_for(
+            lambda: [c for c in browse.causes(context) if (c.place, c.runs) == ("crowded", 300)]
+        )
+        after, ended = looks()
+        queues, interval = len(lab.client.hkeys("failwell:lab:memos:queue")), 1500 / 8
+        assert 0 < after - before <= min(150, queues * ((ended - began) / interval + 1))
+
+        # They leave the cause as soon as it is a backlog, though none of them has moved.
+        lab.worker(pool="solo", args=["-Q", "crowded"], settings={"task_default_rate_limit": "1/h"})
+        wait_for(lambda: "crowded" not in stalled_queues(lab))
+        assert len(case.names("start")) <= 1
+
+
+def test_with_no_worker_alive_whoever_asks_sees_the_stall(servers):
+    with Lab(*servers("sqlite"), **QUICK, worker_enable_remote_control=False) as lab:
+        result = failwell.start(lab.case().step("a"), app=lab.app)
+        assert stalled(lab, result, "no_consumer").queue == "celery"
+        assert stalled_queues(lab) == {"celery"}
