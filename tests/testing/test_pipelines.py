@@ -9,6 +9,7 @@ import pytest
 from lab import shapes
 from lab.bench import Bench
 from lab.pipelines import LINKS, SEQUENCES, Trial, faults_of, run_all, shape_of
+from lab.shapes import Chain, Chord, Group, Replace
 
 PARTS = 40
 
@@ -47,3 +48,39 @@ def test_each_runs_in_order_ends_and_resumes(workflows, part, caplog):
         for workflow in workflows[part::PARTS]:
             run_all([Trial(bench, *workflow)])
     assert caplog.messages == []
+
+
+@pytest.mark.parametrize("kinds", [("fan", "fan"), ("task", "fan", "group"), ("fan", "chain")])
+@pytest.mark.parametrize("link", LINKS)
+def test_one_that_is_cancelled_half_way_resumes(kinds, link):
+    with Bench() as bench:
+        trial = Trial(bench, shape_of(kinds), link)
+        trial.send()
+        for _ in range(3):
+            bench.test_worker.step()
+        bench.cancel(trial.result)
+        assert bench.ended(trial.result).state == "cancelled"
+        trial.result = bench.resume(trial.result)
+        trial.check_succeeded()
+
+
+def test_a_replacement_stays_in_its_branch_when_an_earlier_one_plans_its_step_again():
+    header = (Replace("r", Chain("a", "b")), Chain("s", "t", "u", "v"))
+    twice = Replace("q", Chain("d", Replace("p", Chain("e", "f"))))
+    shape = Chain("x", Chord(header, "c"), Group(twice, "z"))
+    with Bench() as bench:
+        case = bench.case()
+        bench.test_worker.fail("lab.step", when=lambda call: call.kwargs["name"] == "z")
+        result = shapes.build(case, shape, case.step).delay()
+        bench.ended(result)
+        assert [one.id for one in bench.resume(result).results] == [case.id("q"), case.id("z")]
+
+
+def test_a_chord_beside_a_replacement_still_counts_as_a_member():
+    inner = Chord((Replace("r", Chain("a", "b")), Chord(("X", "s"), "t")), "c")
+    with Bench() as bench:
+        case = bench.case()
+        bench.test_worker.fail("lab.step", when=lambda call: call.kwargs["name"] == "X")
+        result = shapes.build(case, Chain("x", Chord(("u", inner), "d")), case.step).delay()
+        assert bench.ended(result).counts == {"succeeded": 5, "failed": 1, "skipped": 3}
+        assert bench.resume(result).get().startswith("d(")

@@ -1,7 +1,7 @@
 """A run's plan: pieced together from what its workers wrote, and folded into a tree."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
 from failwell.core.canvas import Node
@@ -15,10 +15,14 @@ class Graph:
         self.after: dict[str, dict[str, None]] = defaultdict(dict)
         self.linked: set[str] = set()
         self._depths: dict[str, int] = {}
+        #: What each replaced step came after.
+        self._moved: dict[str, set[str]] = {}
 
     def add(self, node: Node, depth: int = 0) -> None:
         """A replacement composes the rest of its chain anew, so a deeper plan overrides."""
         self.tasks[node.id] = node.task
+        if node.after and self._moved.get(node.id) == set(node.after):
+            return  # That plan is from before this step's own replacement.
         if node.task and node.after and depth > self._depths.setdefault(node.id, depth):
             self._depths[node.id] = depth
             self.after.pop(node.id, None)
@@ -30,8 +34,20 @@ class Graph:
         for name, task, after, linked in nodes:
             self.add(Node(str(name), task and str(task), after, linked), depth)
 
-    def drop_idle_joins(self) -> None:
-        """Those of chords that a replacement has given new ids."""
+    def merge_joins(self, started: Container[str]) -> None:
+        """A chord gets a new id each time that Celery composes it, and keeps its members."""
+        joins = [name for name, task in self.tasks.items() if task is None]
+        join_of: dict[str, str] = {}
+        renamed: dict[str, str] = {}
+        for join in sorted(joins, key=lambda name: name not in started):
+            members = self.after[join]
+            same = next((join_of[one] for one in members if one in join_of), join)
+            join_of.update(dict.fromkeys(members, same))
+            if same != join:
+                renamed[join] = same
+                self.after[same].update(self.after.pop(join))
+        for name, before in self.after.items() if renamed else ():
+            self.after[name] = {renamed.get(one, one): None for one in before}
         used = {name for before in self.after.values() for name in before}
         self.tasks = {name: task for name, task in self.tasks.items() if task or name in used}
 
@@ -39,6 +55,7 @@ class Graph:
         """Puts a replacement's first steps where the step was. Its last step keeps the id."""
         if others := [entry for entry in entries if entry != step_id]:
             before = self.after.pop(step_id, {})
+            self._moved.setdefault(step_id, set(before))
             for entry in others:
                 self.after[entry].update(before)
 

@@ -96,7 +96,7 @@ class History:
                 self.graph.add(Node(join_id(first.chord), None, [first.id]))
             if sender and _is_step(sender) and not replacing and not self.graph.before(first.id):
                 self._hang_under(sender, first)
-        self.graph.drop_idle_joins()
+        self.graph.merge_joins({join_id(own[0].chord) for own in self._by_key.values()})
 
     def _hang_under(self, sender: AttemptRecord, attempt: AttemptRecord) -> None:
         """Places a step that no plan put after another."""
