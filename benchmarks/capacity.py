@@ -125,9 +125,9 @@ def _write_copy(store, record, blobs, causes):
     claim.tags = [tag for tag in record.tags if tag.startswith(TASK)]
     store.claim(claim)
     ending = Change(
-        "failed", renamed(record.head.summary), care=record.finish_by, causes=causes, due=-1
+        "failed", renamed(record.head.summary), finish_by=record.finish_by, causes=causes, due=-1
     )
-    ending.tokens = {tokens[name]: token for name, token in record.step_states.items()}
+    ending.step_states = {tokens[name]: token for name, token in record.step_states.items()}
     store.update(run, ending)
 
 
