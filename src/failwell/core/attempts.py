@@ -116,6 +116,10 @@ class AttemptRecord:
     deferred_since: int = 0
     #: The records of the steps that it had sent by then, by step key; and their ids.
     sent: tuple[dict[str, str], list[str]] | None = None
+    #: The chords whose bodies it has yet to send; an empty name for its replacement or retry.
+    unsent: Sequence[str] = ()
+    #: The arguments of the close that waits for those.
+    closing: tuple[AttemptState, str, bool] | None = None
     #: All that follows it has been sent, and only its result is left to store.
     dispatched: bool = False
     #: The ``allow_failure`` whose default it gives, unrun.
@@ -193,7 +197,7 @@ _STORED = {
 }
 _TYPES: dict[str, type] = {
     one.name: list if one.default == () else type(one.default) for one in fields(AttemptRecord)
-} | {"loops": dict, "retry_times": dict, "sent": list}
+} | {"loops": dict, "retry_times": dict, "sent": list, "closing": list}
 _NAMES = {_STORED.get(name, name): name for name in _TYPES.keys() - {"step_key", "unknown"}}
 
 

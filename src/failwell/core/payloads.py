@@ -137,6 +137,14 @@ class Payloads:
     def decode_retry(self, data: bytes) -> list[object]:
         return list(self._decode(data))
 
+    def encode_call(self, signature: Sig, args: Sequence[object], serializer: str) -> bytes:
+        """A signature that could not be sent, and what it was given."""
+        return self._encode([canvas.plain_copy(signature), args], serializer)
+
+    def decode_call(self, data: bytes) -> tuple[Sig, list[object]]:
+        signature, args = self._decode(data)
+        return signature, list(args)
+
     def encode_ending(self, ending: SavedEnding) -> bytes:
         return self._seal(dump(ending).encode())
 

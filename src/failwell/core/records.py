@@ -59,6 +59,7 @@ HOLD = "hold"  # the memo by which it holds that key, as it was written
 MESSAGE = "m:"  # + step key
 VALUE = "v:"  # + step key; the result of a step whose workflow did not go on
 DEFERRED = "e:"  # + step key; an ending or a retry that an outage kept from being passed on
+UNSENT = "w:"  # + step key or chord digest; a call that waits for the broker
 JOIN = "j:"  # + chord digest; what a failed chord's join had collected
 RESULTS = "r:"  # final results that a resume may need after they have expired
 HALT = "h:"  # the error that the run was failed with from outside
