@@ -11,6 +11,7 @@ Point = Literal[
     "before closing",  # an attempt has passed its work on, and the journal has yet to hear
     "before hooks",  # a step has ended, and its on_failure and after_return come next
     "before finishing",  # a run's last step has closed
+    "before alerting",  # a cause has opened, and its signal is still to be sent
     "before handlers",  # a run has ended, and its on_end handlers are still to be sent
     "after a handler",
     "before preparing",  # a resume is decided, and has changed nothing of Celery's

@@ -143,6 +143,7 @@ PARSERS: dict[str, Callable[[object], object]] = {
     "lease": _at_least_one(duration, " second"),
     "stalled_after": _at_least_one(duration, " second"),
     "max_crashes": _at_least_one(_count, ""),
+    "alert_again_after": duration,
     "keep_succeeded": _count,
     "keep_succeeded_for": duration,
     "keep_unsuccessful": _count,
@@ -188,6 +189,7 @@ class Settings:
     lease: float = 15.0
     stalled_after: float = 120.0
     max_crashes: int = 3
+    alert_again_after: float = 900.0
     keep_succeeded: int = 10_000
     keep_succeeded_for: float = DAY
     keep_unsuccessful: int = 100_000

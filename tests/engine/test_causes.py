@@ -1,10 +1,12 @@
 """Which failures count as one cause, when it goes away, and when it raises an alert."""
 
 import pytest
+import redis
 from celery import group
 
 import failwell
 from apps.front_ends import Desk
+from support import wait_for
 
 pytestmark = pytest.mark.worker
 
@@ -140,3 +142,23 @@ def test_one_outage_is_one_alert_and_its_return_is_another(desk):
     later = desk.more(outage, 12)
     _, again = outage.wait("alert", 2)
     assert again["run"] in later
+
+
+def test_an_alert_outlives_its_sender_and_a_second_outage_alerts_again(servers):
+    with Desk(*servers("redis"), failwell_lease="1s", failwell_alert_again_after="1h") as desk:
+        doomed = desk.worker(settings={"lab_die": "before alerting"}, pool="solo")
+        outage = desk.outage(1)
+        wait_for(lambda: not doomed.alive())
+        assert outage.events("alert") == []
+        desk.worker(pool="solo")
+        [first] = outage.wait("alert")
+        assert (first["cause"]["id"], [first["run"]]) == (outage.cause, outage.runs)
+
+        desk.more(outage, 2)
+        with redis.Redis.from_url(desk.settings["result_backend"]) as journal:
+            [index] = journal.keys(f"*:tag:cause:{outage.cause}")
+            for run in journal.zrange(index, 0, -1):
+                journal.zincrby(index, -3_600_001, run)
+            later = desk.more(outage, 3)
+            wait_for(lambda: not journal.keys("*:memos:job"))
+        assert [alert["run"] for alert in outage.events("alert")] == [*outage.runs, later[0]]

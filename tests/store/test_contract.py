@@ -322,6 +322,24 @@ def test_a_cause_opens_once_until_it_has_no_runs(store):
     assert end(store, "four") == ["boom"]
 
 
+def test_a_cause_opens_again_once_it_has_been_quiet(store):
+    end(store, "one")
+    end(store, "two", cause="other")
+    next_millisecond(store)
+    for quiet_for, opened in ((HOUR, []), (0, ["boom"])):
+        joining = Change(causes={"boom": "about boom"}, quiet_for=quiet_for)
+        assert store.update("two", joining).opened == opened
+        store.update("two", Change(causes={}))
+
+
+def test_revokes_are_remembered_for_a_time(store):
+    store.add_revokes(["brief"], 1)
+    store.add_revokes(["a", "é", "a"], HOUR)
+    next_millisecond(store)
+    store.tidy(HOUR)
+    assert store.revokes() == dict.fromkeys("aé", pytest.approx(HOUR, rel=0.1))
+
+
 def test_find(store):
     store.claim(claim("one", ids=["ab", "abc", "é%_*"]))
     store.claim(claim("two", ids=["abc", "Abd"]))

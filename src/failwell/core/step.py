@@ -138,6 +138,8 @@ class Change:
     forget_ids: Sequence[str] = ()
     #: Replaces the run's causes: id to JSON.
     causes: dict[str, str] | None = None
+    #: In milliseconds. A cause that no run has joined for so long opens again.
+    quiet_for: int = 10**13
     #: Milliseconds until the run is next swept; negative for never.
     due: int | None = None
     #: For any step that is set to held.

@@ -4,7 +4,7 @@ from celery import states
 from celery.exceptions import ChordError
 from kombu.exceptions import EncodeError
 
-from failwell import points, signals
+from failwell import points
 from failwell.adapters import compat
 from failwell.adapters.outages import is_outage
 from failwell.context import AppContext, logger
@@ -20,7 +20,7 @@ from failwell.core.report.run import Step
 from failwell.core.report.verdict import Ended, Unjoined, UnknownMember
 from failwell.core.states import RunState
 from failwell.core.ticket import digest
-from failwell.engine import errbacks, jobs, results
+from failwell.engine import alerts, errbacks, jobs, results
 from failwell.engine.containment import Contained
 from failwell.engine.jobs import Job
 from failwell.engine.sending import Sender, sending_as
@@ -87,16 +87,12 @@ def _end(
         summary=dump(summary),
         fields=fields,
         blobs={} if state in ("succeeded", "partial") else _final_results(context, assembly),
-        causes={name: dump(cause) for name, cause in causes.items()},
         due=-1,
     )
     for job in due:
         change = jobs.scheduled(change, job, context.lease // 3)
-    if (updated := store.update(run.id, change, record.version)) is None:
+    if (updated := alerts.update(context, store, record, change, causes, record.version)) is None:
         return False
-    for name in updated.opened:
-        if causes[name]["kind"] not in verdict.EXPECTED:
-            signals.cause_opened.send(sender=context.app, cause=causes[name], run_id=run.id)
     for job in due:
         send_handlers(context, store, record, job)
     if updated.full:

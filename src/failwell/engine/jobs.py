@@ -23,9 +23,9 @@ from failwell.core.records import Record, StepState, dump
 from failwell.store.interface import Change, Close, Orphan, Store, Swap, Verdict
 
 #: ``ending``, ``value`` and ``retry`` are what an outage kept an attempt from passing on.
-Kind = Literal["on_end", "resume", "ending", "value", "retry", "send", "deadline"]
+Kind = Literal["on_end", "resume", "ending", "value", "retry", "send", "deadline", "alert"]
 #: These have a time of their own.
-_TIMED: tuple[Kind, ...] = ("send", "deadline")
+_TIMED: tuple[Kind, ...] = ("send", "deadline", "alert")
 _MEMO = "job"
 #: In milliseconds. A resume that is silent for longer is taken over.
 LEASE = 4000

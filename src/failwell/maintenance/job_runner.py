@@ -9,7 +9,7 @@ from failwell.context import AppContext
 from failwell.core import outcome, records
 from failwell.core.outcome import Ending, Retried, Skipped
 from failwell.core.records import Record
-from failwell.engine import finish, jobs
+from failwell.engine import alerts, finish, jobs
 from failwell.engine.jobs import Job
 from failwell.engine.resume import resuming
 from failwell.engine.sending import sending_as
@@ -105,6 +105,7 @@ def _send_retry(attempt: Attempt, call: list[object]) -> None:
 
 _RUNNERS: dict[jobs.Kind, Callable[[AppContext, Record, Job], None]] = {
     "on_end": _on_end,
+    "alert": alerts.take_up,
     "resume": resuming.carry_on,
     "ending": _deferred,
     "value": _deferred,

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from random import random
 from typing import Literal
 
-from failwell import signals
 from failwell.context import AppContext
 from failwell.core import records
 from failwell.core.attempts import AttemptRecord
@@ -14,7 +13,7 @@ from failwell.core.records import Record, StepState, dump
 from failwell.core.report.assemble import assemble
 from failwell.core.report.stall import Reason, Stall, stalls_in
 from failwell.core.report.verdict import Summary
-from failwell.engine import jobs
+from failwell.engine import alerts, jobs
 from failwell.engine.containment import Contained
 from failwell.engine.stalls.queues import Lookout, QueueLog, interval
 from failwell.engine.step import orphans
@@ -184,13 +183,11 @@ def write(context: AppContext, run: Record, text: str | None) -> bool:
     change = Change(fields={records.STALLED: text}, if_running=True)
     causes = {stall.cause["id"]: stall.cause} if stall else {}
     tagged = {tag.removeprefix(CAUSE) for tag in run.tags if tag.startswith(CAUSE)}
-    if moves := tagged != causes.keys() and bool(stall or "steps" in run.get(records.STALLED)):
-        infos = {name: dump(cause) for name, cause in causes.items()}
-        change = replace(change, causes=infos, summary=dump(_summary(run, stall)) if stall else "")
-    updated = context.store.update(run.head.id, change)
-    for name in updated.opened if updated else ():
-        signals.cause_opened.send(sender=context.app, cause=causes[name], run_id=run.head.id)
-    return bool(updated and moves)
+    if tagged != causes.keys() and (stall or "steps" in run.get(records.STALLED)):
+        change = replace(change, summary=dump(_summary(run, stall)) if stall else "")
+        return bool(alerts.update(context, context.store, run, change, causes))
+    context.store.update(run.head.id, change)
+    return False
 
 
 def _summary(run: Record, stall: Stall) -> Summary:

@@ -237,7 +237,8 @@ class RedisTransaction:
     ) -> Iterator[Command | Guarded]:
         run, causes = self._run, edit.causes or {}
         # These come first: ``commit`` looks for their replies.
-        yield from (("ZCARD", f"tag:{CAUSE}{cause}") for cause in causes)
+        since = FromNow(-edit.quiet_for)
+        yield from (("ZCOUNT", f"tag:{CAUSE}{cause}", since, "+inf") for cause in causes)
         kept = _kept(view.run.tags, edit.causes)
         for tag in set(view.run.tags).difference(kept):
             put["tags"] = _joined(kept) or False

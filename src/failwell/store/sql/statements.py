@@ -103,7 +103,8 @@ class Statements:
         tagged = "FROM failwell_tags WHERE space = :space AND tag ="
         self.unused_tags = f"""
             SELECT given.value FROM {self._texts("names")}
-            WHERE (SELECT 1 {tagged} given.value AND at >= 0 ORDER BY at DESC LIMIT 1) IS NULL"""
+            WHERE (SELECT 1 {tagged} given.value AND at >= :since ORDER BY at DESC LIMIT 1)
+                IS NULL"""
         self.count = f"""
             SELECT n, (SELECT count(*) {tagged} given.tag AND at >= low AND at < high)
             FROM {self._rows("ranges", "n integer, tag text, low bigint, high bigint")}"""

@@ -112,7 +112,7 @@ class SqlTransaction(ExitStack):
         db, now, seen = self._db, self._now, self._row["revision"]
         # The writes that are needed beside the run's row, each with its parameter.
         parts: dict[str, object] = {}
-        opened = self._note_causes(edit.causes, parts) if edit.causes else []
+        opened = self._note_causes(edit.causes, now - edit.quiet_for, parts) if edit.causes else []
         if opened and not self._locked:
             self._reads = UNLOCKED_TRIES
             return self.read()
@@ -179,8 +179,10 @@ class SqlTransaction(ExitStack):
         row["revision"] = (row["revision"] if isinstance(row["revision"], int) else 0) + 1
         return row
 
-    def _note_causes(self, causes: Mapping[str, str], parts: dict[str, object]) -> list[str]:
-        """Returns those that had no run before."""
+    def _note_causes(
+        self, causes: Mapping[str, str], since: int, parts: dict[str, object]
+    ) -> list[str]:
+        """Returns those that no run has joined ``since``."""
         db, names = self._db, sorted(causes)
         notes = dump([{"kind": "cause", "name": n, "value": causes[n], "later": 0} for n in names])
         if self._locked:
@@ -188,7 +190,7 @@ class SqlTransaction(ExitStack):
             db.ask(db.sql.alone("notes"), self._key | {"notes": notes})
         else:
             parts["notes"] = notes
-        asked = self._key | {"names": dump([CAUSE + name for name in names])}
+        asked = self._key | {"names": dump([CAUSE + name for name in names]), "since": since}
         return [tag.removeprefix(CAUSE) for (tag,) in db.ask(db.sql.unused_tags, asked)]
 
     def _add_entries(
