@@ -47,7 +47,7 @@ QUIET = (Stopped, Cancelled)
 
 
 class TaskExited(Exception):
-    """The failure of a task that raised ``SystemExit`` without naming it in ``stop_on``."""
+    """The failure of a task that raised ``SystemExit``, or anything else but an ``Exception``."""
 
     @property
     def code(self) -> object:

@@ -16,7 +16,7 @@ pytestmark = [
 @pytest.fixture(scope="module", params=["prefork", "threads", "solo", "gevent"])
 def lab(request, servers):
     with Lab(*servers("redis")) as lab:
-        lab.main = lab.worker(pool=request.param)
+        lab.pool, lab.main = request.param, lab.worker(pool=request.param)
         yield lab
 
 
@@ -103,6 +103,45 @@ def test_an_undeclared_exit_is_a_failure_and_kills_nothing(lab, fault):
     settled(lab, result)
     assert case.wait("on_failure")[0]["name"] == "TaskExited"
     assert (len(case.events("errback")), lab.processes(lab.main)) == (1, processes)
+
+
+@pytest.mark.parametrize("time_limit", [None, 60])
+def test_whatever_a_task_raises_fails_it(lab, time_limit):
+    errors = ["builtins:KeyboardInterrupt", "builtins:GeneratorExit", "builtins:BaseException"]
+    errors += ["greenlet:GreenletExit", "gevent:Timeout", None]
+    if lab.pool == "threads":  # Elsewhere it does shut down its process.
+        errors.append("celery.exceptions:WorkerShutdown")
+    processes = lab.processes(lab.main)
+    for error in errors:
+        case = lab.case()
+        step = case.step("X", "raise" if error else "gevent_timeout", error=error)
+        result = (step.set(time_limit=time_limit) | case.step("b")).on_error(case.errback()).delay()
+        with pytest.raises(failwell.TaskExited):
+            result.get(timeout=30)
+        assert (lab.ended(result).state, len(case.events("errback"))) == ("failed", 1), error
+    assert lab.processes(lab.main) == processes
+
+
+@pytest.mark.expects_log(r"Errback lab.errback raised an exception \[Timeout")
+def test_an_errback_that_times_out_keeps_nothing_from_ending(lab):
+    case = lab.case()
+    step = case.step("X", "exception").on_error(case.errback(fault="gevent_timeout"))
+    assert lab.ended(step.on_error(case.errback(name="other")).delay()).cause.error.type == "Boom"
+    assert case.names("errback") == ["errback", "other"]
+
+
+def test_a_time_limit_and_a_terminate_are_still_the_pools(lab):
+    if lab.pool in ("threads", "solo"):
+        pytest.skip("This pool has neither.")
+    case = lab.case()
+    limited = case.step("limited", "hang").apply_async(time_limit=0.2)
+    assert lab.ended(limited).cause.error.type == "TimeLimitExceeded"
+    result = case.step("X", "hang").on_error(case.errback()).delay()
+    wait_for(lambda: result.id in str(lab.app.control.inspect(limit=1).active()))
+    result.revoke(terminate=True)
+    assert lab.ended(result).state == "cancelled"
+    case.step("next").delay().get(timeout=30)
+    assert "TaskExited" not in case.names("on_failure")
 
 
 def test_the_old_wrapper_behaves_as_before(lab):

@@ -15,6 +15,7 @@ from celery.backends.redis import RedisBackend
 from celery.exceptions import Ignore, Reject
 from kombu.common import Broadcast
 from kombu.entity import Exchange, Queue
+from kombu.utils.imports import symbol_by_name
 
 import failwell
 from lab import loops
@@ -45,6 +46,13 @@ def give_up():
 
 def throw(error):
     raise error
+
+
+def time_out_in_gevent():
+    import gevent
+
+    with gevent.Timeout(0.01):
+        gevent.sleep(30)
 
 
 def hang():
@@ -141,6 +149,8 @@ FAULTS = {
     "swallow_retry": lambda task, _: swallow_retry(task),
     "stored_failure": lambda task, _: store_then_ignore(task, "FAILURE", {"reason": "x"}),
     "stored_success": lambda task, _: store_then_ignore(task, "SUCCESS", "by hand"),
+    "raise": lambda task, arguments: throw(symbol_by_name(arguments["error"])()),
+    "gevent_timeout": lambda task, _: time_out_in_gevent(),
     "cancelled_error": lambda task, _: throw(asyncio.CancelledError()),
     "retry_and_go_on": lambda task, _: task.request.retries or task.retry(countdown=0, throw=False),
     "add_member": lambda task, arguments: task.add_to_chord(
@@ -280,6 +290,8 @@ def add_tasks(app, diary):
         diary.write(case, "errback", name=name, traceback=traceback, **seen)
         if gate and len(diary.read(case, "errback")) == 1:
             diary.wait_until_set(case, gate)
+        if fault == "gevent_timeout":
+            time_out_in_gevent()
         if fault:
             raise Boom("the errback broke")
 

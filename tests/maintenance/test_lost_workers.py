@@ -68,7 +68,7 @@ def test_a_restarted_worker_ends_its_own_lost_steps_within_the_default_lease(ser
         assert lab.ended(result).cause.state == "lost"
 
 
-def test_late_and_prefetched_messages_are_left_to_the_broker(lab):
+def test_late_and_prefetched_messages_are_delivered_again(lab):
     with lab.worker(concurrency=1, settings={"worker_prefetch_multiplier": 4}, **VICTIM):
         late, result = start_on_victim(lab, "late")
         prefetched = lab.case().step("p").set(queue="victim").delay()
@@ -77,7 +77,6 @@ def test_late_and_prefetched_messages_are_left_to_the_broker(lab):
         run = lab.seen(waiting, lambda run: "Waiting for the broker to redeliver" in str(run))
         assert (run.state, run.steps[0].state) == ("running", "pending")
     late.open()
-    lab.redeliver()
     with lab.worker(pool="solo", **VICTIM):
         assert (result.get(timeout=30), prefetched.get(timeout=30)) == ("b(X())", "p()")
         assert [one.state for one in lab.ended(result).steps[0].attempts] == ["lost", "succeeded"]

@@ -75,6 +75,7 @@ def use_everything(store):
     store.claim(claim("held", blobs={"m:a": b"1"}))
     store.beat("boot", "{}", HOUR)
     store.forbid(["id"])
+    store.add_revokes(["id"], HOUR)
     store.add_tombstones([Tombstone("gone", "a", 0, 2**50)])
     store.swap_memos([Swap(kind, "name", "", "{}") for kind in names("Memos")])
     store.add_losses(1)

@@ -129,7 +129,7 @@ def run(task: Task, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     try:
         return body(*args, **kwargs)
     except BaseException as error:
-        if stops.is_celerys(error):
+        if stops.may_be_callers(error):
             raise
         ending = _note(call, task, error)
         if not (call.scopes and ending.may_be_allowed):
@@ -160,7 +160,7 @@ def _note(call: _Call, task: Task, error: BaseException) -> Ending:
 
 def raised(task: Task, error: BaseException) -> NoReturn:
     call = _call.get()
-    if call is None or stops.is_celerys(error):
+    if call is None or stops.may_be_callers(error):
         raise error
     _end(task, _note(call, task, error))
 

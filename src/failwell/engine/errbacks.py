@@ -7,7 +7,7 @@ from functools import partial
 from celery.app.task import Context
 from celery.backends.base import Backend
 
-from failwell.adapters import compat
+from failwell.adapters import compat, pools
 from failwell.context import AppContext, logger
 from failwell.core import canvas
 from failwell.core.canvas import ChordSlot, Sig, Walk
@@ -29,8 +29,8 @@ def call(
                 compat.call_errbacks(backend, single, error, trace)
         except (Stop, Stopped) as stop:
             logger.warning("Errback %s stopped: %s", name, one_line(stop.reason))
-        except (Exception, SystemExit):
-            if compat.pool_told_us_to_exit():
+        except BaseException as raised:
+            if compat.pool_told_us_to_exit() or pools.is_theirs(raised):
                 raise
             logger.exception("Errback %s raised an exception", name)
 

@@ -5,7 +5,7 @@ from typing import Literal
 from celery import Task
 from celery.exceptions import Ignore, WorkerShutdown, WorkerTerminate
 
-from failwell.adapters import compat
+from failwell.adapters import pools
 from failwell.adapters.compat import STEERING
 from failwell.context import AppContext, logger
 from failwell.core import causes, outcome
@@ -21,27 +21,24 @@ class Halt(Ignore):
         super().__init__(event)
 
 
+class Refused(Halt):
+    """The same, for a step whose task never started."""
+
+
 class _Declared(Stop):
     """Stands for an exception that ``stop_on`` names."""
 
 
-def is_own_exit(error: BaseException) -> bool:
-    """Whether the task's code chose to exit, and not the pool or the worker."""
-    return (
-        isinstance(error, SystemExit)
-        and not isinstance(error, WorkerShutdown | WorkerTerminate)
-        and not compat.pool_told_us_to_exit()
-    )
-
-
 def is_celerys(error: BaseException) -> bool:
     """Whether it is how Celery steers or ends a task, which nothing may take for its own."""
-    if isinstance(error, Exception):
-        return isinstance(error, STEERING)
-    if isinstance(error, SystemExit):
-        return not is_own_exit(error)
-    pools = ("gevent", "greenlet", "eventlet")
-    return isinstance(error, KeyboardInterrupt) or type(error).__module__.startswith(pools)
+    return isinstance(error, STEERING) or pools.is_theirs(error)
+
+
+def may_be_callers(error: BaseException) -> bool:
+    """With no worker, whoever called the task may have thrown this into it."""
+    green = type(error).__module__.startswith(("gevent", "greenlet", "eventlet"))
+    interrupts = isinstance(error, KeyboardInterrupt | WorkerShutdown | WorkerTerminate)
+    return is_celerys(error) or interrupts or (green and not isinstance(error, Exception))
 
 
 def as_stop(context: AppContext, task: Task | None, error: BaseException) -> Stop | None:

@@ -11,7 +11,7 @@ from celery import Task
 from celery.exceptions import Reject, TimeLimitExceeded, WorkerLostError
 from celery.worker import state as worker_state
 
-from failwell.adapters import compat, sentry
+from failwell.adapters import compat, consumer, sentry
 from failwell.adapters.handshake import Handshake
 from failwell.adapters.transactions import fresh_connections
 from failwell.context import AppContext, delivery_of
@@ -27,7 +27,7 @@ from failwell.engine.step import classify, orphans
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.conclusion import conclude, run_hooks
 from failwell.engine.step.outbox import Phase
-from failwell.engine.stops import Halt
+from failwell.engine.stops import Halt, Refused
 from failwell.hooks.backend import in_main_process
 from failwell.hooks.tracer import Handed, new_attempt
 
@@ -52,6 +52,8 @@ class RequestHooks:
     _failwell_terminated = False
     #: The journal knows that this worker has the message.
     failwell_noted = False
+    #: Gives back the token of a rate limit, for a task that never started.
+    failwell_refund: Callable[[], object] = bool
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Celery makes a subclass for each task, whose ``on_success`` calls no other."""
@@ -84,8 +86,10 @@ class RequestHooks:
         queue = context.worker.delivering if (message.delivery_info or {}).get("exchange") else ""
         self._failwell_owner = owner = context.worker.new_owner(self)
         self._failwell_delivery = fields[HEADER] = (ticket, owner, content, queue)
-        if self.eta and self.task.name != UNLOCK:
-            self.failwell_note()
+        if self.eta:
+            consumer.scheduled.add(self)
+            if self.task.name != UNLOCK:
+                self.failwell_note()
 
     def _failwell_find_ticket(self) -> str:
         with Contained("find the run of", self.task.name, self.id):
@@ -167,7 +171,9 @@ class RequestHooks:
             self.request_dict["stamped_headers"] = None
         try:
             with self._failwell_watching():
-                return bool(super().revoked())  # type: ignore[misc]
+                if is_revoked := bool(super().revoked()):  # type: ignore[misc]
+                    self.failwell_refund()
+                return is_revoked
         finally:
             self.request_dict["stamped_headers"] = stamps
             if not self._failwell_main().over:
@@ -219,6 +225,8 @@ class RequestHooks:
         error = exc_info.exception
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
         handle = super().on_failure  # type: ignore[misc]
+        if isinstance(error, Refused):
+            self.failwell_refund()
         if isinstance(error, Halt):
             self._failwell_announce(error.args[0])
         if isinstance(error, Halt) or (

@@ -19,7 +19,7 @@ from failwell.engine.containment import Contained
 from failwell.engine.step import executor
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.delivery import Delivery
-from failwell.engine.stops import Halt
+from failwell.engine.stops import Halt, Refused
 from failwell.hooks import backend
 
 Tracer = Callable[..., Any]
@@ -38,13 +38,16 @@ def around(task: Task, tracer: Tracer) -> Tracer:
         if attempt is None:
             return tracer(uuid, args, kwargs, fields)
 
+        started = False
+
         def run() -> Any:
-            nonlocal traced
+            nonlocal traced, started
+            started = True
             traced = tracer(uuid, args, kwargs, fields)
             return traced.info
 
         halt = executor.execute(attempt, run)
-        return traced if halt is None else _halted(halt)
+        return traced if halt is None else _halted(halt, started)
 
     return trace
 
@@ -80,16 +83,16 @@ def _attempt_of(context: AppContext, fields: dict[str, Any] | None) -> Attempt |
     return attempt
 
 
-def _halted(halt: Halt) -> Any:
+def _halted(halt: Halt, started: bool) -> Any:
     """What the tracer returns after ``Ignore``."""
-    return compat.trace_ok_t(_info_of(halt.args[0]), halt, 0.0, None)
+    return compat.trace_ok_t(_info_of(halt.args[0], started), halt, 0.0, None)
 
 
 @cache
-def _info_of(event: Any) -> ExceptionInfo:
+def _info_of(event: Any, started: bool = True) -> ExceptionInfo:
     """Nobody reads a halt's traceback, so one serves for all."""
     try:
-        raise Halt(event) from None
+        raise (Halt if started else Refused)(event) from None
     except Halt as halt:
         halt.__context__ = None
         return ExceptionInfo(internal=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 from celery import bootsteps, signals
 from celery.concurrency.prefork import TaskPool as PreforkPool
@@ -15,14 +16,20 @@ from celery.worker import state as worker_state
 from celery.worker.consumer import Consumer
 
 from failwell import settings
+from failwell.adapters import consumer as consumers
+from failwell.adapters import pools
+from failwell.adapters.brokers import broker_on
 from failwell.adapters.brokers.queues import watch_queues
 from failwell.adapters.handshake import Handshake
 from failwell.adapters.journal import HOW_TO_TURN_ON
+from failwell.adapters.mixing import mix_into
 from failwell.adapters.transactions import fresh_connections
 from failwell.context import AppContext, logger
 from failwell.engine import arrival
+from failwell.engine.containment import Contained
+from failwell.errors import JournalUnavailable
 from failwell.maintenance.keeper import Keeper
-from failwell.store import spool
+from failwell.store import interface, spool
 
 
 class WorkerStep(bootsteps.StartStopStep):
@@ -36,8 +43,11 @@ class WorkerStep(bootsteps.StartStopStep):
         note = partial(_note_prefetched, context, worker)
         intake = watch_queues(context.app, context.worker.note_queue)
         self.keeper = journal and Keeper(context, journal, worker.hostname, note, intake.queues)
+        worker.failwell_unacked = self.keeper and self.keeper.unacked
 
     def start(self, worker: WorkController) -> None:
+        pools.watch_kills(worker.pool)
+        consumers.release_in_a_loop(worker)
         if self.keeper:
             self.keeper.start(_slots(worker), self.forks, _deaf_at(worker))
             signals.worker_shutdown.connect(self._stop_keeper, weak=False)
@@ -64,14 +74,53 @@ class WorkerStep(bootsteps.StartStopStep):
 
 
 class ConsumerStep(bootsteps.StartStopStep):
-    """Celery has no signal for a message that it cannot decode."""
-
     name = "failwell.consumer"
+    requires = ("celery.worker.consumer.tasks:Tasks",)
 
     def __init__(self, consumer: Consumer, **options: Any) -> None:
-        context = AppContext.of(consumer.app)
+        self.context = context = AppContext.of(consumer.app)
+        self.earlier: WeakSet[Any] = WeakSet()
+        mix_into(consumer, consumers.ConsumerOverrides)
+        consumer.failwell_revoked = partial(_revoked, context, consumer)
+        consumers.watch_revokes()
+        # Celery has no signal for a message that it cannot decode.
         for name in ("on_unknown_task", "on_invalid_task", "on_decode_error"):
             setattr(consumer, name, _ending_the_step(context, getattr(consumer, name)))
+
+    def start(self, consumer: Consumer) -> None:
+        """After each connect, and before the first message."""
+        channel, journal = consumer.task_consumer.channel, self.context.journal
+        with Contained("prepare the connection of", "worker", consumer.hostname):
+            consumers.after_connecting(consumer)
+            broker_on(consumer.connection).tolerate_outages(channel, self.earlier)
+            if revokes := journal and journal.ask(lambda store: store.revokes()):
+                consumers.recall_revokes(revokes)
+            try:
+                if unacked := consumer.controller.failwell_unacked:
+                    unacked.watch(channel, consumers.tags_in_hand())
+            except JournalUnavailable as error:
+                logger.warning(
+                    "failwell cannot write to the broker (%s), so if this worker dies its messages "
+                    "wait for the visibility timeout. Allow its Redis user scripts, and the keys "
+                    "failwell:* and unacked.failwell.*",
+                    error,
+                )
+
+
+def _revoked(context: AppContext, consumer: Consumer, ids: set[str]) -> None:
+    """Celery would forget a revoke in a restart, and end a waiting step only at its ETA."""
+
+    def ends(request: Any) -> bool:
+        if request.id in ids or (not ids and request.stamped_headers):
+            with Contained("end the revoked", request.name, request.id):
+                return bool(request.revoked())
+        return False
+
+    with Contained("record the revoke on", "worker", consumer.hostname):
+        if ids and (journal := context.journal):
+            keep = consumers.revokes_last()
+            journal.ask(lambda store: store.add_revokes([*map(interface.key, ids)], keep))
+    consumers.end_early(consumer, ends)
 
 
 def _ending_the_step(context: AppContext, discard: Callable[..., None]) -> Callable[..., None]:

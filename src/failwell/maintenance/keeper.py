@@ -9,16 +9,20 @@ from importlib.metadata import version
 from subprocess import Popen
 
 from failwell import points
+from failwell.adapters.brokers import broker_on
 from failwell.adapters.transactions import fresh_connections
 from failwell.context import AppContext, logger
+from failwell.engine.containment import Contained
 from failwell.errors import JournalUnavailable
 from failwell.maintenance import rescuer
 from failwell.maintenance.forking import ForkGuard
 from failwell.maintenance.heartbeat import Heartbeat
 from failwell.maintenance.liveness import LivenessCheck
+from failwell.maintenance.redelivery import Redelivery
 from failwell.maintenance.upkeep import Upkeep
 from failwell.store.guard import Journal
-from failwell.store.locate import presence
+from failwell.store.locate import presence, server_of
+from failwell.store.presence import Presence
 
 
 class Keeper:
@@ -43,6 +47,20 @@ class Keeper:
         self.presence = presence(
             journal.location, journal.store, context.namespace, context.worker.id
         )
+        self.unacked = None
+        with (
+            Contained("find the broker of", "worker", hostname),
+            context.app.connection_for_read() as connection,
+        ):
+            self.unacked = broker_on(connection).unacked(context.namespace, context.worker.id)
+        #: The journal's comes first. The last is the broker's, which may be the same.
+        self.presences = [self.presence]
+        if self.unacked and server_of(broker := self.unacked.location) != server_of(
+            journal.location
+        ):
+            self.presences += [
+                presence(broker, journal.store, context.namespace, context.worker.id)
+            ]
         self.stopping, self.present = threading.Event(), threading.Event()
         self.forks = ForkGuard()
         self.healthy_since: float | None = None
@@ -51,7 +69,11 @@ class Keeper:
         self.pid = os.getpid()
         self.threads = [
             threading.Thread(target=work, name=f"failwell{work.__name__}", daemon=True)
-            for work in (self._beat, self._tend, self._stay_present)
+            for work in (self._beat, self._tend)
+        ]
+        self.threads += [
+            threading.Thread(target=self._stay_present, args=[one], name="failwell", daemon=True)
+            for one in self.presences
         ]
 
     def start(self, slots: int, forks: bool, deaf_at: int) -> None:
@@ -97,25 +119,32 @@ class Keeper:
             except Exception:
                 logger.exception("failwell's heartbeat failed")
 
-    def _stay_present(self) -> None:
+    def _stay_present(self, presence: Presence) -> None:
         while not self.stopping.is_set():
             try:
                 with suppress(JournalUnavailable):
-                    self.presence.keep()
+                    presence.keep()
             except Exception as error:
                 logger.warning("failwell cannot show that this worker is connected: %r", error)
                 return
             finally:
-                self.present.set()
+                if presence is self.presence:
+                    self.present.set()
             self.stopping.wait(self.heartbeat.interval)
 
     def _trusted(self) -> bool:
         since, now, lease = self.healthy_since, time.monotonic(), self.heartbeat.lease
         return since is not None and now - since >= lease and now - self.beaten < lease / 2
 
+    def _must_pause(self) -> bool:
+        return self.forks.wanted or self.stopping.is_set()
+
     def _tend(self) -> None:
         liveness = LivenessCheck(self.presence, self.heartbeat.lease)
         upkeep = Upkeep(self.context, liveness, lambda: [*self._queues()])
+        redelivery = self.unacked and Redelivery(
+            self.context, self.unacked, self.presence, self.presences[-1]
+        )
         self.context.app.set_current()
         while not self.stopping.wait(min(self.heartbeat.interval, 1)):
             if self.journal.down:
@@ -124,7 +153,9 @@ class Keeper:
             try:
                 with self.forks.upkeep, fresh_connections(), self.journal.in_background():
                     self._note_prefetched(self.heartbeat.interval / 10)
-                    upkeep.run(self._trusted, lambda: self.forks.wanted or self.stopping.is_set())
+                    upkeep.run(self._trusted, self._must_pause)
+                    if redelivery and self.journal.replay(self._must_pause):
+                        redelivery.run(self._trusted, self._must_pause)
             except JournalUnavailable:
                 self.healthy_since = None
             except Exception:
@@ -148,8 +179,11 @@ class Keeper:
                 rescuer.release_finished(self.context)
                 if not cold and not is_busy():
                     self.heartbeat.beat(self.journal.quick, last=True)
-        if not self.threads[-1].is_alive():
-            self.presence.close()
+        for thread, one in zip(self.threads[2:], self.presences, strict=True):
+            if not thread.is_alive():
+                one.close()
+        if self.unacked:
+            self.unacked.close()
 
     def _replay_all(self) -> bool:
         deadline = time.monotonic() + self.heartbeat.lease

@@ -14,7 +14,7 @@ from celery.worker import state as worker_state
 from celery.worker.control import Panel
 from kombu.serialization import prepare_accept_content
 
-from failwell.adapters import offline
+from failwell.adapters import consumer, offline
 from failwell.context import AppContext
 from failwell.core import ticket as tickets
 from failwell.engine.sending import sending_as
@@ -159,6 +159,7 @@ class Node:
             job.cancel()
         for request in [running, *(job.request for job in waiting)]:
             worker_state.task_ready(request)
+            consumer.scheduled.discard(request)
             request.message.reject(requeue=not request.acknowledged)
         self.context.store.beat(self.context.worker.id, "{}", 0)
         self._start()

@@ -1,12 +1,16 @@
 """What failwell asks of a broker, and the answers for one that it knows nothing about."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakSet
 
 from kombu.connection import Connection
 
 from failwell.core.message import Message
 from failwell.store.locate import Location
+
+if TYPE_CHECKING:  # It needs redis-py.
+    from failwell.adapters.brokers.unacked import Unacked
 
 
 class Glance(NamedTuple):
@@ -43,6 +47,13 @@ class Broker:
     def queues(self) -> set[str]:
         """Those that tasks have been sent to, if it can list them."""
         return set()
+
+    def unacked(self, namespace: str, worker_id: str) -> "Unacked | None":
+        """Only a broker that is slow to take back a dead worker's messages needs the help."""
+        return None
+
+    def tolerate_outages(self, channel: Any, earlier: WeakSet[Any]) -> None:
+        """For each channel that a worker takes tasks from, with one set to remember them in."""
 
     def needs_declare(self, options: Mapping[str, Any]) -> bool:
         """Whether a message with these options must have its queue declared."""

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
+from weakref import WeakSet
 
 from celery import signals
 from kombu.entity import Queue
@@ -13,8 +14,21 @@ from failwell.adapters.brokers.base import Broker, Glance
 from failwell.core.ticket import digest
 from failwell.store.locate import RedisLocation, with_tls_names
 
+if TYPE_CHECKING:
+    from failwell.adapters.brokers.unacked import Unacked
+
 
 class RedisBroker(Broker):
+    def unacked(self, namespace: str, worker_id: str) -> "Unacked":
+        from failwell.adapters.brokers.unacked import Unacked
+
+        return Unacked(self.journal_location(), namespace, worker_id)
+
+    def tolerate_outages(self, channel: Any, earlier: WeakSet[Any]) -> None:
+        from failwell.adapters.brokers.unacked import tolerate_outages
+
+        tolerate_outages(channel, earlier)
+
     def needs_declare(self, options: Mapping[str, Any]) -> bool:
         """kombu copies a queue for each message, only to find that it has declared it.
 

@@ -179,10 +179,7 @@ class _Assembler:
         orphaned = self.live is not None and records.worker_of(step_state.owner) not in self.live
         with_broker = (records.QUEUED, records.WAITING) if orphaned else (records.QUEUED,)
         if step_state.owner and step_state.status in with_broker and not last.gap:
-            notes.append(
-                "Waiting for the broker to redeliver it; on Redis, after a worker's death, that "
-                "takes until the visibility timeout."
-            )
+            notes.append("Waiting for the broker to redeliver it.")
         if _failed_redo(last):
             notes.append(f"Redoing its failed items ended early: {last.error}")
         late = (f"{records.LATE}{one.step_key}:{one.attempt_number}" for one in recorded)

@@ -9,6 +9,7 @@ from billiard.einfo import ExceptionInfo
 from celery import states
 
 from failwell import points
+from failwell.adapters import pools
 from failwell.adapters.outages import is_outage
 from failwell.context import logger
 from failwell.core import causes, outcome, records
@@ -35,7 +36,6 @@ from failwell.engine.start import overruns
 from failwell.engine.step import deferring, passing, retrying
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.outbox import Phase
-from failwell.errors import Stop
 from failwell.store.interface import CRASHED, OVERTAKEN, RELEASED
 
 
@@ -180,7 +180,9 @@ def run_hooks(attempt: Attempt, ending: Ending, einfo: ExceptionInfo | None) -> 
             try:
                 with addons.schema_of(attempt.context, attempt.delivery.request):
                     hook(*args)
-            except (Exception, Stop):
+            except BaseException as error:
+                if pools.is_theirs(error):
+                    raise
                 logger.exception("%s of %s[%s] raised", hook.__name__, attempt.name, attempt.id)
     finally:
         task.request_stack.pop()

@@ -13,7 +13,7 @@ from celery import states
 from celery.app.trace import TraceInfo
 from celery.exceptions import Reject
 
-from failwell.adapters import compat
+from failwell.adapters import compat, pools
 from failwell.context import logger
 from failwell.core import causes, outcome
 from failwell.core.outcome import Duplicate, Ending, Late, Outcome
@@ -27,7 +27,6 @@ from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.conclusion import conclude, run_hooks
 from failwell.engine.step.outbox import Phase
 from failwell.engine.stops import Halt
-from failwell.errors import Stop
 
 T = TypeVar("T")
 
@@ -53,7 +52,7 @@ def execute(attempt: Attempt, trace: Callable[[], TraceInfo | None]) -> Halt | N
         if info:
             _drop_frames(info.retval, attempt.body.error)
         return None
-    except (Stop, SystemExit, Exception) as error:
+    except BaseException as error:
         return _escaped(attempt, error)
     finally:
         current.reset(reset)
@@ -80,7 +79,7 @@ def run_body(attempt: Attempt, body: Callable[[], T]) -> T:
 
 def raise_instead(attempt: Attempt, error: BaseException) -> None:
     """Raises what Celery must see, unless that is what the task's code raised."""
-    if isinstance(error, Halt) or (stops.is_celerys(error) and not isinstance(error, Exception)):
+    if isinstance(error, Halt) or pools.is_theirs(error):
         return
     if attempt.body.due and error is not attempt.body.due:
         names = (attempt.name, attempt.id, type(error).__name__)
@@ -153,8 +152,7 @@ def _escaped(attempt: Attempt, error: BaseException) -> Halt:
     """Something raised outside the body: in one of the task's hooks, or in Celery itself."""
     if isinstance(error, Reject):
         _conclude_rejected(attempt, error)
-    pools = isinstance(error, SystemExit) and not stops.is_own_exit(error)
-    if pools or isinstance(error, MemoryError | Reject):
+    if pools.is_theirs(error) or isinstance(error, MemoryError | Reject):
         raise error
     logger.error("Task %s[%s] raised outside its body", attempt.name, attempt.id, exc_info=error)
     trace = causes.format_traceback(error)

@@ -1,0 +1,61 @@
+"""Tells what a pool throws into a task from what the task's own code raises."""
+
+import signal
+import sys
+import threading
+from traceback import walk_stack
+from typing import Any
+from weakref import WeakSet
+
+from celery.exceptions import WorkerShutdown, WorkerTerminate
+
+from failwell.adapters import compat
+
+_GREEN_POOLS = ("celery.concurrency.gevent", "celery.concurrency.eventlet")
+#: The greenlets that their pool has been told to kill.
+_killed: WeakSet[Any] = WeakSet()
+
+
+def watch_kills(pool: Any) -> None:
+    """A green pool ends a task with the same ``GreenletExit`` that the task could raise."""
+    if (running := getattr(pool, "_pool_map", None)) is None:
+        return
+    terminate = pool.terminate_job
+
+    def terminate_job(pid: int, *args: Any, **options: Any) -> Any:
+        if pid in running:
+            _killed.add(running[pid])
+        return terminate(pid, *args, **options)
+
+    vars(pool)["terminate_job"] = terminate_job
+
+
+def is_theirs(error: BaseException) -> bool:
+    """Whether the pool or the worker must see this exception, which is no ``Exception``."""
+    if isinstance(error, Exception):
+        return False
+    if isinstance(error, SystemExit) and compat.pool_told_us_to_exit():
+        return True
+    # Signals are handled there alone, and an exit from any other thread is ignored.
+    main = threading.current_thread() is threading.main_thread()
+    if isinstance(error, KeyboardInterrupt):
+        # A worker has its own handler. In a test, this is Ctrl-C.
+        return main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    # A green pool runs its tasks in the main thread, though its patches say otherwise.
+    green = _green_frames()
+    if isinstance(error, WorkerShutdown | WorkerTerminate):
+        return main or bool(green)
+    if green and isinstance(error, sys.modules["greenlet"].GreenletExit):
+        return sys.modules["greenlet"].getcurrent() in _killed
+    limit = green.get("apply_timeout", {}).get("timeout")
+    return limit is not None and getattr(error, "seconds", None) == limit
+
+
+def _green_frames() -> dict[str, Any]:
+    """The variables of each function of a green pool that the caller runs in."""
+    frames = (frame for frame, _ in walk_stack(sys._getframe()))
+    return {
+        frame.f_code.co_name: frame.f_locals
+        for frame in frames
+        if frame.f_globals.get("__name__") in _GREEN_POOLS
+    }
