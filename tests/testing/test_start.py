@@ -15,6 +15,7 @@ from apps.in_memory import build
 from failwell import points
 from failwell.context import AppContext
 from failwell.engine import finding
+from failwell.engine.sending import sending_as
 from failwell.engine.start import deadlines
 from failwell.retention import keys, pruner
 from failwell.testing import Worker
@@ -343,6 +344,29 @@ def test_the_errback_runs_though_a_worker_ends_the_last_step_first(shop, worker)
         points.disarm("after halting")
     assert (seen[0].state, seen[0].steps[0].state) == ("failed", "failed")
     assert (failwell.report(result).state, worker.ran) == ("failed", ["errback"])
+
+
+@pytest.mark.expects_log("passed its deadline", "finished late")
+@pytest.mark.parametrize(("then", "runs"), [("returns", 1), ("raises", 2), ("retries", 2)])
+def test_a_step_that_the_deadline_takes_runs_again_only_if_it_had_no_value(
+    shop, worker, then, runs
+):
+    context = AppContext.of(shop.app)
+
+    @shop.task(bind=True)
+    def charge(self):
+        if worker.ran == ["charge"]:
+            with sending_as(None):
+                deadlines.end(context, finding.find(context.store, "k"))
+            if then != "returns":
+                raise self.retry(countdown=0) if then == "retries" else ValueError()
+        return "receipt"
+
+    workflow = (charge.s() | shop.echo.s()).on_error(shop.errback.s())
+    failwell.start(workflow, key="k", deadline="1900ms")
+    worker.drain()
+    assert (failwell.report("k").state, worker.ran) == ("failed", ["charge", "errback"])
+    assert (failwell.resume("k").get(), worker.ran.count("charge")) == ("receipt", runs)
 
 
 def test_a_deadline_leaves_a_run_that_has_ended(shop, worker):
