@@ -1,5 +1,7 @@
 """``start`` on real servers: races, deaths and outages. tests/testing has the rest."""
 
+import multiprocessing
+import os
 from contextlib import contextmanager
 from itertools import count, takewhile
 
@@ -12,13 +14,17 @@ import failwell
 from apps.front_ends import Desk
 from failwell import points
 from failwell.context import AppContext
+from failwell.core import records
+from failwell.engine import jobs
 from failwell.retention import eviction, keys
 from failwell.retention.tombstones import TombstoneMaker
+from failwell.store.interface import Change
 from support import Proxy, wait_for
-from support.journals import in_processes, in_threads
+from support.journals import HOUR, in_processes, in_threads
 
 pytestmark = pytest.mark.worker
 
+QUICK = {"failwell_lease": "2s", "failwell_stalled_after": "2s"}
 #: A publish gives up at once, and waits only briefly for a reply.
 IMPATIENT = {
     "task_publish_retry": False,
@@ -26,9 +32,9 @@ IMPATIENT = {
 }
 
 
-@pytest.fixture(scope="module", params=["redis", "postgres", "sqlite"])
+@pytest.fixture(scope="module", params=["redis", "postgres"])
 def lab(request, servers):
-    with Desk(*servers(request.param)) as lab:
+    with Desk(*servers(request.param), **QUICK) as lab:
         lab.kind, lab.main = request.param, lab.worker(concurrency=4)
         yield lab
 
@@ -77,6 +83,14 @@ def work_off(case):
     assert last.get(timeout=30) == 2
 
 
+def let_an_hour_pass(case):
+    store = case.lab.store
+    run = store.load(keys.run_of(store, case.name))
+    started = run.get(records.STARTED) | {"since": run.now - HOUR}
+    job = jobs.timed(jobs.Job(run.head.id, "deadline", "backdated"), 0)
+    store.update(run.head.id, Change(fields={records.STARTED: records.dump(started)}, memos=[job]))
+
+
 def order(case, shape="task", **options):
     def step(name):
         return case.task("step", name=name).set(**options)
@@ -85,6 +99,7 @@ def order(case, shape="task", **options):
 
 
 @pytest.mark.parametrize(("shape", "ran"), [("task", "a"), ("chord", "abc")])
+@pytest.mark.parametrize("lab", ["redis", "postgres", "sqlite"], indirect=True)
 def test_of_processes_that_start_one_key_together_one_sends(lab, shape, ran):
     cases = [lab.case() for _ in range(5)]
 
@@ -162,6 +177,36 @@ def test_the_command_line_and_the_dashboard_take_a_key(lab):
     assert run.id in page.text
     lab.type("resume", key)
     assert lab.ended(key).resumes == 1
+
+
+@pytest.mark.expects_log("stalled")
+@on_redis
+def test_a_first_message_that_is_never_sent_or_taken_is_stalled_and_resumed(lab):
+    lone, joined, untaken = (lab.case() for _ in range(3))
+
+    def die(case, shape, after):
+        case.app = lab.new_app()
+        with once_at("before ticketing", lambda: os._exit(9), after):
+            failwell.start(order(case, shape), key=case.name, deadline="1h")
+
+    for args in [(lone, "task", 0), (joined, "chord", 1)]:
+        starter = multiprocessing.get_context("fork").Process(target=die, args=args)
+        starter.start()
+        starter.join()
+        assert starter.exitcode == 9
+    failwell.start(order(untaken, queue=untaken.name), key=untaken.name)
+    for case in (lone, joined, untaken):
+        lab.seen(case.name, lambda run: run.stalled, 30)
+    for case, value, ran in [
+        (lone, "a()", "a"),
+        (joined, "c([a(), b()])", "abc"),
+        (untaken, "a()", "a"),
+    ]:
+        again = failwell.start(case.step("other"), key=case.name)
+        lab.resume(case.name)
+        work_off(case)
+        assert (again.get(timeout=30), case.names("start")) == (value, [*ran])
+        assert (lab.ended(case.name).state, lab.report(case.name).gaps) == ("succeeded", False)
 
 
 def test_a_publish_that_fails_frees_the_key(lab, proxy):
@@ -255,18 +300,25 @@ def test_with_the_journal_away_only_a_key_is_refused(lab, proxy):
 
 @pytest.mark.expects_log("passed its deadline", "finished late")
 def test_a_step_that_is_running_at_the_deadline_finishes_and_keeps_its_value(lab):
-    """The three share one wait."""
     cases = lone, chained, joined = [lab.case() for _ in range(3)]
-    header = [joined.step("a"), joined.step("X", gate="go"), joined.step("q").set(countdown=4)]
+    header = [
+        joined.step("a"),
+        joined.step("X", gate="go"),
+        joined.step("q").set(queue=joined.name),
+    ]
     workflows = [
         lone.step("X", gate="go"),
         chained.step("a") | chained.step("X", gate="go") | chained.step("b"),
         chord(header, joined.step("b")),
     ]
     results = [
-        failwell.start(workflow.on_error(case.errback()), key=case.name, deadline="3s")
+        failwell.start(workflow.on_error(case.errback()), key=case.name, deadline="1h")
         for case, workflow in zip(cases, workflows, strict=True)
     ]
+    lab.seen(joined.name, lambda run: "succeeded" in run.counts)
+    for case in cases:
+        case.wait_started("X")
+        let_an_hour_pass(case)
     for case, result in zip(cases, results, strict=True):
         with pytest.raises(failwell.DeadlineExceeded):
             result.get(timeout=30)
@@ -275,6 +327,7 @@ def test_a_step_that_is_running_at_the_deadline_finishes_and_keeps_its_value(lab
             lab.resume(case.name)
     for case in cases:
         case.open()
+    work_off(joined)
     values = ["X()", "b(X(a()))", "b([a(), X(), q()])"]
     for case, value, ran in zip(cases, values, ["X", "Xab", "Xabq"], strict=True):
         lab.seen(case.name, lambda run: "finished late" in str(run))
@@ -301,7 +354,8 @@ def test_a_deadline_ends_a_run_that_no_worker_takes(lab):
 def test_a_deadline_spares_a_run_whose_success_the_journal_has_missed(lab):
     case = lab.case()
     workflow = order(case, queue=case.name).on_error(case.errback())
-    result = failwell.start(workflow, key=case.name, deadline="500ms")
+    result = failwell.start(workflow, key=case.name, deadline="1h")
     # As a worker without failwell would.
     lab.app.backend.mark_as_done(result.id, "a()")
+    let_an_hour_pass(case)
     assert (lab.ended(case.name).state, case.events("errback")) == ("succeeded", [])

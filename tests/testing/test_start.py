@@ -342,7 +342,7 @@ def test_the_errback_runs_though_a_worker_ends_the_last_step_first(shop, worker)
         deadlines.end(context, finding.require(context, result))
     finally:
         points.disarm("after halting")
-    assert (seen[0].state, seen[0].steps[0].state) == ("failed", "failed")
+    assert (seen[0].state, seen[0].steps[0].state) == ("running", "failed")
     assert (failwell.report(result).state, worker.ran) == ("failed", ["errback"])
 
 

@@ -52,6 +52,8 @@ def decide(record: Record, assembly: Assembly, patience: int, settled: bool = Fa
     that none of the run's messages is left in a queue, or at a worker.
     """
     steps, state = assembly.run.steps, assembly.verdict
+    if record.cancelled and records.ERRBACKS_OWED in record.fields:
+        return Unproven()  # Or its halter, which is still at work, could undo a resume.
     if UNKNOWN_MEMBER in record.fields and sum(step.halts for step in steps) > 1:
         return UnknownMember(heard=True)
     if pending := [step for step in steps if step.state == "pending"]:
