@@ -55,6 +55,14 @@ class Presence(ABC):
             return False
         return bool(self._read(worker_id))
 
+    def leave(self) -> None:
+        """For a process that lives on."""
+        try:
+            if self._was_connected:
+                self._write(self.worker_id, "")
+        finally:
+            self.close()
+
     def _epoch(self) -> str:
         return f"{self._server_start()} {self._read(_EPOCH)}"
 

@@ -61,4 +61,7 @@ class RedisPresence(Presence):
         return str((self._call("GET", self._prefix + name) or b"").decode(errors="replace"))
 
     def _write(self, name: str, value: str) -> None:
-        self._call("SET", self._prefix + name, value, "EX", KEPT_FOR)
+        if value:
+            self._call("SET", self._prefix + name, value, "EX", KEPT_FOR)
+        else:
+            self._call("DEL", self._prefix + name)

@@ -113,7 +113,8 @@ class SqlitePresence(_SqlPresence):
         return held
 
     def _answers(self) -> bool:
-        return True
+        # A publisher in this process lets go of all its locks when it closes the file.
+        return self._lock(os.F_TLOCK, self.worker_id)
 
     def _is_connected(self, worker_id: str) -> bool:
         if self._file is None or worker_id == self.worker_id:
