@@ -5,6 +5,7 @@ the broker's cost is one look for each queue and interval, however many runs and
 """
 
 import json
+import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -126,16 +127,16 @@ class Lookout(ExitStack):
         self.callback(connection.release)
         return connection
 
-    def log(self, queue: str) -> QueueLog | None:
-        """``None`` if the broker cannot say, now or ever."""
+    def log(self, queue: str, max_age: int | None = None) -> QueueLog | None:
+        """``None`` if the broker cannot say, now or ever. ``max_age`` asks for an earlier look."""
         if queue not in self._logs:
-            self._logs[queue] = self._current(queue) if queue else None
+            self._logs[queue] = self._current(queue, max_age) if queue else None
         return self._logs[queue]
 
-    def _current(self, queue: str) -> QueueLog | None:
+    def _current(self, queue: str, max_age: int | None) -> QueueLog | None:
         stored, now = self._store.memo(_MEMO, key(queue)), self._store.now()
         log = QueueLog.load(stored)
-        if 0 <= now - log.looked < interval(self._context):
+        if 0 <= now - log.looked < min(interval(self._context), max_age or math.inf):
             return log
         if (glance := self._glance(queue)) is None:
             return None
