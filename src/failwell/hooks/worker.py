@@ -44,6 +44,7 @@ class WorkerStep(bootsteps.StartStopStep):
         intake = watch_queues(context.app, context.worker.note_queue)
         self.keeper = journal and Keeper(context, journal, worker.hostname, note, intake.queues)
         worker.failwell_unacked = self.keeper and self.keeper.unacked
+        broker_on(context.app.connection_for_write()).prepare_to_publish(context.app)
 
     def start(self, worker: WorkController) -> None:
         pools.watch_kills(worker.pool)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakSet
 
+from celery import Celery
 from kombu.connection import Connection
 
 from failwell.core.message import Message
@@ -54,6 +55,9 @@ class Broker:
 
     def tolerate_outages(self, channel: Any, earlier: WeakSet[Any]) -> None:
         """For each channel that a worker takes tasks from, with one set to remember them in."""
+
+    def prepare_to_publish(self, app: Celery) -> None:
+        """In a worker, whose steps send one message at a time."""
 
     def needs_declare(self, options: Mapping[str, Any]) -> bool:
         """Whether a message with these options must have its queue declared."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 from weakref import WeakSet
 
-from celery import signals
+from celery import Celery, signals
 from kombu.entity import Queue
 from kombu.utils.imports import symbol_by_name
 
@@ -28,6 +28,11 @@ class RedisBroker(Broker):
         from failwell.adapters.brokers.unacked import tolerate_outages
 
         tolerate_outages(channel, earlier)
+
+    def prepare_to_publish(self, app: Celery) -> None:
+        from failwell.adapters.brokers.redis_line import keep_a_producer
+
+        keep_a_producer(app)
 
     def needs_declare(self, options: Mapping[str, Any]) -> bool:
         """kombu copies a queue for each message, only to find that it has declared it.

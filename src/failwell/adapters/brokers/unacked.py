@@ -17,6 +17,7 @@ from kombu.transport import redis as transport
 from kombu.transport import virtual
 from kombu.utils.json import dumps, loads
 
+from failwell.adapters.brokers import redis_line
 from failwell.adapters.mixing import mix_into
 from failwell.store.locate import RedisLocation
 from failwell.store.redis.calls import Calls, Command, Guarded
@@ -71,10 +72,8 @@ class _Noting:
     """Mixed in above ``_Tolerant``."""
 
     channel: Any
-    _dirty: set[str]
     unacked_key: str
     unacked_index_key: str
-    pipe_or_acquire: Callable[[], Any]
     failwell_notes: str
     #: The worker's ``Unacked._left``.
     failwell_lost: set[str]
@@ -93,24 +92,33 @@ class _Noting:
         if not queue:
             super().append(message, tag)  # type: ignore[misc]
             return
-        channel, raw, route, now = self.channel, message._raw, message.delivery_info, time.time()
+        channel, raw, route = self.channel, message._raw, message.delivery_info
+        now = repr(time.time())
         key = channel._q_for_pri(queue, channel._get_message_priority(raw))
         self.failwell_lost.discard(tag)
-        with self.pipe_or_acquire() as pipe:
-            pipe.zadd(self.unacked_index_key, {tag: now})
-            pipe.hset(self.unacked_key, tag, dumps([raw, route["exchange"], route["routing_key"]]))
-            note = f"{now!r} {channel.global_keyprefix}{key}"
-            pipe.execute_command("HSET", self.failwell_notes, tag, note).execute()
+        entry = dumps([raw, route["exchange"], route["routing_key"]])
+        redis_line.send(
+            channel,
+            ("ZADD", self.unacked_index_key, now, tag),
+            ("HSET", self.unacked_key, tag, entry),
+            ("HSET", self.failwell_notes, tag, f"{now} {channel.global_keyprefix}{key}"),
+        )
         virtual.QoS.append(self, message, tag)  # type: ignore[arg-type]
 
     def ack(self, tag: str) -> None:
         try:
-            super().ack(tag)  # type: ignore[misc]
+            redis_line.send(
+                self.channel,
+                ("ZREM", self.unacked_index_key, tag),
+                ("HDEL", self.unacked_key, tag),
+                ("HDEL", self.failwell_notes, tag),
+            )
         except Exception:
             # Its task has started, so it is not one of those that a lost connection left.
-            self._dirty.add(tag)
             self.failwell_lost.discard(tag)
             raise
+        finally:
+            virtual.QoS.ack(self, tag)  # type: ignore[arg-type]
 
     def _remove_from_indices(self, tag: str, pipe: Any = None) -> Any:
         pipe = super()._remove_from_indices(tag, pipe)  # type: ignore[misc]
@@ -150,7 +158,7 @@ class Unacked:
         if before := self._qos:
             self._left.update(before.failwell_left - before._dirty - in_hand)
         self._qos, qos = None, channel.qos
-        if type(qos).append is not transport.QoS.append:
+        if (type(qos).append, type(qos).ack) != (transport.QoS.append, transport.QoS.ack):
             return  # It is another transport's, or has no acknowledgements.
         notes = f"{channel.unacked_key}.failwell.{self._worker_id}"
         keys = (notes, channel.unacked_key, channel.unacked_index_key)

@@ -15,10 +15,10 @@ class Script:
         self.sha = sha1(self.source, usedforsecurity=False).hexdigest().encode()
 
 
-def _pack(parts: Sequence[bytes]) -> list[bytes]:
+def pack(parts: Sequence[bytes]) -> bytes:
     sized: list[object] = [None] * (2 * len(parts))
     sized[::2], sized[1::2] = map(len, parts), parts
-    return [_template(len(parts)) % tuple(sized)]
+    return _template(len(parts)) % tuple(sized)
 
 
 @lru_cache(maxsize=32)
@@ -44,7 +44,7 @@ class RedisConnections:
         """Only for commands that are safe to repeat."""
         if self._pid != os.getpid():
             self._idle, self._pid = [], os.getpid()
-        command = _pack(parts)
+        command = [pack(parts)]
         try:
             connection = self._idle.pop()
         except IndexError:
