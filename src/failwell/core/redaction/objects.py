@@ -31,8 +31,9 @@ def attributes(value: object) -> dict[str, object]:
     return own
 
 
-def primary_key(value: object) -> tuple[str, object] | None:
-    """A Django model's, with the name of its field."""
+def primary_key(value: object) -> tuple[list[str], object] | None:
+    """A Django model's, after the names of the fields that hold it."""
     if not _is(value, "django.db.models", "Model"):
         return None
-    return value._meta.pk.name, value.pk  # type: ignore[attr-defined]
+    key = value.pk  # type: ignore[attr-defined]
+    return [name for name, one in vars(value).items() if one is key], key

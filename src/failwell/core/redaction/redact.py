@@ -218,8 +218,10 @@ class Redactor:
         kind = type(value).__name__
         if depth >= 3 or self.is_secret(kind):
             return f"<{kind}>"
-        if key := objects.primary_key(value):
-            return f"<{kind} {MASK if self.is_secret(*key) else self._show(key[1], 3)}>"
+        if model := objects.primary_key(value):
+            names, key = model
+            hidden = any(self.is_secret(name, key) for name in names)
+            return f"<{kind} {MASK if hidden else self._show(key, 3)}>"
         if (fields := objects.shown_fields(value)) is None:
             return f"<{kind}>"
         items = [
