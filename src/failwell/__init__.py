@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from failwell.api import cancel, report, resume, runs, start
+    from failwell.api import cancel, forget, report, resume, runs, start
     from failwell.core.marks import allow_failure, on_end
     from failwell.core.report.run import Run, Step
     from failwell.errors import (
@@ -40,6 +40,7 @@ __all__ = [
     "allow_failure",
     "cancel",
     "each",
+    "forget",
     "install",
     "on_end",
     "report",
@@ -53,7 +54,7 @@ __all__ = [
 _HOMES = {
     "each": "loops.loop",
     "install": "hooks.install",
-    **dict.fromkeys(("cancel", "report", "resume", "runs", "start"), "api"),
+    **dict.fromkeys(("cancel", "forget", "report", "resume", "runs", "start"), "api"),
     **dict.fromkeys(("allow_failure", "on_end"), "core.marks"),
     **dict.fromkeys(("Run", "Step"), "core.report.run"),
 }

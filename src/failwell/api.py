@@ -15,6 +15,7 @@ from failwell.core.report.run import Run
 from failwell.core.search.query import Query
 from failwell.engine import cancel as cancelling
 from failwell.engine import finding as reporting
+from failwell.engine.forget import erasing
 from failwell.engine.resume import resuming
 from failwell.engine.resume.choice import Options
 from failwell.engine.start import starting
@@ -113,3 +114,13 @@ def cancel(id: object, terminate: bool = False, *, app: Celery | None = None) ->
     context = _context(app, id)
     install(context.app)
     return cancelling.cancel(context, id, terminate)
+
+
+def forget(id: object, *, app: Celery | None = None) -> None:
+    """Erases an ended run from the journal, this host's spool and the result backend, for good.
+
+    Raises ``FailwellError`` if it is running. Its key stays taken for ``unique_for``.
+    """
+    context = _context(app, id)
+    install(context.app)
+    erasing.forget(context, erasing.find(context, id))

@@ -18,6 +18,7 @@ Point = Literal[
     "after resending",  # a resume has sent one of its messages
     "after taking over",  # the journal has given a dead worker's step to this one
     "after halting",  # a cancel is decided, and has ended no step
+    "after erasing",  # a run has left the journal, and its results are still there
     "before beating",
 ]
 

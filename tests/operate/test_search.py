@@ -85,6 +85,7 @@ def found(shop, **wanted):
         (UUID(ID), "uuid"),
         ("4455", ""),
         ("BÜRO\\users-7", "key"),
+        ("tenant=acme", "stamp"),
         ("value=555 broke", "chain"),
         *((hidden, "") for hidden in ("hunter2", "swordfish", "8642", "k3y", "DE89", "4111")),
         *((ours, "") for ours in ("succeeded", "traceback", "args", "message", "celery")),

@@ -15,7 +15,7 @@ NOT_OURS = re.compile(
     \S+\.(failwell_\w+|__\w+__)
     | error\.args
     | (signature|copy)\.(tasks|body)
-    | \w*request\.(id|group|chord|expires|properties)
+    | \w*request\.(id|group|chord|expires|properties|stamps)
     | message\.accept
     | (group|kind|\S*Chord)\.(apply|apply_async|run)
     """,

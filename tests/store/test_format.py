@@ -83,7 +83,7 @@ def use_everything(store):
 
 
 def test_redis_keys(request):
-    entries = {*runs.HEAD, *runs.BOOKKEEPING, runs.IDS, runs.TASK_TAG, runs.CHUNK}
+    entries = {*runs.HEAD, *runs.BOOKKEEPING, runs.IDS, runs.TASK_TAG, runs.CUTTINGS, runs.CHUNK}
     assert {*names("A run's hash")} == entries
     with Place(request, "redis") as place:
         use_everything(place.store)

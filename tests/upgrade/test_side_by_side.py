@@ -3,6 +3,8 @@
 Each test runs both ways round. ``here`` and ``there`` name a version, and also its worker's queue.
 """
 
+from functools import partial
+
 import pytest
 from celery import chord
 
@@ -179,3 +181,26 @@ def test_one_ends_a_step_of_the_other_only_once_that_is_dead(deploy):
     deploy.rig.ask(there, "resume", doomed.id("X"), done={doomed.id("X"): "by hand"})
     assert deploy.ended(doomed)[0] == "succeeded"
     assert (doomed.value("b"), doomed.names("start")) == ("b(by hand)", ["a", "X", "b"])
+
+
+def test_neither_version_brings_an_erased_run_back(deploy):
+    case, rig = deploy.case("erased"), deploy.rig
+    case.break_down()
+    with rig.app.connection() as connection, connection.SimpleQueue("aside") as aside:
+        case.step("X", "aside", fault="raise").delay()
+        message = aside.get(timeout=30)
+        message.ack()
+        kinds = {name: getattr(message, name) for name in ("content_type", "content_encoding")}
+        deliver = partial(
+            connection.Producer().publish, message.body, headers=message.headers, **kinds
+        )
+        deliver(routing_key=deploy.there)
+        run = case.ended()["id"]
+        failwell.forget(run, app=rig.app)
+        for queue in (deploy.here, deploy.there):
+            deliver(routing_key=queue)
+            later = deploy.case(f"after-erased-{queue}")
+            later.step("X", queue).delay()
+            later.value("X")
+    assert case.names("start") == ["X"]
+    assert (case.report(OLD), case.report(NEW)) == (None, None)

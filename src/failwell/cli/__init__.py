@@ -13,6 +13,7 @@ import click
 _HOMES = {
     **dict.fromkeys(("causes", "runs", "show"), "looking"),
     **dict.fromkeys(("resume", "cancel", "dismiss"), "acting"),
+    "forget": "forgetting",
     **dict.fromkeys(("doctor", "web"), "operating"),
 }
 

@@ -166,7 +166,7 @@ def _perform(
     if many and runs and not dry_run:
         out.aside(_intention(action, len(runs), about), "")
         if not yes:
-            _confirm()
+            shell.confirm()
     receipts: list[Receipt] = []
     try:
         _work(out, context, action, runs, receipts, many)
@@ -212,16 +212,6 @@ def _intention(action: Action, number: int, about: str) -> str:
     ]
     details = "".join(f", {extra}" for extra in extras if extra)
     return f"This will {action.verb} {phrases.count(number, 'run')}{about}{details}."
-
-
-def _confirm() -> None:
-    try:
-        agreed = click.confirm("Go on?", err=True)
-    except click.Abort:
-        click.echo(err=True)
-        raise Problem("Nothing was changed. Pass --yes to go on unasked.", shell.REFUSED) from None
-    if not agreed:
-        raise Problem("Nothing was changed.", shell.REFUSED)
 
 
 @contextmanager

@@ -58,6 +58,16 @@ def parsed(parse: Callable[[T], object], hint: str = "") -> Callable[..., object
     return callback
 
 
+def confirm() -> None:
+    try:
+        agreed = click.confirm("Go on?", err=True)
+    except click.Abort:
+        click.echo(err=True)
+        raise Problem("Nothing was changed. Pass --yes to go on unasked.", REFUSED) from None
+    if not agreed:
+        raise Problem("Nothing was changed.", REFUSED)
+
+
 def _app_name() -> object:
     ctx = click.get_current_context()
     return ctx.params.get("app") or ctx.find_root().params.get("app")

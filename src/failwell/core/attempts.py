@@ -77,6 +77,7 @@ class AttemptRecord:
     queue: str = ""
     #: Short and redacted.
     arguments: str = ""
+    stamps: str = ""
     acks_late: bool = False
     #: Its task allows it to run again after a death.
     repeatable: bool = False
@@ -182,6 +183,7 @@ _STORED = {
     "chord": "seat",
     "destination": "to",
     "arguments": "args",
+    "stamps": "markings",  # It ends as "args" does, so a search on Redis finds both in one pass.
     "acks_late": "late",
     "unreadable": "blind",
     "masked_repr": "own_repr",

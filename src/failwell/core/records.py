@@ -54,6 +54,9 @@ PARTLY_SENT = "broken"  # publishing its group or chord raised half-way
 STARTED = "started"  # ``start`` wrote the run; its deadline, and the flags of its tickets
 KEY = "key"  # the key that it was started with
 HOLD = "hold"  # the memo by which it holds that key, as it was written
+TENANT = "tenant"  # the schema that its tasks ran in, and so may have stored their results in
+#: The state of the stub that an erased run leaves, and its field for what is still to be erased.
+ERASED = "erased"
 
 # Prefixes of a run's blobs, which hold users' data and are never shown.
 MESSAGE = "m:"  # + step key

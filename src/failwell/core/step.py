@@ -12,6 +12,7 @@ from failwell.core.records import (
     CLEAN,
     CLOSED,
     ENDING,
+    ERASED,
     FENCE,
     FINISH,
     HELD,
@@ -256,6 +257,8 @@ def consulted(event: Event) -> tuple[list[str], list[str]]:
 
 
 def decide(view: View, event: Event) -> Decision:
+    if view.run.state == ERASED:
+        return _on_stub(view, event)
     if isinstance(event, Claim):
         return _claim(view, event)
     if isinstance(event, Close):
@@ -431,6 +434,17 @@ def _update(view: View, update: Update) -> Decision:
         _set_step(edit, step_key, view.step(step_key), new)
     edit.fields = edit.fields | {STEP + step_key: None for step_key in edit.forget_steps}
     return Decision(edit, True)
+
+
+def _on_stub(view: View, event: Event) -> Decision:
+    """Of an erased run. A step that it does not know may be healthy, so that runs unrecorded."""
+    if isinstance(event, Update):
+        if event.change.state == ERASED:
+            return _update(view, event)
+        return Decision(Edit(due=event.change.due, active=False))
+    decision = decide(view._replace(run=view.run._replace(state="running")), event)
+    # An empty edit still stores the result that may go with a close.
+    return decision._replace(edit=decision.edit and Edit(active=decision.edit.active))
 
 
 def _edit_for(view: View, write: Write, first: bool = False, active: bool = True) -> Edit:

@@ -37,7 +37,14 @@ def ids_of(reference: Any) -> list[str]:
     return list(dict.fromkeys(ids))
 
 
-def find(store: Store, reference: Any) -> Record | None:
+def find(store: Store, reference: Any, half_erased: bool = False) -> Record | None:
+    record = _find(store, reference)
+    if record and record.head.state == records.ERASED:
+        return record if half_erased and record.get(records.ERASED) else None
+    return record
+
+
+def _find(store: Store, reference: Any) -> Record | None:
     for one in ids_of(reference)[:5]:
         # An id that was used again means its latest run.
         for run in store.find(one):
@@ -62,8 +69,8 @@ def unknown(context: AppContext, reference: Any) -> UnknownRun:
     shown = shorten(one_line(ids_of(reference)[0]), 80)
     return UnknownRun(
         f"The journal of {context.namespace!r} has no run with the id {shown}, nor with that key. "
-        "No worker may have seen it yet, or it has been pruned; or check the id, and that this is "
-        "the right app."
+        "No worker may have seen it yet, or it has been pruned or erased; or check the id, and "
+        "that this is the right app."
     )
 
 

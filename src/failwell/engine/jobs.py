@@ -23,7 +23,7 @@ from failwell.core.records import Record, StepState, dump
 from failwell.store.interface import Change, Close, Orphan, Store, Swap, Verdict
 
 #: ``ending``, ``value`` and ``retry`` are what an outage kept an attempt from passing on.
-Kind = Literal["on_end", "resume", "ending", "value", "retry", "send", "deadline", "alert"]
+Kind = Literal["on_end", "erase", "resume", "ending", "value", "retry", "send", "deadline", "alert"]
 #: These have a time of their own.
 _TIMED: tuple[Kind, ...] = ("send", "deadline", "alert")
 _MEMO = "job"
@@ -47,6 +47,10 @@ class Job:
 def pending(run: Record) -> Iterator[Job]:
     for name, summary in run.each(records.OUTBOX).items():
         yield Job(run.head.id, "on_end", name, summary)
+    # An older worker may reopen an erased run, for a step that its stub does not know.
+    reopened = records.ERASED in run.fields and run.head.state != records.ERASED
+    if (reopened or run.get(records.ERASED)) and not run.open:
+        yield Job(run.head.id, "erase", records.ERASED, run.get(records.ERASED))
     for step_key in run.step_states:
         if job := holding(run, step_key):
             yield job
@@ -68,7 +72,7 @@ def resume_under_way(run: Record) -> Job | None:
 
 def fields_of(job: Job) -> dict[str, str | None]:
     """Where its payload is stored."""
-    name = _RESUME if job.kind == "resume" else records.OUTBOX + job.name
+    name = {"resume": _RESUME, "erase": records.ERASED}.get(job.kind, records.OUTBOX + job.name)
     return {name: dump(job.payload)}
 
 

@@ -109,6 +109,14 @@ def arguments(context: AppContext, task: Task, request: Request, ticket: Ticket)
     return shorten(redactor.scrub(", ".join(filter(None, texts))), SUMMARY_LENGTH)
 
 
+def stamps(context: AppContext, task: Task, request: Request, ticket: Ticket) -> str:
+    """For a step that has some. One may be a copy of a hidden argument."""
+    if not isinstance(given := request["stamps"], Mapping) or request["task"] == canvas.UNLOCK:
+        return ""
+    redactor = redactor_for(context, task, request, ticket)
+    return redactor.scrub(redactor.summary(list(given.items())))
+
+
 def missing_arguments(request: Request) -> FailwellError | None:
     """The failure of a step that was sent from an outline, and so must not run."""
     if outline.WITHHELD not in (request.get("kwargs") or ()):
@@ -246,6 +254,8 @@ def plan_of(context: AppContext, ticket: Ticket, request: Request, message: Mess
             ids.add(group)
             join = Node(canvas.join_id(group), None, ())
             chords += add(digest(group), canvas.body_of(group, body), join)
+    if schema := request.get(marks.SCHEMA):
+        plans[records.TENANT] = dump({"schema": schema})
     tags = [key(TASK + name) for name in tasks if name != canvas.UNLOCK]
     finish_by = records.FINISH if handlers else records.CLEAN
     return Plan(plans | handlers, [key(one) for one in ids], tags, finish_by)

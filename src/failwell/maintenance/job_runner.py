@@ -10,6 +10,7 @@ from failwell.core import outcome, records
 from failwell.core.outcome import Ending, Retried, Skipped
 from failwell.core.records import Record
 from failwell.engine import alerts, finish, jobs
+from failwell.engine.forget import erasing
 from failwell.engine.jobs import Job
 from failwell.engine.resume import resuming
 from failwell.engine.sending import sending_as
@@ -111,5 +112,6 @@ _RUNNERS: dict[jobs.Kind, Callable[[AppContext, Record, Job], None]] = {
     "value": _deferred,
     "retry": _deferred,
     "send": unsent.send_rest,
+    "erase": erasing.carry_on,
     "deadline": deadlines.keep,
 }

@@ -93,7 +93,7 @@ def _is_running_on(context: AppContext, store: Store, record: Record) -> bool:
         # A resume may have come in between, and needs its sweeps.
         if (latest := store.load(run)) and latest.head.state == "running":
             store.update(run, Change(due=context.lease))
-    return record.head.state == "running"
+    return record.head.state == "running" and all(job.kind != "erase" for job in due)
 
 
 def _fail_as_silent(context: AppContext, record: Record) -> None:

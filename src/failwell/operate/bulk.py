@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from failwell.adapters import outages
 from failwell.context import AppContext, logger
-from failwell.core.records import Record
+from failwell.core.records import ERASED, Record
 from failwell.core.report import audit
 from failwell.core.report.stall import stalls_in
 from failwell.engine import cancel, jobs
@@ -124,7 +124,8 @@ def apply(context: AppContext, action: Action, run: str) -> Receipt:
 
 
 def _why_needless(action: Action, record: Record) -> str | None:
-    state = record.head.state
+    if (state := record.head.state) == ERASED:
+        return "has been erased"
     if action.verb == "cancel" and state != "running":
         return f"has already ended as {state}"
     if state == "succeeded":

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from failwell.context import AppContext
+from failwell.core.records import ERASED
 from failwell.core.report.run import Run
 from failwell.core.search.query import Query
 from failwell.core.search.texts import Text
@@ -93,7 +94,7 @@ def reports(context: AppContext, wanted: Filter, query: Query | None) -> Iterato
     """The caller may take its time, so a run may have gone on by the time that its turn comes."""
     for match in every(context, wanted, query):
         record = context.store.load(match.place.run)
-        if record and wanted.allows(record.head.state):
+        if record and record.head.state != ERASED and wanted.allows(record.head.state):
             yield finding.view(context, record)
 
 

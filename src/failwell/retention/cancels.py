@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from failwell.core.records import Record
 from failwell.core.report import audit
 from failwell.core.report.run import Run
+from failwell.core.ticket import digest
 from failwell.store.interface import Store, Swap, key
 
 KIND = "cancel"
@@ -14,7 +15,7 @@ _FEW = 5
 
 def remember(store: Store, ids: Sequence[str], keep: int) -> None:
     entry = audit.entry(store.now(), "cancel", "before a worker had seen it")
-    store.swap_memos([Swap(KIND, one, "", entry, keep) for one in ids[:_FEW]])
+    store.swap_memos([Swap(KIND, digest(one), "", entry, keep) for one in ids[:_FEW]])
 
 
 def recall(store: Store, record: Record, run: Run) -> dict[str, str | None]:
@@ -24,7 +25,7 @@ def recall(store: Store, record: Record, run: Run) -> dict[str, str | None]:
     steps = [step.id for step in (*run.steps[: -_FEW - 1 : -1], *run.steps[:_FEW])]
     groups = sorted({one.group or one.chord for one in record.attempts.values()} - {""})
     for one in dict.fromkeys([*steps, *groups[:_FEW], run.id]):
-        if entry := store.memo(KIND, key(one)):
+        if entry := store.memo(KIND, digest(key(one))):
             return audit.fields_with(record, [entry])
     return {}
 

@@ -16,6 +16,8 @@ from failwell.store.interface import DISMISSED, STATE, UNSUCCESSFUL, Store, Usag
 #: Runs seen to in one operation: few enough not to hold up a Redis that is also the broker.
 BATCH = 200
 SUCCEEDED, RUNNING, FAILED = (STATE + state for state in ("succeeded", "running", "failed"))
+#: What is left of erased runs.
+STUBS = STATE + records.ERASED
 #: The order in which unsuccessful runs go.
 ORDER = (DISMISSED, STATE + "stopped", STATE + "cancelled", STATE + "partial", FAILED)
 
@@ -84,6 +86,7 @@ def make_room(
         return usage.bytes - max(0, usage.running - FOR_RUNNING * budget) - FOR_ALL * budget
 
     _evict(store, SUCCEEDED, lambda usage: usage.bytes - FOR_SUCCESSES * budget, tombstones_of)
+    _evict(store, STUBS, ended_excess, tombstones_of)
     for tag in ORDER:
         dropped[tag] = _evict(store, tag, ended_excess, tombstones_of)
     if dropped[FAILED]:

@@ -9,10 +9,11 @@ import json
 import time
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+from uuid import UUID
 
 from failwell.core import records
 from failwell.core.records import Record, dump
-from failwell.core.ticket import digest
+from failwell.core.ticket import digest, run_id
 from failwell.store.interface import Store, Swap
 
 MEMO = "key"
@@ -78,7 +79,7 @@ def holder(store: Store, name: str) -> Holder:
         stored = store.memo(MEMO, name)
         if (hold := Hold.load(stored)) is None:
             return Holder(stored)
-        if record := store.load(hold.run):
+        if (record := store.load(hold.run)) and record.head.state != records.ERASED:
             running = record.head.state == "running"
             left = _ended(record) + hold.unique_for - record.now
             return Holder(stored, hold, record, _CHECK_EVERY if running else left)
@@ -100,13 +101,24 @@ def _ending(name: str, stored: str, hold: Hold, ended: int, now: int) -> Swap:
     return Swap(MEMO, name, stored, rest, until - now)
 
 
-def left_by(record: Record) -> list[Swap]:
+def left_by(record: Record, erased: bool = False) -> list[Swap]:
     """For a run that is about to go. It changes nothing if another run has the key by now."""
     stored = record.fields.get(records.HOLD, "")
     if not stored or (hold := Hold.load(stored)) is None:
         return []
+    if erased:
+        hold = replace(hold, result=[(_nameless(id), *rest) for id, *rest in hold.result])  # type: ignore[misc]
     ended = record.now if record.head.state == "running" else _ended(record)
     return [_ending(name_of(record.fields.get(records.KEY, "")), stored, hold, ended, record.now)]
+
+
+def _nameless(id: str) -> str:
+    """An id that somebody chose may be their data."""
+    try:
+        UUID(id)
+    except ValueError:
+        return run_id(id)
+    return id
 
 
 def expire(store: Store, patience: float) -> None:

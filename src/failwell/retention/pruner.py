@@ -7,8 +7,9 @@ from weakref import WeakKeyDictionary
 from failwell.context import AppContext, logger
 from failwell.core.report import phrases
 from failwell.retention import cancels, eviction, keys
-from failwell.retention.eviction import BATCH, FAILED, RUNNING, SUCCEEDED
+from failwell.retention.eviction import BATCH, FAILED, RUNNING, STUBS, SUCCEEDED
 from failwell.retention.tombstones import TombstoneMaker
+from failwell.store import spool
 from failwell.store.interface import DISMISSED, UNSUCCESSFUL, Store
 
 #: In seconds. A journal that is full drops something at every pruning.
@@ -24,6 +25,7 @@ EXPIRE_EVERY = 300.0
 FOR_TOMBSTONES = 0.25
 #: Runs counted for each second of pause: SQL has to read them all to count them.
 COUNT_RATE = 5000
+_SPOOLED_FOR = spool.MAX_DAYS * 86_400_000
 _TOMBSTONES = "tombstones"
 
 
@@ -57,6 +59,8 @@ def prune(context: AppContext, store: Store) -> None:
     eviction.trim(
         store, UNSUCCESSFUL, None, int(settings.keep_unsuccessful_for * 1000), tombstones_of
     )
+    # For as long as another host's spool, or a broker, may bring something of the run back.
+    eviction.trim(store, STUBS, None, max(tombstones_of.long, _SPOOLED_FOR), tombstones_of)
     if now >= memory.next_count:
         [[total]] = store.count([UNSUCCESSFUL])
         memory.next_count = now + total // COUNT_RATE

@@ -46,7 +46,8 @@ class TombstoneMaker:
                         yield Tombstone(run, name, 0, until)
         for name in record.step_states if only is None else only:
             step_state = record.step_states[name]
-            until = untils.get(name) or (long if step_state.deaths else brief)
+            is_doubtful = step_state.deaths or record.head.state == records.ERASED
+            until = untils.get(name) or (long if is_doubtful else brief)
             # An attempt that is open, or that the broker may rightly bring back, is not over.
             over = step_state.status == records.CLOSED or (record.cancelled and not step_state.open)
             attempt_number = step_state.attempt_number - (not over)

@@ -148,6 +148,9 @@ class Store(Protocol):
     def find(self, id: str, prefix: bool = False, limit: int = 10) -> list[str]:
         """The runs that have this id, newest first; or some with an id that starts with it."""
 
+    def ids(self, run: str) -> list[str]:
+        """Those under which ``find`` gives a run."""
+
     def forbid(self, ids: Sequence[str], forbidden: bool = True) -> None:
         """Cancels any run that turns out to have one of these ids."""
 
@@ -202,6 +205,12 @@ class Store(Protocol):
         """For each tag, its runs from each edge up to the next; the last bucket has no end."""
 
     def causes(self) -> list[CauseEntry]: ...
+
+    def descriptions(self) -> dict[str, str]:
+        """Those of the causes, by id. A cause that has just lost its last run may be among them."""
+
+    def redescribe(self, cause: str, old: str, new: str) -> None:
+        """Only if its description is still ``old``."""
 
     def counters(self) -> dict[str, int]: ...
 

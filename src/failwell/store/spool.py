@@ -90,6 +90,15 @@ class Spool:
             return []
         return [path for *_, path in found if path.suffix == ".json"]
 
+    def erase(self, run: str) -> None:
+        """By their bytes, so that drafts and damaged files go too. Raises ``OSError``."""
+        mark = f'"run": {json.dumps(run)}'.encode()
+        with suppress(FileNotFoundError):
+            for path, _ in _files(self._folder()):
+                with suppress(FileNotFoundError):
+                    if mark in path.read_bytes():
+                        path.unlink()
+
     def tidy(self) -> None:
         """After a replay."""
         with suppress(OSError):

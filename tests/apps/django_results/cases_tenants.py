@@ -6,6 +6,7 @@ import uuid
 
 import django
 import pytest
+from celery import chord
 from django.core.management import call_command
 from django.db import connection
 from django.test import override_settings
@@ -74,6 +75,17 @@ def test_a_resume_from_a_given_value_goes_on_in_the_tenants_schema(case):
     assert ended(case).state == "succeeded"
     assert [state_in("acme", one) for one in (case, result.id)] == ["SUCCESS", "SUCCESS"]
     assert (connection.schema_name, state_in("public", case)) == ("public", "PENDING")
+
+
+@pytest.mark.parametrize("send", [lambda workflow: workflow.delay(), failwell.start])
+def test_results_are_erased_from_the_tenants_schema(case, send):
+    header = [step.s(case=case, name=name).set(task_id=case + name) for name in "ab"]
+    with schema_context("acme"):
+        send(chord(header, step.s(case=case, name="c").set(task_id=case + "c")))
+    run = ended(case + "a")
+    assert {state_in("acme", case + name) for name in "abc"} == {"SUCCESS"}
+    failwell.forget(run.id, app=app)
+    assert {state_in("acme", case + name) for name in "abc"} == {"PENDING"}
 
 
 @pytest.mark.expects_log("is lost")

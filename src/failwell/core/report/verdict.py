@@ -16,6 +16,8 @@ from failwell.core.ticket import digest
 
 #: The kinds of cause that are expected endings, and raise no alert.
 EXPECTED = ("stopped", "cancelled")
+#: Of the message that a cause shows.
+EXAMPLE_LENGTH = 300
 #: The field that stands for a failed chord's member until the journal hears which it was.
 UNKNOWN_MEMBER = records.GUESSED + "member"
 
@@ -116,7 +118,11 @@ def summarise(run_id: str, state: RunState, steps: Sequence[Step], step: Step | 
 def causes_of(step: Step) -> Iterator[dict[str, str]]:
     def cause(kind: str, error: Error) -> dict[str, str]:
         about = {"kind": kind, "task": step.task, "type": error.type, "place": error.place}
-        return {"id": cause_id(kind, step.task, error), **about, "message": error.message[:300]}
+        return {
+            "id": cause_id(kind, step.task, error),
+            **about,
+            "message": error.message[:EXAMPLE_LENGTH],
+        }
 
     if step.outcome == "succeeded":
         return

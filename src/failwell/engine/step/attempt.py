@@ -233,6 +233,8 @@ class Attempt(Sender):
             queue=delivery.queue or record.queue,
             destination=record.destination or delivery.queue or message.routing_key,
         )
+        if request.get("stamps"):
+            self.note(stamps=saving.stamps(context, delivery.task, request, ticket))
         plan = saving.Plan()
         if with_plan or tickets.PLAN in ticket.flags:
             plan = saving.plan_of(context, ticket, request, message)

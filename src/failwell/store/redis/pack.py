@@ -30,7 +30,11 @@ _COMMON = (
 )
 _VERSION = b"1"
 # Fields are JSON, so a traceback's line breaks are escaped, and no control character is bare.
-_FRAMES = re.compile(r'\\n  File (?:[^\\"\x00-\x1f]+|\\[^n\x00-\x1f]|\\n(?=  ))*')
+_LINE = r'(?:[^\\"\x00-\x1f]|\\[^n\x00-\x1f])*'
+#: Only places and code, which outlive the run. A syntax error's has no ", in", and quotes data.
+_FRAMES = re.compile(rf'(?:\\n  File \\"[^"]*\\", line \d+, in {_LINE}(?:\\n    {_LINE})*)+')
+#: What looks like frames in an error's own message may be any text.
+_QUOTED = re.compile(r'"message": ?"(?:[^"\\]|\\.)*?  File ')
 _MARK = re.compile("\x01([0-9]+)\x01")
 _MISSING = r"\n  [its frames are no longer in the journal]"
 
@@ -53,7 +57,10 @@ class Pack:
         def mark(match: re.Match[str]) -> str:
             return f"\x01{found.setdefault(match[0], len(found))}\x01"
 
-        marked = {name: _FRAMES.sub(mark, value) for name, value in fields.items()}
+        marked = {
+            name: value if _QUOTED.search(value) else _FRAMES.sub(mark, value)
+            for name, value in fields.items()
+        }
         digest = blake2s("\n".join(found).encode(), digest_size=12).hexdigest() if found else ""
         return cls(summary, marked, blobs, digest, list(found))
 

@@ -235,7 +235,7 @@ class RedisQueries:
         return [[next(counts) for _ in spans] for _ in tags]
 
     def causes(self) -> list[CauseEntry]:
-        infos = pairs(*self._calls.query(("HGETALL", "causes")))
+        infos = self.descriptions()
         reads: list[Command] = []
         for key in (f"tag:{CAUSE}{cause}" for cause in infos):
             reads += [("ZCARD", key), *(("ZRANGE", key, at, at, "WITHSCORES") for at in (0, -1))]
@@ -247,6 +247,13 @@ class RedisQueries:
             )
             if runs
         ]
+
+    def descriptions(self) -> dict[str, str]:
+        return pairs(*self._calls.query(("HGETALL", "causes")))
+
+    def redescribe(self, cause: str, old: str, new: str) -> None:
+        same: list[tuple[str, Command]] = [(old, ("HGET", "causes", cause))]
+        self._calls.commit([Guarded(same, [("HSET", "causes", cause, new)])])
 
     def counters(self) -> dict[str, int]:
         found = pairs(*self._calls.query(("HGETALL", "counters")))

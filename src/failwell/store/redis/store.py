@@ -10,7 +10,7 @@ from failwell.core.step import Close, Event, Update, View
 from failwell.store.commit import RunWriter, Settled, must_finish, settle
 from failwell.store.interface import DISMISSED, SAVED, Remains, Swap, Tombstone, TombstonesOf
 from failwell.store.redis import dropping, packing, tombstones
-from failwell.store.redis.calls import Calls, Command, FromNow
+from failwell.store.redis.calls import Calls, Command, FromNow, readable
 from failwell.store.redis.memos import RedisMemos
 from failwell.store.redis.queries import PAGE, RedisQueries
 from failwell.store.redis.runs import PACKED, StoredRun, pairs
@@ -114,6 +114,9 @@ class RedisStore(RunWriter, RedisQueries, RedisMemos):
         self._loaded = (stored, time.monotonic()) if stored.packed else None
         self._last_seen = {run: View(stored.view)}
         return stored.record()
+
+    def ids(self, run: str) -> list[str]:
+        return [readable(id) for id in self._read([run])[0].ids if id]
 
     def blobs(self, run: str, names: Sequence[str]) -> dict[str, bytes]:
         if not names:

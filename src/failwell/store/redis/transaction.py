@@ -1,10 +1,10 @@
 """One event on Redis: its view and its edit as a request to ``lua/commit.lua``."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from failwell.core.records import MESSAGE, STEP, StepState, attempt_field, worker_of
+from failwell.core.records import ERASED, MESSAGE, STEP, StepState, attempt_field, worker_of
 from failwell.core.step import (
     Claim,
     Close,
@@ -222,7 +222,7 @@ class RedisTransaction:
         commands: list[Command | Guarded] = []
         if state:
             request |= {"state": state, "drop_blobs": state == "succeeded"}
-            commands += _retagging(self._run, run.state, state, _kept(run.tags, edit.causes))
+            commands += _retagging(self._run, run.state, state, _kept(run.tags, edit))
         if edit.fields.get(DISMISSED):
             commands.append(("ZADD", f"tag:{DISMISSED}", NOW, self._run))
         if due is not None and due < 0:
@@ -239,7 +239,7 @@ class RedisTransaction:
         # These come first: ``commit`` looks for their replies.
         since = FromNow(-edit.quiet_for)
         yield from (("ZCOUNT", f"tag:{CAUSE}{cause}", since, "+inf") for cause in causes)
-        kept = _kept(view.run.tags, edit.causes)
+        kept = _kept(view.run.tags, edit)
         for tag in set(view.run.tags).difference(kept):
             put["tags"] = _joined(kept) or False
             yield "ZREM", f"tag:{tag}", run
@@ -275,8 +275,10 @@ def _joined(tags: Sequence[str]) -> str:
     return SEP.join(("", *tags))
 
 
-def _kept(tags: Sequence[str], causes: Mapping[str, str] | None) -> Sequence[str]:
-    if causes is None:
+def _kept(tags: Sequence[str], edit: Edit) -> Sequence[str]:
+    if edit.state == ERASED:
+        return ()
+    if (causes := edit.causes) is None:
         return tags
     return [tag for tag in tags if not tag.startswith(CAUSE) or tag[len(CAUSE) :] in causes]
 
@@ -301,13 +303,13 @@ def _indexing(run: str, ids: Sequence[str], forbidden: bool) -> Iterator[Command
 
 
 def _retagging(run: str, old: str, new: str, tags: Sequence[str]) -> Iterator[Command | Guarded]:
-    yield "ZADD", f"tag:{ALL}", NOW, run
+    yield ("ZREM", f"tag:{ALL}", run) if new == ERASED else ("ZADD", f"tag:{ALL}", NOW, run)
     if old:
         gone = (STATE + old, UNSUCCESSFUL, SAVED, DISMISSED) if _ends(old) else (STATE + old,)
         yield from (("ZREM", f"tag:{tag}", run) for tag in gone)
     yield "ZADD", f"tag:{STATE}{new}", NOW, run
     if _ends(new):
         yield from (("ZADD", f"tag:{tag}", NOW, run) for tag in tags)
-    if _ends(new) and new != "succeeded":
+    if new not in ("running", "succeeded", ERASED):
         yield "ZADD", f"tag:{UNSUCCESSFUL}", NOW, run
         yield Guarded([("1", ("EXISTS", f"saved:{run}"))], [("ZADD", f"tag:{SAVED}", NOW, run)])

@@ -111,6 +111,9 @@ class SqlQueries:
         )
         return [run for (run,) in self._query(sa.select(some.c.run).distinct().limit(limit))]
 
+    def ids(self, run: str) -> list[str]:
+        return [id for (id,) in self._query(sa.select(ids.c.id).where(self._of(ids, run=run)))]
+
     def forbid(self, ids: Sequence[str], forbidden: bool = True) -> None:
         names = sorted(set(ids))
         if forbidden:
@@ -266,11 +269,18 @@ class SqlQueries:
         columns = (tags.c.tag, sa.func.count(), sa.func.min(tags.c.at), sa.func.max(tags.c.at))
         where = self._of(tags, _starts(tags.c.tag, CAUSE), tags.c.at.between(0, _NEVER))
         rows = self._query(sa.select(*columns).where(where).group_by(tags.c.tag))
-        info = self._notes("cause", notes.c.value)
+        info = self.descriptions()
         return [
-            CauseEntry(cause := tag[len(CAUSE) :], str(info.get(cause, "")), number, first, last)
+            CauseEntry(cause := tag[len(CAUSE) :], info.get(cause, ""), number, first, last)
             for tag, number, first, last in rows
         ]
+
+    def descriptions(self) -> dict[str, str]:
+        return {cause: str(info) for cause, info in self._notes("cause", notes.c.value).items()}
+
+    def redescribe(self, cause: str, old: str, new: str) -> None:
+        same = self._of(notes, kind="cause", name=cause, value=old)
+        self._write(notes.update().where(same).values(value=new))
 
     def _notes(self, kind: str, column: sa.ColumnElement[object]) -> dict[str, object]:
         return dict(self._query(sa.select(notes.c.name, column).where(self._of(notes, kind=kind))))

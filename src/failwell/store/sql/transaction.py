@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from failwell.core.records import MESSAGE, STEP, StepState, attempt_field, dump, worker_of
+from failwell.core.records import ERASED, MESSAGE, STEP, StepState, attempt_field, dump, worker_of
 from failwell.core.step import Close, Edit, Event, Progress, RunView, View, Write, consulted
 from failwell.store.commit import Committed
 from failwell.store.interface import ALL, CAUSE, DISMISSED, SAVED, STATE, UNSUCCESSFUL, MemoMoved
@@ -240,6 +240,11 @@ class SqlTransaction(ExitStack):
         self, parts: dict[str, object], run: RunView, edit: Edit, state: str | None
     ) -> list[str]:
         """Returns the tags that the run's row lists from now on."""
+        if state == ERASED:
+            listed = [*run.tags, STATE + run.state, ALL, UNSUCCESSFUL, SAVED, DISMISSED]
+            parts["untagged"] = dump(sorted(set(listed) - {STATE + ERASED}))
+            parts["tagged"] = dump([STATE + ERASED])
+            return []
         causes = [CAUSE + cause for cause in sorted(edit.causes or ())]
         untagged = set[str]()
         if edit.causes is not None:

@@ -1,0 +1,1 @@
+"""Erases a run: ``erasing`` from the journal, and ``traces`` from everywhere else."""
