@@ -113,7 +113,7 @@ class AttemptRecord:
     errbacks_called: Sequence[str] = ()
 
     # What an outage has left to do
-    deferred: Literal["", "ending", "value", "retry"] = ""
+    deferred: Literal["", "ending", "value", "retry", "call"] = ""
     deferred_since: int = 0
     #: The records of the steps that it had sent by then, by step key; and their ids.
     sent: tuple[dict[str, str], list[str]] | None = None

@@ -22,8 +22,10 @@ from failwell.core.attempts import AttemptRecord
 from failwell.core.records import Record, StepState, dump
 from failwell.store.interface import Change, Close, Orphan, Store, Swap, Verdict
 
-#: ``ending``, ``value`` and ``retry`` are what an outage kept an attempt from passing on.
-Kind = Literal["on_end", "erase", "resume", "ending", "value", "retry", "send", "deadline", "alert"]
+#: ``ending``, ``value``, ``retry`` and ``call`` are what an outage kept an attempt from passing on.
+Kind = Literal[
+    "on_end", "erase", "resume", "ending", "value", "retry", "call", "send", "deadline", "alert"
+]
 #: These have a time of their own.
 _TIMED: tuple[Kind, ...] = ("send", "deadline", "alert")
 _MEMO = "job"
