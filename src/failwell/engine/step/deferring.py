@@ -8,13 +8,19 @@ from kombu.exceptions import EncodeError
 from failwell.adapters.outages import is_outage
 from failwell.context import logger
 from failwell.core import records
+from failwell.core.attempts import AttemptState
+from failwell.core.canvas import Sig
 from failwell.core.exceptions import flatten
 from failwell.core.outcome import Ending
 from failwell.core.payloads import SavedEnding
 from failwell.core.redaction.redact import one_line
+from failwell.core.ticket import digest
 from failwell.engine import saving
+from failwell.engine.containment import Contained
 from failwell.engine.sending import now
 from failwell.engine.step.attempt import Attempt
+from failwell.engine.step.outbox import Phase
+from failwell.store.interface import Change
 
 #: In milliseconds: when to try again.
 MIN_DELAY = 2000
@@ -72,6 +78,61 @@ def defer_retry(attempt: Attempt) -> None:
     _defer(attempt, "retry", attempt.outbox.unsent_retry)
 
 
+def keep_call(attempt: Attempt, error: Exception, signature: Sig, args: Sequence[object]) -> bool:
+    """Takes on a chord's body, or what the step hands on to. False if ``error`` must stand."""
+    outbox, group = attempt.outbox, attempt.outbox.joining
+    ours = outbox.phase is not Phase.AFTER if group else outbox.phase is Phase.HANDING_ON
+    if attempt.over or not ours or group in attempt.record.unsent or not is_outage(error):
+        return False
+    if not (_may_wait(attempt, BROKER_PATIENCE) and save_call(attempt, signature, args)):
+        return False
+    attempt.note(unsent=[*attempt.record.unsent, group])
+    if group:
+        attempt.keep_value()
+    else:
+        outbox.sent_unnoted(attempt.id)
+    return True
+
+
+def save_call(attempt: Attempt, signature: Sig, args: Sequence[object]) -> bool:
+    context, group = attempt.context, attempt.outbox.joining
+    serializer = signature["options"].get("serializer") or attempt.delivery.message.serializer
+    try:
+        packed = context.payloads.encode_call(signature, args, serializer)
+    except EncodeError:
+        return False
+    if saving.why_not_to_keep(context, signature, len(packed)):
+        return False
+    name = call_name(attempt, group)
+    # A body at once, since Celery is about to clear the count that could make it again.
+    if not (group and attempt.update_run(Change(blobs={name: packed}))):
+        attempt.keep(name, packed)
+    return True
+
+
+def call_name(attempt: Attempt, group: str) -> str:
+    return records.UNSENT + (digest(group) if group else attempt.delivery.ticket.step_key)
+
+
+def close_when_sent(
+    attempt: Attempt, state: AttemptState, status: str = records.CLOSED, keep_message: bool = False
+) -> None:
+    """Closes the attempt, or leaves that to the job that sends what ``keep_call`` took on."""
+    if attempt.record.unsent and not attempt.outbox.retried:
+        with Contained("defer the sending of", attempt.name, attempt.id):
+            attempt.note(closing=(state, status, keep_message))
+            _defer(attempt, "call")
+            attempt.outbox.enter(Phase.AFTER)
+            return
+    attempt.close(state, status, keep_message)
+
+
+def defer_sending_again(attempt: Attempt) -> bool:
+    if waits := _may_wait(attempt, BROKER_PATIENCE):
+        _defer(attempt, "call")
+    return waits
+
+
 def _waited(attempt: Attempt) -> int:
     return now() - (attempt.record.deferred_since or now())
 
@@ -81,7 +142,7 @@ def _may_wait(attempt: Attempt, patience: int) -> bool:
 
 
 def _defer(
-    attempt: Attempt, kind: Literal["ending", "value", "retry"], payload: bytes = b""
+    attempt: Attempt, kind: Literal["ending", "value", "retry", "call"], payload: bytes = b""
 ) -> None:
     if payload:
         attempt.keep(records.DEFERRED + attempt.delivery.ticket.step_key, payload)
