@@ -53,7 +53,7 @@ def conclude(attempt: Attempt, claimed: Outcome) -> bool:
         case Retried():
             _retry(attempt, ended)
         case HandedOn():
-            attempt.close("replaced" if ended.replaced else "handed")
+            deferring.close_when_sent(attempt, "replaced" if ended.replaced else "handed")
         case Requeued():
             attempt.close("requeued", CRASHED if ended.crashed else RELEASED, keep_message=True)
         case Skipped():
@@ -61,7 +61,7 @@ def conclude(attempt: Attempt, claimed: Outcome) -> bool:
         case Excused():
             notes = ["Its process died after it had passed on its default."]
             attempt.note(allowed=True, error=ended.error, notes=notes)
-            attempt.close(ended.state)
+            deferring.close_when_sent(attempt, ended.state)
         case Duplicate():
             text = "Task %s[%s] is dropped: it has already run, or its workflow has ended."
             logger.info(text, one_line(attempt.name), one_line(attempt.id))
@@ -95,10 +95,10 @@ def _as_it_stands(attempt: Attempt, claimed: Outcome) -> Outcome:
 
 def _succeed(attempt: Attempt, success: Succeeded) -> bool:
     if success.close_with_result:
-        return attempt.close_by(success.close_with_result)
+        return not attempt.record.unsent and attempt.close_by(success.close_with_result)
     record = attempt.record
     state: AttemptState = "broken" if record.chord_failed else "succeeded"
-    attempt.close(state, keep_message=record.chord_failed or record.cut)
+    deferring.close_when_sent(attempt, state, keep_message=record.chord_failed or record.cut)
     return True
 
 
@@ -117,7 +117,7 @@ def _end(attempt: Attempt, ending: Ending) -> None:
     if not attempt.over:  # Unless an outage has deferred it.
         allowed = attempt.record.allowed
         status = records.RETURNABLE if ending.returnable and not allowed else records.CLOSED
-        attempt.close(ending.step_state, status, keep_message=not allowed)
+        deferring.close_when_sent(attempt, ending.step_state, status, keep_message=not allowed)
 
 
 def _defer_or_fail(attempt: Attempt, ending: Ending) -> None:
@@ -141,7 +141,7 @@ def _skip(attempt: Attempt, skip: Skipped) -> None:
                 return
         conclude(attempt, ending)
     else:
-        attempt.close("skipped")
+        deferring.close_when_sent(attempt, "skipped")
 
 
 def _retry(attempt: Attempt, retry: Retried) -> None:
@@ -150,7 +150,7 @@ def _retry(attempt: Attempt, retry: Retried) -> None:
     if attempt.outbox.unsent_retry:
         deferring.defer_retry(attempt)
         return
-    attempt.close("retried")
+    deferring.close_when_sent(attempt, "retried")
     with Contained("look for an earlier ending for", attempt.name, attempt.id):
         retrying.restore_ending(attempt)
 
