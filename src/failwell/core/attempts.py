@@ -63,7 +63,7 @@ class AttemptRecord:
     #: The id of the header of the chord that waits for it; or else of its group.
     chord: str = ""
     group: str = ""
-    #: For a chord's body, a digest of its header's id.
+    #: For a chord's body or its publisher, a digest of its header's id.
     join: str = ""
     #: How many replacements led to it.
     depth: int = 0
@@ -129,6 +129,8 @@ class AttemptRecord:
     # In place of a step
     is_publisher: bool = False
     is_resume: bool = False
+    #: How many steps a publisher is to send, if that is known.
+    width: int = 0
 
     #: What a later failwell has stored.
     unknown: Mapping[str, object] | None = None

@@ -235,7 +235,9 @@ def plan_of(context: AppContext, ticket: Ticket, request: Request, message: Mess
         slots = [(leaf.id, leaf.chord_slot) for leaf in walk.leaves if leaf.chord_slot]
         ends = [Node(canvas.join_id(slot.group), None, [member]) for member, slot in slots]
         if walk.nodes:
-            plan = {"by": ticket.step_key, "nodes": [first, *walk.nodes, *ends]}
+            plan: dict[str, object] = {"by": ticket.step_key, "nodes": [first, *walk.nodes, *ends]}
+            if first.task and (group := walk.leaves and walk.leaves[-1].options.get("group_id")):
+                plan |= {} if group in walk.groups else {"member": True}
             plans[records.PLAN + name] = dump(plan)
         ids.update(walk.ids)
         for leaf in walk.leaves:
