@@ -6,7 +6,7 @@ import time
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks import capacity, endurance, figures, loops, publishing, steps, width
+from benchmarks import capacity, endurance, figures, loops, publishing, stalls, steps, width
 from benchmarks.workloads import Effort
 from support import forget_celery_environment
 
@@ -25,6 +25,7 @@ BESIDE_CELERY = {
         endurance.soak,
         capacity.capacity,
         loops.each,
+        stalls.stalls,
     )
 }
 #: Modules with a command line and a table of their own.

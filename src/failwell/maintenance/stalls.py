@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from random import random
 
 from celery import states
 
@@ -73,13 +74,15 @@ class Watch:
             finish.finish(context, context.store, run.head.id, run, settled=True)
         ends = {"elsewhere": _close_as_elsewhere, "expired": _end_as_expired}
         ended = [ends[fate](context, run, key) for key, fate in found.fates.items() if fate in ends]
-        return (context.lease // 3 if ended else found.pause), moved
+        return (context.lease // 3 if any(ended) else found.pause), moved
 
     def revisit(self, stopping: Callable[[], bool]) -> None:
         """Stalled runs are seldom swept. If a few of a cause have moved, the rest may have too."""
         store, causes = self._context.store, self._moving
         if time.monotonic() >= self._next_sample:
-            self._next_sample = time.monotonic() + self._interval
+            # The workers share this, so each does it the less often.
+            turns = max(1, random() * len(self._lookout.workers))
+            self._next_sample = time.monotonic() + self._interval * turns
             causes = {one.id for one in store.causes() if is_stall_cause(one.info)}
             self._offsets = {name: self._offsets.get(name, 0) for name in causes}
         moving, self._moving = self._moving, set()
@@ -104,19 +107,20 @@ class Watch:
         return moved
 
 
-def _close_as_elsewhere(context: AppContext, run: Record, step_key: str) -> None:
+def _close_as_elsewhere(context: AppContext, run: Record, step_key: str) -> bool:
     step = run.latest(step_key)
     # Any other state is that of a service that stores results, and so will store this one.
-    if results.read(context, step.task, step.id).state == states.PENDING:
+    untouched = (states.PENDING, states.RETRY if step.attempt_number else states.PENDING)
+    if no_result := results.read(context, step.task, step.id).state in untouched:
         gap = (
             f"{step.task} went to another service, through the queue {step.destination!r}. No "
             "result is stored for it, so how it ended is not known."
         )
         sweeper.close_by_guess(context, run, changed(step, state="succeeded", gap=gap))
+    return no_result
 
 
-def _end_as_expired(context: AppContext, run: Record, step_key: str) -> None:
+def _end_as_expired(context: AppContext, run: Record, step_key: str) -> bool:
     """For one that stores no result. Only workers with failwell could have run it, and none has."""
     attempt = orphans.revive(context, run, step_key)
-    if orphans.take(attempt, ""):
-        conclude(attempt, outcome.expired())
+    return orphans.take(attempt, "") and conclude(attempt, outcome.expired())
