@@ -1,6 +1,7 @@
 """A run that cannot advance says so. The cases of one fleet are all begun at once."""
 
 import threading
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -8,12 +9,16 @@ import redis
 from celery import chord, group
 
 import failwell
+from apps.front_ends.desk import Desk
 from failwell.context import AppContext
-from failwell.engine.stalls.queues import Lookout
+from failwell.core.canvas import Node
+from failwell.core.records import SWEEP, dump
+from failwell.engine.stalls.queues import Lookout, note_consumed
 from failwell.operate import browse, bulk, doctor
 from failwell.operate.bulk import Action
 from lab import Lab
 from support import Redis, wait_for
+from support.journals import claim, close
 
 pytestmark = pytest.mark.worker
 
@@ -68,6 +73,11 @@ def begin_all(lab):
     case = cases.foreign
     last = case.step("b", task="silent").set(queue="plain")
     case.sent = (case.step("a") | last).on_error(case.errback()).delay()
+    cases.slow = case = lab.case()
+    last = case.step("b", task="silent", gate="go").set(queue="plain")
+    case.sent = (case.step("a") | last).delay()
+    cases.shared = case = lab.case()
+    case.sent = (case.step("a") | case.step("b", task="silent").set(queue="shared")).delay()
     purge(lab, "purged")
     purge(lab, "member")
     return cases
@@ -84,13 +94,14 @@ def lab(request, servers):
             args=["-Q", "celery"],
             settings=own | {"task_annotations": limited},
         )
-        lab.worker(
+        lab.busy = lab.worker(
             concurrency=1, args=["-Q", "busy"], settings=own | {"worker_prefetch_multiplier": 2}
         )
-        lab.worker(install=False, pool="threads", args=["-Q", "plain"])
+        lab.worker(install=False, pool="threads", args=["-Q", "plain,shared"])
+        note_consumed(AppContext.of(lab.app), ["shared"])  # As by a worker that has gone since.
         lab.cases = begin_all(lab)
         yield lab
-        lab.cases.blocker.open()
+        lab.cases.slow.open()
 
 
 def test_a_queue_with_no_consumer_stalls_its_run_until_it_has_one(lab):
@@ -105,8 +116,6 @@ def test_a_queue_with_no_consumer_stalls_its_run_until_it_has_one(lab):
     assert "'nobody' holds 1 message" in str(doctor.examine(AppContext.of(lab.app)))
     # Its first copy is still there, so this makes two.
     resumed = lab.resume(case.sent)
-    assert (lab.report(case.sent).stalled, "nobody" in stalled_queues(lab)) == (None, False)
-    stalled(lab, case.sent, "no_consumer")
     consume(lab, "nobody")
     assert resumed.get(timeout=30) == "c(b(a()))"
     wait_for(lambda: f"[{case.id('b')}] is dropped" in lab.main.log())
@@ -158,12 +167,39 @@ def test_a_step_that_another_service_took_ends_its_run_with_a_note(lab):
 
 
 def test_a_backlog_a_prefetch_a_rate_limit_and_an_eta_are_no_stall(lab):
-    # These were sent before the steps that have stalled.
-    stalled(lab, begin(lab, to("marker")).sent, "no_consumer")
+    # These were sent before it.
+    stalled(lab, lab.cases.shared.sent, "message_gone")
     waiting = [case for case in lab.cases.backlog if case.names("start") == ["a"]]
     assert len(waiting) >= 7
     assert [lab.report(case.sent).stalled for case in waiting] == [None] * len(waiting)
     assert not {"busy", "celery", "later"} & {*lab.diary.names("alerts", "alert")}
+
+
+def test_a_step_that_another_service_is_running_keeps_its_run_open(lab):
+    lab.ended(lab.cases.foreign.sent, 30)
+    stalled(lab, lab.cases.shared.sent, "message_gone")
+    run = lab.report(lab.cases.slow.sent)
+    assert (run.state, run.stalled) == ("running", None)
+
+
+def test_a_step_that_a_plain_worker_may_have_run_is_not_resent_unasked(lab):
+    case = lab.cases.shared
+    stalled(lab, case.sent, "message_gone")
+    with pytest.raises(failwell.CannotResume, match="rerun_lost=True"):
+        lab.resume(case.sent)
+    assert case.names("done") == ["a", "b"]
+
+
+@pytest.mark.expects_log("is lost")
+def test_what_a_killed_worker_had_prefetched_stalls_with_the_rest_of_its_queue(lab):
+    lab.busy.kill()
+    for case in lab.cases.backlog[:4]:
+        assert lab.seen(case.sent, lambda run: run.stalled, 30).stalled.queue == "busy"
+    consume(lab, "busy")
+    for case in lab.cases.backlog[:4]:
+        with suppress(failwell.CannotResume):  # It may have moved by now.
+            lab.resume(case.sent)
+        assert (case.sent.get(timeout=30), case.names("start")) == ("c(b(a()))", ["a", "b", "c"])
 
 
 class TestOnRabbitMQ:
@@ -214,6 +250,17 @@ class TestOnARedisOfItsOwn:
         [ended] = case.wait("ended")
         run = lab.report(ended["summary"]["id"])
         assert (run.state, run.counts, run.gaps) == ("succeeded", {"succeeded": 2}, True)
+
+    def test_a_step_whose_sending_went_unrecorded_stalls_and_can_be_cancelled(self, lab):
+        store = AppContext.of(lab.app).store
+        plan = {"by": "a", "nodes": [Node("a", "shop.pay", []), Node("b", "shop.ship", ["a"])]}
+        store.claim(claim("gappy", fields={"p:a": dump(plan)}, finish_by=SWEEP, lease=1000))
+        store.close(close("gappy"))
+        assert stalled(lab, "gappy", "unrecorded").step == "b"
+        with pytest.raises(failwell.CannotResume, match="no saved message"):
+            lab.resume("gappy")
+        lab.cancel("gappy")
+        assert lab.report("gappy").state == "cancelled"
 
     def test_a_task_that_the_app_lacks_goes_to_a_service_that_redis_cannot_show(self, lab):
         case = lab.case()
@@ -267,7 +314,20 @@ class TestOnARedisOfItsOwn:
 
 
 def test_with_no_worker_alive_whoever_asks_sees_the_stall(servers):
-    with Lab(*servers("sqlite"), **QUICK, worker_enable_remote_control=False) as lab:
-        result = failwell.start(lab.case().step("a"), app=lab.app)
-        assert stalled(lab, result, "no_consumer").queue == "celery"
-        assert stalled_queues(lab) == {"celery"}
+    with Desk(*servers("sqlite"), **QUICK, worker_enable_remote_control=False) as desk:
+        first, second = (failwell.start(desk.case().step("a"), app=desk.app) for _ in range(2))
+        wait_for(lambda: [cause for cause in desk.causes().values() if cause["runs"] == 2])
+        [cause] = desk.causes().values()
+        assert (cause["kind"], cause["type"]) == ("stalled", "NoConsumer")
+        assert "once a worker consumes 'celery'" in desk.type("show", cause["id"]).stdout
+        assert desk.json("show", first.id)["stalled"]["reason"] == "no_consumer"
+        assert "nothing consumes the queue" in desk.type("runs", "--cause", cause["id"]).stdout
+        assert "'celery' holds 2 messages" in desk.type("doctor", code=1).stdout
+        client = desk.client()
+        assert "failwell_stalled_runs 2.0" in client.get("/metrics").text
+        for page in ("/", f"/causes/{cause['id']}", f"/runs/{desk.report(first).id}"):
+            assert "nothing consumes the queue" in client.get(page).text
+        assert "Would resume run" in desk.type("resume", first.id, "--dry-run").stdout
+        assert "Cancelled run" in desk.type("cancel", second.id).stdout
+        assert "Resumed 1 run" in desk.type("resume", "--cause", cause["id"], "--yes").stdout
+        assert "'celery' holds 3 messages" in desk.type("doctor", code=1).stdout

@@ -4,6 +4,9 @@ import pytest
 
 import failwell
 from apps.in_memory import build
+from failwell.context import AppContext
+from failwell.engine import finding
+from failwell.retention.tombstones import TombstoneMaker
 from failwell.testing import Worker
 
 pytestmark = pytest.mark.worker
@@ -42,6 +45,20 @@ def test_a_purged_retry_is_resumed_with_its_own_arguments_and_count():
         assert failwell.report(result).stalled.reason == "message_gone"
         assert failwell.resume(result).get() == [2, 1]
         assert [entry.action for entry in failwell.report(result).history] == ["resume"]
+
+
+def test_the_copy_that_a_resume_leaves_is_remembered_for_as_long_as_a_lost_step():
+    shop = build()
+    context = AppContext.of(shop.app)
+    with Worker(shop.app) as worker:
+        result = failwell.start(shop.echo.s(1))
+        shop.app.control.purge()
+        worker.drain()
+        failwell.resume(result).get()
+        run = finding.require(context, result)
+        [step] = [one for one in run.attempts.values() if one.task == "echo"]
+        [until] = [one.until for one in TombstoneMaker(context)(run) if one.name == step.step_key]
+    assert until - run.head.updated == 14 * 86_400_000
 
 
 def test_a_step_that_was_to_be_skipped_is_skipped_when_it_is_sent_again():
