@@ -62,7 +62,9 @@ def begin_all(lab):
     cases = SimpleNamespace(blocker=lab.case(), member=lab.case(), foreign=lab.case())
     cases.blocker.step("long", gate="go").apply_async(queue="busy")
     cases.blocker.wait_started("long")
-    cases.backlog = [begin(lab, to("busy")) for _ in range(4)]
+    cases.blocker.step("deaf", gate="go").apply_async(queue="solo")
+    cases.blocker.wait_started("deaf")
+    cases.backlog = [begin(lab, to("busy")) for _ in range(4)] + [begin(lab, to("solo"))]
     cases.backlog += [begin(lab, to("celery", "class_based")) for _ in range(3)]
     cases.backlog.append(begin(lab, to("later", countdown=3600)))
     cases.unheard, cases.purged = begin(lab, to("nobody")), begin(lab, to("purged"))
@@ -97,11 +99,13 @@ def lab(request, servers):
         lab.busy = lab.worker(
             concurrency=1, args=["-Q", "busy"], settings=own | {"worker_prefetch_multiplier": 2}
         )
+        lab.worker(pool="solo", args=["-Q", "solo"], settings=own)
         lab.worker(install=False, pool="threads", args=["-Q", "plain,shared"])
         note_consumed(AppContext.of(lab.app), ["shared"])  # As by a worker that has gone since.
         lab.cases = begin_all(lab)
         yield lab
         lab.cases.slow.open()
+        lab.cases.blocker.open()
 
 
 def test_a_queue_with_no_consumer_stalls_its_run_until_it_has_one(lab):
@@ -170,9 +174,9 @@ def test_a_backlog_a_prefetch_a_rate_limit_and_an_eta_are_no_stall(lab):
     # These were sent before it.
     stalled(lab, lab.cases.shared.sent, "message_gone")
     waiting = [case for case in lab.cases.backlog if case.names("start") == ["a"]]
-    assert len(waiting) >= 7
+    assert len(waiting) >= 8
     assert [lab.report(case.sent).stalled for case in waiting] == [None] * len(waiting)
-    assert not {"busy", "celery", "later"} & {*lab.diary.names("alerts", "alert")}
+    assert not {"busy", "solo", "celery", "later"} & {*lab.diary.names("alerts", "alert")}
 
 
 def test_a_step_that_another_service_is_running_keeps_its_run_open(lab):
