@@ -12,7 +12,7 @@ from chaos.faults import LongPauses, ServerFaults, WorkerFaults
 from chaos.history import OUTAGES
 from chaos.tasks import canvas_of
 from failwell.context import AppContext
-from failwell.engine.publisher import LEASE as PUBLISHER_LEASE
+from failwell.settings import LEASES_OF_DOUBT
 
 #: Workflows a second, at most.
 RATE = 40
@@ -140,7 +140,7 @@ class Driver:
             time.sleep(0.2)
 
     def _outwait_publisher(self):
-        """A group whose publisher lost the journal half-way stays open for that one's lease."""
+        """A group whose publisher lost the journal half-way stays open until that is given up."""
         entries = self.diary.read()
         outages = [entry for entry in entries if entry.get("kind") in OUTAGES]
         for entry in () if self.options.plain else list(entries):
@@ -148,7 +148,7 @@ class Driver:
                 continue
             for outage in outages:
                 if entry["since"] <= outage["until"] and outage["since"] <= entry["at"]:
-                    deadline = outage["until"] + PUBLISHER_LEASE + 2 * self.options.lease
+                    deadline = outage["until"] + (LEASES_OF_DOUBT + 3) * self.options.lease
                     while entry["flow"] not in self._ended and time.time() < deadline:
                         time.sleep(0.2)
                         self._follow()

@@ -122,7 +122,7 @@ def report(context: AppContext, reference: Any) -> Run:
         record = context.store.load(record.head.id) or record
     attempts = record.attempts.values()
     unseen = not stalls_in(record) and all(
-        one.is_publisher or one.state == "queued" for one in attempts
+        (one.is_publisher and one.state != "lost") or one.state == "queued" for one in attempts
     )
     if unseen and record.step_states and records.STARTED not in record.fields:
         raise unknown(context, reference)

@@ -16,18 +16,20 @@ from failwell.core.redaction.redact import Redactor
 from failwell.core.ticket import Ticket
 from failwell.engine import finish
 from failwell.engine.containment import Contained
+from failwell.engine.joining import will
+from failwell.engine.joining.pulse import Pulse
 from failwell.engine.sending import Children, Outgoing, Sender, now, sender_for, sending_as
 from failwell.errors import JournalUnavailable
 from failwell.retention import pruner
+from failwell.settings import BEATS_PER_LEASE
 from failwell.store.guard import Journal, send
-from failwell.store.interface import Claim, Close, Write, key
+from failwell.store.interface import Claim, Close, Store, Verdict, Write, key
 
-#: In seconds. A publisher that is silent for longer counts as dead.
-LEASE = 60
+SILENT = "Its publisher went silent; members may be missing."
 
 
 class Publisher(Sender):
-    def __init__(self, outer: Sender) -> None:
+    def __init__(self, outer: Sender, workflow: Signature) -> None:
         super().__init__(outer.context, outer.parent)
         self.ticket = ticket = outer.new_run()
         self._step = (ticket.run, ticket.step_key, 0, self.context.temporary_owner())
@@ -38,12 +40,14 @@ class Publisher(Sender):
         self._claim: Claim | None = None
         self._recorded = False
         self._renewed = 0.0
+        self._workflow = workflow
+        self._pulse = Pulse(self.context, records.worker_of(self._step[-1]), self._beat)
 
     def covers(self, canvas: Signature, options: Request) -> bool:
         return True
 
     def ticket_for(self, message: Outgoing) -> Ticket:
-        self._hold()
+        self._hold(message)
         if group := message.headers.get("group"):
             self._groups[key(str(group))] = None
         own, flags = self.ticket, tickets.PLAN + ("" if self._recorded else tickets.UNTRACKED)
@@ -55,23 +59,50 @@ class Publisher(Sender):
     def lose_track(self, step_id: str) -> None:
         self._finish_by = records.SWEEP
 
-    def _hold(self) -> None:
-        journal = self.context.journal
-        if journal is None or time.monotonic() - self._renewed < LEASE / 6:
+    def _hold(self, message: Outgoing) -> None:
+        context, journal = self.context, self.context.journal
+        pause = context.settings.lease / BEATS_PER_LEASE
+        if journal is None or time.monotonic() - self._renewed < pause:
             return
         self._renewed = time.monotonic()
         if self._recorded:
             with journal.in_background():
-                journal.ask(lambda store: store.begin_ending(*self._step, LEASE * 1000))
+                journal.ask(self._renew)  # Some servers run no thread of ours.
             return
-        self._record = changed(self._record, start=now(), state="running")
-        fields = {"parent": self.parent} if self.parent else {}
-        self._claim = claim = Claim(*self._step, self._record.dump(), fields, lease=LEASE * 1000)
+        self._claim = claim = self._claim or self._build_claim(message)
         self._recorded = journal.ask(lambda store: store.claim(claim)) is not None
+        if self._recorded:
+            with Contained("keep alive the publisher of", message.task, message.id):
+                self._pulse.start()
 
-    def _build_close(self, error: Exception | None) -> Close:
+    def _build_claim(self, first: Outgoing) -> Claim:
+        record, saved, ids = changed(self._record, start=now(), state="running"), b"", list[str]()
+        with Contained("record the shape of", self._workflow.task, self.ticket.run):
+            record, saved, ids = will.draw_up(self.context, self._workflow, first, record)
+        self._record = record
+        return Claim(
+            *self._step,
+            record.dump(),
+            fields={"parent": self.parent} if self.parent else {},
+            blobs={records.MESSAGE + self.ticket.step_key: saved},
+            ids=[*map(key, ids)],
+            lease=self.context.lease,
+        )
+
+    def _renew(self, store: Store) -> Verdict:
+        return store.begin_ending(*self._step, self.context.lease)
+
+    def _beat(self) -> None:
+        if journal := self.context.journal:
+            self._renew(journal.quick)
+            self._renewed = time.monotonic()
+
+    def _build_close(self, error: BaseException | None) -> Close:
         record, children = changed(self._record, state="succeeded", end=now()), self._children
-        if error is not None:
+        if error is not None and not isinstance(error, Exception):
+            # The process is exiting, so no caller hears of it. A worker ends what it leaves.
+            record, self._finish_by = changed(record, gap=SILENT), records.SWEEP
+        elif error is not None:
             redactor = Redactor(self.context.settings.redact)
             described = causes.describe(error, "", redactor, causes.format_traceback(error))
             note = "Sending the workflow failed part-way; the members already sent still run."
@@ -80,15 +111,17 @@ class Publisher(Sender):
         return Close(
             *self._step,
             record.dump(),
-            fields={} if error is None else {records.PARTLY_SENT: "{}"},
+            fields={records.PARTLY_SENT: "{}"} if record.error else {},
             blobs=children.messages,
             ids=[*children.ids, *self._groups],
             finish_by=self._finish_by,
             lease=self.context.lease,
             children=children.records,
+            keep_message=bool(record.gap),
         )
 
-    def close(self, error: Exception | None) -> None:
+    def close(self, error: BaseException | None) -> None:
+        self._pulse.stop()
         context, journal, run = self.context, self.context.journal, self.ticket.run
         if journal is None or self._claim is None:
             return
@@ -134,12 +167,12 @@ def publishing(context: AppContext, canvas: Signature, options: Request) -> Iter
         with outer.handing_on():
             yield
         return
-    publisher = Publisher(outer)
+    publisher = Publisher(outer, canvas)
     ending = Contained("record the sending of", canvas.task, publisher.ticket.run)
     try:
         with sending_as(publisher):
             yield
-    except Exception as error:
+    except BaseException as error:
         with ending:
             publisher.close(error)
         raise

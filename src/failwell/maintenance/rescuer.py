@@ -10,6 +10,8 @@ from failwell.core.attempts import AttemptRecord, changed
 from failwell.core.records import Record, worker_of
 from failwell.core.redaction.redact import one_line
 from failwell.engine import jobs
+from failwell.engine.joining import unseen
+from failwell.engine.publisher import SILENT
 from failwell.engine.step import orphans
 from failwell.maintenance import job_runner, sweeper
 from failwell.maintenance.complaints import Complaints
@@ -76,11 +78,11 @@ class Rescuer:
 
     def _is_due(self, run: Record, orphan: Orphan, overdue: bool, dead: set[str]) -> bool:
         attempt = run.latest(orphan.step_key)
-        stand_in = attempt.is_resume or attempt.is_publisher
         # Taking these over early ends nothing, and their owners have no heartbeat.
-        if not (overdue and (stand_in or attempt.deferred)) and worker_of(orphan.owner) not in dead:
+        early = overdue and (attempt.is_resume or attempt.deferred)
+        if not early and worker_of(orphan.owner) not in dead:
             return False
-        if stand_in or self._context.task(attempt.task):
+        if attempt.is_resume or attempt.is_publisher or self._context.task(attempt.task):
             return True
         # A worker that has the task goes first, since it also has its errbacks and hooks.
         first_seen = self._first_seen.setdefault(orphan, time.monotonic())
@@ -91,9 +93,16 @@ def rescue(context: AppContext, run: Record, orphan: Orphan) -> None:
     attempt = run.latest(orphan.step_key)
     if job := jobs.holding(run, orphan.step_key):
         job_runner.run(context, job)
+    elif attempt.is_publisher and attempt.state == "lost":
+        unseen.end_as_lost(context, run, orphan.step_key)
     elif attempt.is_publisher:
-        gap = "Its publisher went silent; members may be missing."
-        sweeper.close_by_guess(context, run, changed(attempt, state="succeeded", gap=gap))
+        # Not fenced: it may have sent everything, and only its close be missing.
+        step = (run.head.id, orphan.step_key, 0, sweeper.GUESSER, context.lease, orphan.owner)
+        if not context.store.begin_ending(*step, fence=False).granted:
+            return
+        sweeper.close_by_guess(
+            context, run, changed(attempt, state="succeeded", gap=SILENT, end=run.now)
+        )
     else:
         orphans.rescue(orphans.revive(context, run, orphan.step_key), run)
 

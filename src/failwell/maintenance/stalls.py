@@ -13,6 +13,7 @@ from failwell.core.attempts import changed
 from failwell.core.records import Head, Record
 from failwell.core.report.stall import is_stall_cause
 from failwell.engine import finish, results
+from failwell.engine.joining import unseen
 from failwell.engine.stalls import judging, queues
 from failwell.engine.stalls.queues import Lookout
 from failwell.engine.step import orphans
@@ -63,6 +64,8 @@ class Watch:
             self._next_read.clear()
         pause = max(self._interval, len(run.step_states) / STEPS_A_SECOND)
         self._next_read[run.head.id] = time.monotonic() + pause
+        if unseen.settle(self._context, self._lookout, run):
+            return 1
         return self._judge(run)[0]
 
     def _judge(self, run: Record) -> tuple[int | None, bool]:

@@ -26,6 +26,8 @@ LONGEST_PAUSE = 3_600_000
 #: In leases: the same while a step runs, since its owner may have dropped out of the index.
 LONGEST_BUSY_PAUSE = 4
 
+#: Owns the steps that are closed by a guess.
+GUESSER = "sweep"
 _GAP = "The journal missed a step; what it shows of that step comes from the result backend."
 
 
@@ -105,8 +107,8 @@ def _fail_as_silent(context: AppContext, record: Record) -> None:
 
 def close_by_guess(context: AppContext, run: Record, guess: AttemptRecord) -> None:
     """A wrong guess keeps no message from running, and the step's own close still counts."""
-    step = (run.head.id, guess.step_key, guess.attempt_number, "sweep", guess.dump())
-    keep = guess.state != "succeeded"
+    step = (run.head.id, guess.step_key, guess.attempt_number, GUESSER, guess.dump())
+    keep = guess.state != "succeeded" or guess.is_publisher
     context.store.close(
         Close(*step, finish_by=records.SWEEP, status=records.RETURNABLE, keep_message=keep)
     )

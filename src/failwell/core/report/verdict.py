@@ -33,6 +33,11 @@ class Unproven:
 
 
 @dataclass(frozen=True)
+class Uncounted:
+    """Nobody has said how many members a group has, and more may be in a queue."""
+
+
+@dataclass(frozen=True)
 class Unjoined:
     """Every member of a chord has succeeded, and nothing is left to send its body."""
 
@@ -46,7 +51,7 @@ class UnknownMember:
     heard: bool = False
 
 
-Verdict = Ended | Unproven | Unjoined | UnknownMember
+Verdict = Ended | Unproven | Uncounted | Unjoined | UnknownMember
 
 
 def decide(record: Record, assembly: Assembly, patience: int, settled: bool = False) -> Verdict:
@@ -56,6 +61,8 @@ def decide(record: Record, assembly: Assembly, patience: int, settled: bool = Fa
     steps, state = assembly.run.steps, assembly.verdict
     if record.cancelled and records.ERRBACKS_OWED in record.fields:
         return Unproven()  # Or its halter, which is still at work, could undo a resume.
+    if any(one.is_publisher and one.state == "lost" for one in record.attempts.values()):
+        return Ended(state)
     if UNKNOWN_MEMBER in record.fields and sum(step.halts for step in steps) > 1:
         return UnknownMember(heard=True)
     if pending := [step for step in steps if step.state == "pending"]:
@@ -69,7 +76,21 @@ def decide(record: Record, assembly: Assembly, patience: int, settled: bool = Fa
             return UnknownMember() if record.now - record.head.updated >= patience else Unproven()
         if not settled and _may_miss_members(record, assembly):
             return Unproven()
+    if not (settled or record.cancelled) and _is_uncounted(record, assembly):
+        return Uncounted()
     return Ended(state)
+
+
+def _is_uncounted(record: Record, assembly: Assembly) -> bool:
+    attempts = record.attempts.values()
+    foreign = any(one.ids_reused and not one.sender for one in attempts)
+    if record.finish_by != records.SWEEP or not (foreign or _misses_a_sender(record)):
+        return False
+    if assembly.verdict in ("succeeded", "partial"):
+        return _may_miss_members(record, assembly)
+    # A chain that has gone wrong may never have come to the step that names its group.
+    plans = record.each(records.PLAN).values()
+    return bool(_unjoined_groups(record)) or any(plan.get("member") for plan in plans)
 
 
 def _misses_a_sender(record: Record) -> bool:
@@ -84,13 +105,17 @@ def _may_miss_members(record: Record, assembly: Assembly) -> bool:
     """A chain's last step shows that all went well, and so does a chord's body. A group's member
     says nothing of the others.
     """
-    attempts, known = record.attempts.values(), assembly.graph.tasks
+    return any(join_id(group) not in assembly.graph.tasks for group in _unjoined_groups(record))
+
+
+def _unjoined_groups(record: Record) -> set[str]:
+    attempts = record.attempts.values()
     chords = {one.chord for one in attempts if one.chord}
-    started = {one.join for one in attempts}
+    started = {one.join for one in attempts if not one.is_publisher}
     unstarted = {group for group in chords if digest(group) not in started}
     # Celery also gives a chord's body the id of its header.
     groups = {one.group for one in attempts if one.group} - chords
-    return any(join_id(group) not in known for group in unstarted | groups)
+    return unstarted | groups
 
 
 class Summary(TypedDict):

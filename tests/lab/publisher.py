@@ -1,0 +1,47 @@
+"""Sends workflows of the members s, t and u, each from a process that meets its fate at u.
+
+Each argument is a case, a shape and a fate, joined by colons.
+"""
+
+import os
+import sys
+import time
+
+from celery import chord, group
+from celery.signals import after_task_publish, before_task_publish
+
+import failwell
+from lab.app import app
+from lab.deaths import die
+from lab.diary import Diary
+
+diary = Diary(os.environ["TMPDIR"])
+
+
+def send(case, shape, fate):
+    def step(name):
+        return app.signature("lab.step", (), {"case": case, "name": name}, task_id=f"{case}-{name}")
+
+    def meet_fate(headers, **_):
+        if headers["id"] == f"{case}-u":
+            if fate.startswith("wait"):
+                diary.wait_until_set(case, "go")
+            if "die" in fate:
+                die()
+            if fate == "exit":
+                sys.exit()
+
+    (after_task_publish if fate == "die_after" else before_task_publish).connect(meet_fate)
+    workflow = group(*map(step, "stu"), app=app)
+    if shape == "chord":
+        errback = app.signature("lab.errback", (), {"case": case})
+        workflow = chord(workflow, step("b").on_error(errback), app=app)
+    failwell.on_end(workflow, app.signature("lab.ended", (), {"case": case})).delay()
+
+
+if __name__ == "__main__":
+    for argument in sys.argv[1:]:
+        if not os.fork():
+            send(*argument.split(":"))
+            sys.exit()
+    time.sleep(3600)  # The test ends the whole group.
