@@ -6,13 +6,16 @@ ARGS ?=
 VENV := .venv
 DEMO_VENV := .venv-demo
 OLD_VENV := .venv-celery56
+# Holds an environment for each of these. The Pythons must be on PATH, and get the newest Celery.
+VENVS ?= .venv-versions
+VERSIONS ?= oldest celery-5.4.0 celery-5.5.3 celery-5.6.0 celery-5.6.3 python3.10 python3.13
 OLD_CELERY := "celery==5.6.3" "kombu==5.6.*" "billiard==4.2.*"
 
 # One file stays in one process, so that its module-scoped workers start only once. Many tests wait,
 # so three processes keep two cores busy.
 PYTEST := -m pytest -n 3 --dist loadfile
 
-.PHONY: help demo test test-celery-5.6 lint format upstream bench chaos upgrade-fixtures servers
+.PHONY: help demo test test-celery-5.6 test-versions lint format upstream bench chaos upgrade-fixtures servers
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z].*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -34,6 +37,16 @@ ONCE := project/test_warning_guard.py engine/test_quick_steps.py upgrade/test_si
 
 test-celery-5.6: $(OLD_VENV)/.installed servers ## Run the worker tests on Celery 5.6.3
 	$(OLD_VENV)/bin/python $(PYTEST) -m worker $(ONCE:%=--ignore=tests/%) $(ARGS)
+
+# $(call test-in,version) is pytest in that version's environment.
+test-in = SQLALCHEMY_1_4=$(abspath $(VENVS)/sqlalchemy-1.4) $(VENVS)/$(1)/bin/python $(PYTEST)
+
+test-versions: $(VERSIONS:%=$(VENVS)/%/.installed) $(VENVS)/sqlalchemy-1.4 servers ## Run the worker tests on each Celery and Python
+	@failed=; for version in $(VERSIONS); do \
+		echo "Testing on $$version"; \
+		$(call test-in,$$version) -m worker $(ARGS) || failed="$$failed $$version"; \
+	done; \
+	test -z "$$failed" || { echo "Failed on:$$failed"; exit 1; }
 
 lint: $(VENV)/.installed ## Check style, formatting, types and the direction of imports
 	$(VENV)/bin/ruff check .
@@ -68,14 +81,35 @@ define install
 endef
 
 $(DEMO_VENV)/.installed: pyproject.toml
-	$(call install,--editable .)
+	$(call install,--editable ".[sql]")
 	@touch $@
 
 # celery-batches pins celery<5.7, which would hold Celery back if pip saw its requirements.
+define install-for-tests
+$(call install,$(1) --no-warn-conflicts)
+@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps celery-batches
+@touch $@
+endef
+
 $(VENV)/.installed: pyproject.toml
-	$(call install,--editable ".[dev]" --no-warn-conflicts)
-	@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps celery-batches
-	@touch $@
+	$(call install-for-tests,--editable ".[dev]")
+
+$(VENVS)/oldest/.installed: pyproject.toml tools/oldest.txt
+	$(call install-for-tests,--editable ".[test]" --constraint tools/oldest.txt)
+
+# With whatever kombu and redis-py pip gives a user of that release.
+$(VENVS)/celery-%/.installed: pyproject.toml
+	$(call install-for-tests,--editable ".[test]" celery==$*)
+
+$(VENVS)/python%/.installed: pyproject.toml
+	@test -x $(@D)/bin/pip || python$* -m venv $(@D) || \
+		{ echo "Put python$* on PATH, or leave it out of VERSIONS."; exit 1; }
+	$(call install-for-tests,--editable ".[test]")
+
+# For a test's worker, which puts it before the environment's own.
+$(VENVS)/sqlalchemy-1.4: | $(VENVS)/oldest/.installed
+	@$(VENVS)/oldest/bin/python -m pip install --quiet --disable-pip-version-check --no-deps \
+		--target $@ "SQLAlchemy==1.4.*"
 
 $(OLD_VENV)/.installed: pyproject.toml
 	$(call install,--editable ".[test]" celery-batches $(OLD_CELERY))

@@ -1,5 +1,6 @@
 """Finds an app's journal. That opens no connection of its own."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,7 +11,9 @@ from celery.exceptions import ImproperlyConfigured
 from failwell.adapters.brokers import broker_on
 from failwell.adapters.results import results_in
 from failwell.settings import Settings
-from failwell.store.locate import Location, redis_location, server_of, sql_location
+from failwell.store.locate import Location, RedisLocation, redis_location, server_of, sql_location
+
+logger = logging.getLogger("failwell")
 
 HOW_TO_TURN_ON = "Set failwell_backend to a redis:// or postgresql:// URL that all workers share."
 
@@ -28,7 +31,10 @@ def namespace(app: Celery, settings: Settings) -> str:
 def locate(app: Celery, settings: Settings) -> Location | None:
     if settings.backend:
         return None if settings.backend.lower() in _OFF else _from_url(app, settings.backend)
-    return next(filter(None, _candidates(app)), None)
+    location = next(filter(None, _candidates(app)), None)
+    if location is None and (lack := results_in(app.backend).journal_lacks):
+        logger.warning("The result backend could hold failwell's journal, which %s", lack)
+    return location
 
 
 def shares_server(app: Celery, settings: Settings, location: Location) -> bool:
@@ -36,25 +42,25 @@ def shares_server(app: Celery, settings: Settings, location: Location) -> bool:
     if not settings.backend:
         return True
     with suppress(Exception):  # A backend that cannot be made is for Celery to report.
-        return server_of(location) in [server_of(other) for other in _candidates(app) if other]
+        others = _candidates(app, sql=not isinstance(location, RedisLocation))
+        return server_of(location) in [server_of(other) for other in others if other]
     return False
 
 
-def _candidates(app: Celery) -> Iterator[Location | None]:
-    """The app's own servers, the best first."""
+def _candidates(app: Celery, sql: bool = True) -> Iterator[Location | None]:
+    """The app's own servers, the best first. Even naming a database takes SQLAlchemy."""
     results = results_in(app.backend)
-    if not results.yields_journal:
+    wanted = sql or not results.on_sql
+    if wanted and not results.yields_journal:
         yield results.journal_location()
     with app.connection_for_write() as connection:
         on_broker = broker_on(connection).journal_location()
     yield on_broker
-    if results.yields_journal:
+    if wanted and results.yields_journal:
         yield results.journal_location()
 
 
 def _from_url(app: Celery, text: str) -> Location:
-    from sqlalchemy.exc import ArgumentError
-
     scheme, separator, rest = text.partition("://")
     scheme = re.sub(r"^postgres\b", "postgresql", scheme.lower().removeprefix("db+"))
     url = scheme + separator + rest
@@ -68,7 +74,7 @@ def _from_url(app: Celery, text: str) -> Location:
         problem = "is not a Redis, PostgreSQL or SQLite file URL"
     except ImportError as error:
         problem = f"needs a driver ({error}): install failwell[redis] or failwell[postgres]"
-    except (ArgumentError, TypeError, ValueError):
+    except (TypeError, ValueError):
         problem = (
             "is not a valid URL: check its port, database and options, and %-escape its password"
         )

@@ -20,8 +20,7 @@ from failwell.core.redaction.redact import Redactor, shorten
 from failwell.core.report.assemble import assemble
 from failwell.hooks.install import install
 from failwell.store.interface import ALL
-from failwell.store.locate import SqlLocation
-from failwell.store.sql import schema
+from failwell.store.locate import SqlLocation, sql_lacks
 
 #: In seconds: how long a server has to answer.
 TIMEOUT = 5
@@ -50,6 +49,8 @@ class Setup:
                 raise CannotStart(
                     f"--{option} needs a whole URL, such as redis://localhost:6379/0."
                 )
+        if not urls["backend"].startswith(("redis", "sentinel")) and (lack := sql_lacks()):
+            raise CannotStart(f"Without a Redis --backend, the demo {lack}")
         return cls(folder, f"failwell-demo-{uuid4().hex[:8]}", **urls)
 
 
@@ -180,6 +181,8 @@ def _clear_backend(app: Celery, name: str) -> None:
 
 def _clear_journal_tables(location: SqlLocation, name: str) -> None:
     from sqlalchemy import create_engine
+
+    from failwell.store.sql import schema
 
     engine = create_engine(location.url, connect_args=location.connect_args)
     with engine.begin() as connection:

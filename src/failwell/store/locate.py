@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
+from celery.exceptions import ImproperlyConfigured
+
 from failwell.store.interface import Store
 from failwell.store.presence import Presence
 
@@ -174,10 +176,41 @@ def with_tls_names(params: dict[str, Any]) -> dict[str, Any]:
     return params
 
 
+def sql_lacks() -> str:
+    """What a journal in a database needs and this installation does not have, if anything."""
+    try:
+        from sqlalchemy import __version__ as version
+    except ImportError:
+        version = ""
+    if version and not version.startswith(("0.", "1.")):
+        return ""
+    found = f", not {version}" if version else ""
+    return f"needs SQLAlchemy 2{found}. Install it with: pip install 'failwell[sql]'"
+
+
+def require_sql() -> None:
+    """Moving on to the next place would part this process's journal from the others'."""
+    if lack := sql_lacks():
+        raise ImproperlyConfigured(
+            f"failwell's journal is in a database, so it {lack}. Or set failwell_backend to a "
+            "redis:// URL in every process."
+        )
+
+
 def sql_location(url: str, connect_args: Mapping[str, object]) -> Location | None:
     dialect = url.partition("://")[0].partition("+")[0]
     if dialect not in ("postgresql", "sqlite"):
         return None
+    require_sql()
+    from sqlalchemy.exc import ArgumentError
+
+    try:
+        return _sql_location(url, dialect, connect_args)
+    except ArgumentError as error:
+        raise ValueError("The database's URL is not valid.") from error
+
+
+def _sql_location(url: str, dialect: str, connect_args: Mapping[str, object]) -> Location | None:
     from sqlalchemy import make_url
 
     parsed = make_url(url)

@@ -17,4 +17,8 @@ _HOMES = {"Call": "faults", "Endless": "agenda", "Worker": "worker"}
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'failwell.testing' has no attribute {name!r}")
+    from failwell.store.locate import sql_lacks
+
+    if lack := sql_lacks():
+        raise ImportError(f"failwell.testing keeps its journal in SQLite, so it {lack}")
     return getattr(import_module(f"failwell.testing.{_HOMES[name]}"), name)

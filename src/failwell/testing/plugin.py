@@ -44,7 +44,7 @@ def failwell_app(request: pytest.FixtureRequest) -> Any:
 @pytest.fixture
 def failwell_worker(failwell_app: Any) -> Iterator["Worker"]:
     """A ``failwell.testing.Worker`` that runs tasks in the test's own thread."""
-    from failwell.testing.worker import Worker
+    from failwell.testing import Worker
 
     with Worker(failwell_app) as worker:
         yield worker

@@ -95,6 +95,9 @@ class Results:
     batch_size = 5
     #: The journal goes on the broker rather than here, if it can go on either.
     yields_journal = False
+    on_sql = False
+    #: What ``journal_location`` found missing, as the end of a sentence.
+    journal_lacks = ""
     #: Results expire in ``cleanup``, which spares those that ``renew`` was given.
     cleans_up = False
 

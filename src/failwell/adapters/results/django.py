@@ -13,7 +13,7 @@ from django_celery_results.models import ChordCounter
 from failwell.adapters.results.base import Results, leaf_ids, printable
 from failwell.adapters.results.overrides import Overrides
 from failwell.adapters.transactions import django_connections
-from failwell.store.locate import DjangoSqliteLocation, Location, SqlLocation
+from failwell.store.locate import DjangoSqliteLocation, Location, SqlLocation, require_sql
 
 
 class DjangoOverrides(Overrides):
@@ -29,18 +29,20 @@ class DjangoOverrides(Overrides):
 
 class DjangoResults(Results):
     overrides = DjangoOverrides
-    yields_journal = cleans_up = True
+    on_sql = yields_journal = cleans_up = True
 
     def journal_location(self) -> Location | None:
         """On connections of our own: never in a task's transaction."""
         connection = db.connections[db.router.db_for_write(self.backend.TaskModel)]
         params = connection.get_connection_params()
         if connection.vendor == "sqlite" and not connection.is_in_memory_db():
+            require_sql()
             timeout = {"timeout": params["timeout"]} if "timeout" in params else {}
             path = params["database"]
             return DjangoSqliteLocation(f"sqlite:///{path}", timeout, connection.alias)
         if connection.vendor != "postgresql":
             return None
+        require_sql()
         from sqlalchemy import URL
 
         url = URL.create(
