@@ -4,10 +4,10 @@ import json
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 
+import celery
 import pytest
 from celery import group
 from kombu import Exchange
-from kombu.transport.native_delayed_delivery import calculate_routing_key
 from kombu.utils import json as kombu_json
 
 import failwell
@@ -38,6 +38,8 @@ def labs(servers):
         if name not in started:
             settings = {}
             if name == "quorum":
+                if celery.VERSION < (5, 5):
+                    pytest.skip("Quorum queues came with Celery 5.5")
                 settings = {
                     "task_default_queue_type": "quorum",
                     "task_default_exchange_type": "topic",
@@ -95,6 +97,8 @@ def test_quorum_queues_take_a_step_with_countdown_and_expires(labs, shape):
 @pytest.mark.worker
 def test_a_message_that_was_delayed_waits_only_for_what_is_left(labs):
     lab = labs("quorum")
+    from kombu.transport.native_delayed_delivery import calculate_routing_key
+
     case, context = lab.case(), lab.app.failwell_context
 
     def send_again(name, exchange, seconds_left):

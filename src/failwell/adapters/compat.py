@@ -1,8 +1,9 @@
 """Celery's private names, and what differs between its versions. Only adapters use them."""
 
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from datetime import datetime, timezone, tzinfo
 from typing import Any
 
 import celery
@@ -28,6 +29,14 @@ STEERING = (TaskPredicate, SoftTimeLimitExceeded, TimeLimitExceeded)
 TIME_LIMIT_RUNS_HOOKS = tuple(celery.VERSION[:2]) >= (5, 7)
 #: From 5.7 on, a script counts the members of a chord on Redis.
 REDIS_COUNTS_BY_SCRIPT = tuple(celery.VERSION[:2]) >= (5, 7)
+#: Before 5.6.3, a worker that hears a revoke may store nothing until the message comes.
+STORES_REVOKES = tuple(celery.VERSION[:3]) >= (5, 6, 3)
+#: Early in 5.6 and before, a worker goes by the task's ``ignore_result``, whatever a call says.
+IGNORES_BY_CALL = hasattr(trace, "get_actual_ignore_result")
+#: In 5.3, a result's ``date_done`` is in UTC, and does not say so.
+NAIVE_DATE_DONE = tuple(celery.VERSION[:2]) < (5, 4)
+#: From 5.5 on, it is in the app's time zone.
+_LOCAL_DATE_DONE = tuple(celery.VERSION[:2]) >= (5, 5)
 #: A later Celery may store more with a result than we know of.
 KNOWS_RESULT_FIELDS = tuple(celery.VERSION[:2]) <= (5, 7)
 
@@ -107,6 +116,22 @@ def routed(
     own = task._get_exec_options() if task is not None else {}
     given = {key: value for key, value in own.items() if value is not None} | options
     return app.amqp.router.route(given, name, args, kwargs, task)
+
+
+def date_done_zone(app: celery.Celery) -> tzinfo:
+    return app.timezone if _LOCAL_DATE_DONE else timezone.utc
+
+
+def date_done(app: celery.Celery) -> datetime:
+    """What Celery would store with a result just now."""
+    now = datetime.now(date_done_zone(app))
+    return now.replace(tzinfo=None) if NAIVE_DATE_DONE else now
+
+
+def ignores_result(own: object, options: Mapping[str, Any]) -> bool:
+    """``own`` is the task's setting, and ``options`` are those of a call or a request."""
+    asked = options.get("ignore_result") if IGNORES_BY_CALL else None
+    return bool(own if asked is None else asked)
 
 
 def library_errors(producer: Any) -> AbstractContextManager[None]:

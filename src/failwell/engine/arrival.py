@@ -98,7 +98,7 @@ def lift_old_revoke(backend: Backend, step_id: str, ticket: Ticket, revoked: Lim
     """Workers remember a revoked id for hours, and a resume sends that id again."""
     if not (ticket.resumed and step_id in revoked):
         return
-    if (results := results_in(backend)).readable:
+    if compat.STORES_REVOKES and (results := results_in(backend)).readable:
         with fresh_connections():
             # The resume forgot the stored REVOKED, so one that is there is newer.
             is_old = results.read(step_id).state != states.REVOKED

@@ -29,15 +29,13 @@ def backend_for(context: AppContext, task_name: str) -> Backend:
 def stores_errors(context: AppContext, task_name: str, options: Mapping[str, Any]) -> bool:
     """Celery's rule for where an error is stored."""
     task, conf = context.task(task_name), context.app.conf
-    ignore = options.get("ignore_result")
-    if ignore is None:
-        ignore = conf.task_ignore_result if task is None else task.ignore_result
+    own = conf.task_ignore_result if task is None else task.ignore_result
     anyway = (
         conf.task_store_errors_even_if_ignored
         if task is None
         else task.store_errors_even_if_ignored
     )
-    return bool(not ignore or anyway)
+    return bool(anyway or not compat.ignores_result(own, options))
 
 
 def context_for(context: AppContext, leaf: Leaf) -> Context:

@@ -150,6 +150,10 @@ class BackendHooks:
     def failwell_in_step(self) -> bool:
         return Attempt.current() is not None
 
+    def failwell_is_redo(self, task_id: str) -> bool:
+        attempt = Attempt.current()
+        return bool(attempt and attempt.record.redo and attempt.id == task_id)
+
     def failwell_leads_into(self, group: str) -> bool:
         """Whether a step that follows the running one is a member of this chord."""
         attempt = Attempt.current()

@@ -22,6 +22,7 @@ class MemoryBackend(KeyValueStoreBackend):
         """``work`` runs the queue; it is given a test of whether the result has come."""
         super().__init__(app)
         self._work = work
+        self.client = self  # Celery 5.3 deletes a chord's count through it.
         self._values: dict[bytes, Any] = {}
         self._counts: Counter[bytes] = Counter()
         self._groups: dict[str, Any] = {}

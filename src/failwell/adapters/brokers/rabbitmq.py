@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 from amqp.exceptions import NotFound
-from kombu.transport.native_delayed_delivery import calculate_routing_key
 
 from failwell.adapters.brokers.base import Broker, Glance
 from failwell.adapters.brokers.recording import DELAY
@@ -39,4 +38,6 @@ class RabbitMQ(Broker):
             return message.exchange, message.routing_key
         if wait < 1:
             return delaying[1] + "delivery", message.routing_key
-        return delaying[1] + "27", calculate_routing_key(wait, DELAY.sub("", message.routing_key))
+        # Spelt out, since kombu 5.3 cannot, and a newer worker may have saved the message.
+        delay = "".join(f"{bit}." for bit in f"{wait:028b}")
+        return delaying[1] + "27", delay + DELAY.sub("", message.routing_key)

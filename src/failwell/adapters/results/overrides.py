@@ -12,6 +12,7 @@ from celery.backends.base import EXCEPTION_ABLE_CODECS
 from celery.exceptions import ChordError, TaskRevokedError
 from celery.utils.serialization import ensure_serializable
 
+from failwell.adapters import compat
 from failwell.core import exceptions
 from failwell.core.exceptions import EXTRA
 from failwell.core.redaction.redact import Redactor
@@ -30,6 +31,7 @@ class Overrides:
     failwell_contained: Callable[[str, str, str], AbstractContextManager[None, bool]]
     failwell_call_errbacks: Callable[[Context, BaseException, str | None], None]
     failwell_in_step: Callable[[], bool]
+    failwell_is_redo: Callable[[str], bool]
     failwell_leads_into: Callable[[str], bool]
     failwell_is_joining: Callable[[str], bool]
     failwell_longest_wait: Callable[[], int]
@@ -41,6 +43,14 @@ class Overrides:
 
     def _call_task_errbacks(self, request: Context, exc: BaseException, traceback: Any) -> None:
         self.failwell_call_errbacks(request, exc, traceback)
+
+    if not compat.IGNORES_BY_CALL:
+
+        def store_result(self, task_id: str, result: Any, *args: Any, **kwargs: Any) -> Any:
+            """A redo asks that its result be ignored, which this Celery does not hear."""
+            if self.failwell_is_redo(task_id):
+                return result
+            return super().store_result(task_id, result, *args, **kwargs)  # type: ignore[misc]
 
     def meta_from_decoded(self, meta: dict[str, Any]) -> Any:
         if meta["status"] in states.PROPAGATE_STATES and _is_own_data(meta["result"]):

@@ -9,6 +9,7 @@ from typing import Any
 
 from celery import states
 from celery.app.task import Context
+from celery.exceptions import ChordError
 from celery.result import AsyncResult
 
 from failwell.adapters.results.overrides import Overrides
@@ -117,6 +118,14 @@ class OlderRedisOverrides(RedisOverrides):
     def _store_result(self, *args: Any, **kwargs: Any) -> Any:
         with _counted(False):
             return super()._store_result(*args, **kwargs)
+
+    def _unpack_chord_result(self, entry: bytes, decode: Any, *args: Any, **kwargs: Any) -> Any:
+        """Up to 5.5 the error does not have its cause, by which a stop is told from a failure."""
+        try:
+            return super()._unpack_chord_result(entry, decode, *args, **kwargs)  # type: ignore[misc]
+        except ChordError as error:
+            error.__cause__ = error.__cause__ or self.exception_to_python(decode(entry)[3])
+            raise
 
 
 class ConsumerOverrides:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from datetime import datetime
 from typing import Any, NamedTuple
 
 from celery import states
@@ -84,7 +83,7 @@ class Writer:
             "result": result,
             "traceback": None,
             "children": self._backend.current_task_children(request),
-            "date_done": datetime.now(self._backend.app.timezone).isoformat(),
+            "date_done": compat.date_done(self._backend.app).isoformat(),
         }
         if group := getattr(request, "group", None):
             meta["group_id"] = group

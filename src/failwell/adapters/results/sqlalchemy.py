@@ -8,18 +8,21 @@ from zoneinfo import ZoneInfo
 
 from sqlalchemy import text, update
 
+from failwell.adapters import compat
 from failwell.adapters.results.base import Results, printable
 from failwell.store.locate import Location, sql_location
 
 
 class SqlAlchemyResults(Results):
-    cleans_up = True
+    on_sql = cleans_up = True
 
     def journal_location(self) -> Location | None:
         connect_args = dict(self.backend.engine_options.get("connect_args", {}))
-        with suppress(ImportError):  # Results may use a driver that the journal cannot.
+        try:
             return sql_location(str(self.backend.url), connect_args)
-        return None
+        except ImportError:  # Results may use a driver that the journal cannot.
+            self.journal_lacks = "needs psycopg. Install it with: pip install 'failwell[postgres]'"
+            return None
 
     def storable(self, traceback: str) -> str:
         return printable(traceback)
@@ -35,10 +38,11 @@ class SqlAlchemyResults(Results):
 
     @cached_property
     def _zone(self) -> tzinfo | None:
-        # Celery gives the app's time. PostgreSQL converts that to its own; the others cut it off.
+        # PostgreSQL converts a time with a zone to its own; the others cut the zone off.
         with self.backend.ResultSession() as session:
             converts = session.get_bind().dialect.name == "postgresql"
+            converts = converts and not compat.NAIVE_DATE_DONE
             name = session.scalar(text("SHOW TimeZone")) if converts else None
         with suppress(KeyError, ValueError, OSError):
-            return ZoneInfo(name) if name else self.backend.app.timezone
+            return ZoneInfo(name) if name else compat.date_done_zone(self.backend.app)
         return None

@@ -92,10 +92,8 @@ def _call_errbacks(attempt: Attempt, ending: Ending) -> None:
 
 
 def ignores_result(attempt: Attempt) -> bool:
-    ignore = attempt.delivery.request.get("ignore_result")
-    return bool(
-        getattr(attempt.delivery.task, "ignore_result", False) if ignore is None else ignore
-    )
+    own = getattr(attempt.delivery.task, "ignore_result", False)
+    return compat.ignores_result(own, attempt.delivery.request)
 
 
 def give_value(attempt: Attempt, value: object) -> None:

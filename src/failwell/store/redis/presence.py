@@ -3,12 +3,15 @@
 import re
 from typing import Any
 
-from redis import ConnectionPool
+from redis import VERSION, ConnectionPool
 from redis.exceptions import RedisError, ResponseError
 
 from failwell.errors import JournalUnavailable
 from failwell.store.presence import KEPT_FOR, Presence
 from failwell.store.redis.link import RedisConnections
+
+#: In RESP3, which redis-py speaks from 5 on, a subscription's replies are pushed.
+_PUSHED = {"push_request": True} if VERSION >= (5,) else {}
 
 
 class RedisPresence(Presence):
@@ -36,7 +39,7 @@ class RedisPresence(Presence):
         try:
             self._line.connect()
             self._line.send_command("SUBSCRIBE", self._prefix + self.worker_id, check_health=False)
-            self._line.read_response(push_request=True)
+            self._line.read_response(**_PUSHED)
         except (RedisError, OSError):
             return False
         return True
@@ -44,7 +47,7 @@ class RedisPresence(Presence):
     def _answers(self) -> bool:
         try:
             self._line.send_command("PING", check_health=False)
-            self._line.read_response(push_request=True)
+            self._line.read_response(**_PUSHED)
         except (RedisError, OSError):
             return False
         return True
