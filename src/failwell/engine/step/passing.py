@@ -96,12 +96,19 @@ def ignores_result(attempt: Attempt) -> bool:
     return compat.ignores_result(own, attempt.delivery.request)
 
 
+def inherited(attempt: Attempt) -> dict[str, object]:
+    """The options that Celery would take from the running task, for what follows it."""
+    live = attempt.live_request
+    options = {"parent_id": attempt.id, "root_id": live.root_id or attempt.id}
+    if attempt.context.app.conf.task_inherit_parent_priority:
+        options["priority"] = live.delivery_info.get("priority")
+    return options
+
+
 def give_value(attempt: Attempt, value: object) -> None:
     """Does for a step that did not return what a worker does for one that did."""
     app, live, outbox = attempt.context.app, attempt.live_request, attempt.outbox
-    options = {"parent_id": attempt.id, "root_id": live.root_id or attempt.id}
-    if app.conf.task_inherit_parent_priority:
-        options["priority"] = live.delivery_info.get("priority")
+    options = inherited(attempt)
     sends = [(callback, options) for callback in canvas.listed(live.callbacks)]
     if live.chain:
         sends.append((live.chain[-1], options | {"chain": live.chain[:-1]}))
