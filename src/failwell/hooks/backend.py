@@ -15,7 +15,7 @@ from failwell.context import AppContext
 from failwell.core.redaction.redact import Redactor
 from failwell.engine import eager, errbacks
 from failwell.engine.containment import Contained
-from failwell.engine.joining import lasting
+from failwell.engine.joining import lasting, recount
 from failwell.engine.step import chords, classify, retrying, succeeding
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.conclusion import conclude
@@ -115,9 +115,16 @@ class BackendHooks:
         else:
             succeeding.conclude_after(attempt, partial(mark, store_result, *args, **kwargs))
 
-    def on_chord_part_return(self, request: Context, *args: Any, **kwargs: Any) -> Any:
+    def on_chord_part_return(
+        self, request: Context, state: str, result: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        count = super().on_chord_part_return  # type: ignore[misc]
         with chords.join_of(self.failwell_context, request.group, request.chord or {}):
-            return super().on_chord_part_return(request, *args, **kwargs)  # type: ignore[misc]
+            if (attempt := Attempt.current()) and recount.may_have_reported(attempt):
+                with Contained("look into the chord of", attempt.name, attempt.id, True):
+                    if request.group and recount.settles(attempt, self, request, state, result):
+                        return None
+            return count(request, state, result, *args, **kwargs)
 
     def get_task_meta(self, task_id: str, *args: Any, **kwargs: Any) -> Any:
         meta = super().get_task_meta(task_id, *args, **kwargs)  # type: ignore[misc]

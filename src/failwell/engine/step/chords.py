@@ -18,7 +18,7 @@ from kombu.exceptions import EncodeError
 
 from failwell import points
 from failwell.adapters.results import results_in
-from failwell.adapters.results.base import Member, stand_in_id
+from failwell.adapters.results.base import Member, leaf_ids, stand_in_id
 from failwell.context import AppContext
 from failwell.core import canvas, records
 from failwell.core.canvas import ChordSlot, Leaf, Sig
@@ -27,6 +27,7 @@ from failwell.core.payloads import SavedJoin
 from failwell.core.ticket import UNSAVED, digest
 from failwell.engine import errbacks, results
 from failwell.engine.containment import Contained
+from failwell.engine.joining import given_up
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.outbox import Phase
 from failwell.errors import QUIET, Cancelled, DeadlineExceeded
@@ -136,32 +137,52 @@ def _report(
         stand_in = results.bare_context(stand_in_id(request.id), request.task)
         results.store(backend, stand_in, state, error, None)
     adapter.keep_header(request.group)
-    if (attempt := Attempt.current()) and attempt.outside and attempt.record.start:
-        adapter.before_recount(request)
     backend.on_chord_part_return(request, state, error)
 
 
-def _collected(
+def _header(context: AppContext, join: Join) -> GroupResult | None:
+    members = [result_from_tuple(member, context.app) for member in join.header or ()]
+    return GroupResult(join.group, members, app=context.app) if members else None
+
+
+def refuse_if_given_up(poll: Attempt) -> None:
+    """Just before a poll sends its chord's body."""
+    ended, join = [], joining.get()
+    with Contained("look for lost members for", poll.name, poll.id):
+        if header := join and _header(poll.context, join):
+            ended = given_up.among(poll, set(leaf_ids(header)))
+    if ended:
+        raise ended[0].result
+
+
+def collected(
     context: AppContext, backend: Backend, join: Join
 ) -> tuple[GroupResult | None, list[Member]]:
     """The header's shape, if the backend needs one, and what each member came to."""
-    header = join.header and GroupResult(
-        join.group,
-        [result_from_tuple(member, context.app) for member in join.header],
-        app=context.app,
-    )
-    header = header or backend.restore_group(join.group, cache=False)
+    header = _header(context, join) or backend.restore_group(join.group, cache=False)
     return header, results_in(backend).members(join.group, header)
 
 
-def fail(context: AppContext, backend: Backend, body: Sig, error: BaseException) -> None:
-    """Celery has found that a chord cannot start its body."""
+def fail(
+    context: AppContext,
+    backend: Backend,
+    body: Sig,
+    error: BaseException,
+    ended: Sequence[Member] = (),
+) -> None:
+    """A chord cannot start its body. ``ended`` outranks what the backend has of those members."""
     join, attempt = joining.get(), Attempt.current()
-    collected = None
+    if join and attempt and join.group in attempt.record.unsent:
+        return  # It has joined, and only Celery's clearing up has met the outage.
+    found = None
     if join:
         with Contained("read the members' results of", "chord", join.group, but_outages=True):
-            collected = _collected(context, backend, join)
-    header, parts = collected or (None, [])
+            found = collected(context, backend, join)
+    header, parts = found or (None, [])
+    if attempt and attempt.delivery.is_poll:
+        with Contained("look for lost members for", attempt.name, attempt.id):
+            ended = given_up.among(attempt, {p.id for p in parts if p.state == states.SUCCESS})
+    parts = [*(part for part in parts if all(part.id != one.id for one in ended)), *ended]
     bad = [part for part in parts if part.state in states.PROPAGATE_STATES]
     cancelled = any(isinstance(root_cause(part.result, ChordError), Cancelled) for part in bad)
     state = states.REVOKED if isinstance(error, Cancelled) else states.FAILURE
@@ -173,7 +194,7 @@ def fail(context: AppContext, backend: Backend, body: Sig, error: BaseException)
         attempt.body.could_not_join(None if bad else error)
         attempt.note(chord_failed=attempt.delivery.is_poll)
         with Contained("save the join of", "chord", join.group):
-            if collected:
+            if found:
                 _save(attempt, backend, join.group, header, parts, complete=not bad)
     leaves = canvas.body_of(join.group if join else "", body).leaves
     trace = None
@@ -188,6 +209,10 @@ def fail(context: AppContext, backend: Backend, body: Sig, error: BaseException)
         pass_on(context, [leaf for leaf in leaves if leaf.chord_slot], state, error, trace)
     if attempt and attempt.delivery.is_poll:
         attempt.note(chord_ended=True)  # Until here, an outage makes the poll start over.
+    elif attempt and join:
+        _first_to_tell(attempt, join)  # Also where no errback was due: see ``recount``.
+        with Contained("let go of the count of", "chord", join.group):
+            results_in(backend).after_failure(join.group)
 
 
 def _first_to_tell(attempt: Attempt | None, join: Join | None) -> bool:
