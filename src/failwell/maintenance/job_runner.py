@@ -12,6 +12,7 @@ from failwell.core.records import Record
 from failwell.engine import alerts, finish, jobs
 from failwell.engine.forget import erasing
 from failwell.engine.jobs import Job
+from failwell.engine.joining import calls
 from failwell.engine.resume import resuming
 from failwell.engine.sending import sending_as
 from failwell.engine.start import deadlines, unsent
@@ -71,6 +72,12 @@ def _deferred(context: AppContext, record: Record, job: Job) -> None:
     rest()
 
 
+def _call(context: AppContext, record: Record, job: Job) -> None:
+    attempt = orphans.revive(context, record, job.name)
+    attempt.take_up()
+    calls.send(attempt)
+
+
 def _rest_of(attempt: Attempt, job: Job, payload: bytes) -> Callable[[], object]:
     payloads = attempt.context.payloads
     if job.kind == "value":
@@ -111,6 +118,7 @@ _RUNNERS: dict[jobs.Kind, Callable[[AppContext, Record, Job], None]] = {
     "ending": _deferred,
     "value": _deferred,
     "retry": _deferred,
+    "call": _call,
     "send": unsent.send_rest,
     "erase": erasing.carry_on,
     "deadline": deadlines.keep,
