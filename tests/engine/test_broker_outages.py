@@ -1,7 +1,7 @@
 """A broker that takes no message from a worker for a while."""
 
 import pytest
-from celery import chord
+from celery import chord, group
 
 from failwell import allow_failure
 from lab import Lab
@@ -21,6 +21,7 @@ def lab(request, servers, redis_server):
         through = {
             "broker_write_url": proxy.through(broker),
             "broker_transport_options": {"max_retries": 1},
+            "task_publish_retry": False,
         }
         if marker := request.node.get_closest_marker("mishap"):
             through["lab_mishap"] = marker.args[0]
@@ -98,11 +99,58 @@ def test_a_step_fails_if_it_stays_away_and_resumes_without_a_needless_repeat(lab
     assert case.names("start") == starts
 
 
-def test_a_retry_that_does_not_throw_fails_at_once(lab):
-    case = lab.case()
+def test_a_chords_body_a_replacement_and_a_retry_that_does_not_throw_wait_for_it(lab):
+    joined, allowed, replaced, retried = cases = [lab.case() for _ in range(4)]
+    by = group(replaced.steps("st")) | replaced.task("step", name="b")
+    workflows = [
+        chord(joined.steps("st"), joined.step("b")) | joined.step("c"),
+        chord([allow_failure(allowed.step("X", "exception"), 0)], allowed.step("b")),
+        replaced.task("replace", name="r", by=by) | replaced.step("c"),
+        retried.step("X", "retry_and_go_on"),
+    ]
     lab.proxy.cut()
-    result = case.step("X", "retry_and_go_on").delay()
-    assert (lab.ended(result).cause.error.type, result.state) == ("Reject", "FAILURE")
+    results = [
+        one.on_error(case.errback()).delay() for one, case in zip(workflows, cases, strict=True)
+    ]
+    store = lab.app.failwell_context.store
+
+    def waits(result):
+        attempts = store.load(lab.seen(result).id).attempts.values()
+        return lab.report(result).state != "running" or any(one.deferred for one in attempts)
+
+    wait_for(lambda: all(map(waits, results)))
+    lab.proxy.heal()
+    assert [lab.ended(one).state for one in results] == ["succeeded", "partial", *["succeeded"] * 2]
+    assert [one.get(timeout=30) for one in results] == [
+        "c(b([s(), t()]))",
+        "b([0])",
+        "c(b([s(), t()]))",
+        "X()",
+    ]
+    assert [case.names("start") for case in cases] == [[*"bcst"], [*"Xb"], [*"bcst"], [*"XX"]]
+    assert (replaced.names("replace"), [case.events("errback") for case in cases]) == (
+        ["r"],
+        [[]] * 4,
+    )
+
+
+@pytest.mark.mishap("lose_patience_early")
+@pytest.mark.parametrize("lab", ["sqlite"], indirect=True)
+def test_a_replacement_and_a_polls_body_fail_if_it_stays_away_and_then_resume(lab):
+    replaced, polled = lab.case(), lab.case()
+    lab.proxy.cut()
+    first = replaced.task("replace", name="r", by=replaced.task("step", name="a"))
+    results = [(first | replaced.step("b")).on_error(replaced.errback()).delay()]
+    # Its first poll finds the member done, and so needs no broker to poll again.
+    joined = chord([polled.step("a")], polled.step("b")).on_error(polled.errback())
+    polled.app.backend.store_result(polled.id("a"), "a()", "SUCCESS")
+    results.append(joined.delay())
+    for case, result in zip((replaced, polled), results, strict=True):
+        assert (lab.ended(result).state, len(case.events("errback"))) == ("failed", 1)
+        assert case.result("b").state == "FAILURE"
+    assert lab.main.log().count("has ended, but") >= 2
+    lab.proxy.heal()
+    assert [lab.resume(one).get(timeout=30) for one in results] == ["b(a())", "b([a()])"]
 
 
 def retry_in_an_outage(case):
@@ -136,6 +184,7 @@ def test_a_retry_whose_arguments_must_not_be_saved_fails_instead(lab):
     assert b"lab.unsaved" not in b"".join(saved.values())
 
 
+@pytest.mark.mishap("lose_patience_early")
 def test_an_inner_chord_that_could_not_send_its_body_resumes(lab):
     case = lab.case()
     inner = chord([case.step("a", gate="go")], case.step("b"))

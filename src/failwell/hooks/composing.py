@@ -9,6 +9,7 @@ from celery.canvas import Signature, group
 from failwell.adapters import canvases, compat
 from failwell.context import AppContext
 from failwell.engine import eager
+from failwell.engine.joining import calls
 from failwell.engine.publisher import publishing
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.outbox import Phase
@@ -74,6 +75,16 @@ def _as_one_eager_run(apply: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+def _outlasting_outages(delay: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(delay)
+    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or (attempt := Attempt.current()) is None:
+            return delay(self, *args, **kwargs)
+        return calls.send_or_keep(attempt, self, args, delay)
+
+    return wrapper
+
+
 def watch_canvases() -> None:
     """No app has a hook for where a canvas begins and ends. Other apps' canvases pass through."""
     for kind in (group, compat.Chain, compat.Chord):
@@ -81,3 +92,4 @@ def watch_canvases() -> None:
         kind.apply = _as_one_eager_run(kind.apply)
     group.apply_async = _as_one_run(group.apply_async)
     compat.Chord.run = _as_one_run(compat.Chord.run)
+    Signature.delay = _outlasting_outages(Signature.delay)

@@ -163,6 +163,12 @@ class TaskHooks:
                 with Contained("defer the retry of", attempt.name, attempt.id):
                     if deferring.keep_retry(attempt, error, [args, kwargs, options]):
                         return self.app.AsyncResult(attempt.id)
+            elif attempt and options.get("retries"):  # throw=False
+                with Contained("defer the retry of", attempt.name, attempt.id):
+                    if deferring.keep_call(
+                        attempt, error, self.signature(args, kwargs, options), ()
+                    ):
+                        return self.app.AsyncResult(attempt.id)
             raise
         # Sent all the same, so that it fails as itself and the step before is not blamed.
         options.setdefault("ignore_result", getattr(self, "ignore_result", False))
