@@ -1,7 +1,7 @@
 """Celery's results of steps other than the one that is running."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -165,8 +165,14 @@ def restore(backend: Backend, values: Mapping[str, object], tick: Callable[[], N
 
 
 def forget_failures(
-    backend: Backend, step_ids: Sequence[str], request_of: Callable[[str], Context]
+    backend: Backend,
+    step_ids: Sequence[str],
+    request_of: Callable[[str], Context],
+    given_up: Container[str],
 ) -> None:
+    """A step that was ``given_up`` may have stored a success since, which does not count."""
     results = results_in(backend)
     found = results.read_many(step_ids).items()
-    results.forget([name for name, stored in found if not stored.succeeded], request_of)
+    results.forget(
+        [name for name, one in found if name in given_up or not one.succeeded], request_of
+    )

@@ -258,11 +258,18 @@ class _Resumer:
             by_backend[backend].append(step_id)
             if joins and not results_in(backend).joins_reports:
                 by_backend[backend].append(stand_in_id(step_id))
+        given_up = {
+            self.record.attempt(step_key, number - 1).id
+            for step_key, number in self.payload["turns"].items()
+            if f"{records.FENCE}{step_key}:{number - 1}" in self.record.fields
+        }
         for backend, ids in by_backend.items():
             batch = results_in(backend).batch_size
             for start in range(0, len(ids), batch):
                 self._renew()
-                results.forget_failures(backend, ids[start : start + batch], self._request_of)
+                results.forget_failures(
+                    backend, ids[start : start + batch], self._request_of, given_up
+                )
         for name in joins:
             join = payloads.decode_join(self.blobs[name], context.app.backend)
             chords.restore(context, join, self._renew)
