@@ -88,6 +88,22 @@ def pause_before_sending():
     once_at("before ticketing", lambda: os.kill(os.getpid(), signal.SIGSTOP))
 
 
+def pause_before_storing():
+    """Stops this process when it has won the right to end its step."""
+    before_celerys(Backend, "store_result", lambda: os.kill(os.getpid(), signal.SIGSTOP))
+
+
+def hang_in_joins():
+    """Just after a chord's last member is counted, whether the chord has failed or not."""
+
+    def hang():
+        print("It hangs in a join.", file=sys.__stdout__, flush=True)
+        signal.pause()
+
+    for point in ("before failing a chord", "before ticketing"):
+        points.arm(point, in_pool_process(hang))
+
+
 def fail_a_polls_first_store():
     """As when the result backend goes away just as a poll finds that its chord has failed."""
 

@@ -1,9 +1,10 @@
 """Ends a step from outside the process that ran it: diagnose first, then apply."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from billiard.einfo import ExceptionInfo
-from celery import signals
+from celery import signals, states
 from celery.exceptions import WorkerLostError
 
 from failwell.adapters import sentry
@@ -21,8 +22,9 @@ from failwell.core.redaction.redact import one_line
 from failwell.core.ticket import Ticket
 from failwell.engine import addons, jobs
 from failwell.engine.containment import Contained
+from failwell.engine.joining import recount
 from failwell.engine.sending import flags_of, sending_as
-from failwell.engine.step import admission, passing
+from failwell.engine.step import admission, chords, passing
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.conclusion import conclude, run_hooks
 from failwell.engine.step.delivery import Delivery
@@ -135,16 +137,27 @@ def _close_if_passed_on(attempt: Attempt, run: Record | None) -> bool:
     if attempt.chord_slot or live.chain or live.callbacks or isinstance(found.outcome, HandedOn):
         attempt.needs(records.SWEEP)
     with addons.schema_of(attempt.context, attempt.delivery.request):
-        if found.stored and attempt.chord_slot and results_in(backend).joins_reports:
-            # It counts a member once, and if the body is sent twice the journal drops one.
-            if run:
-                results_in(backend).before_recount(live)
-            passing.tell_chord(attempt, *found.stored)
+        if found.stored and (slot := attempt.chord_slot):
+            with sending_as(attempt), chords.join_of(attempt.context, slot.group, slot.body):
+                settled = recount.settles(attempt, backend, live, states.SUCCESS, *found.stored)
+            if not settled and results_in(backend).joins_reports:
+                # It counts a member once, and if the body is sent twice the journal drops one.
+                passing.tell_chord(attempt, *found.stored)
         if isinstance(found.outcome, Succeeded):
             attempt.note(notes=["Its process died after it had succeeded."])
             attempt.body.returned(*found.stored or ())
         conclude(attempt, found.outcome)
     return True
+
+
+def _close_if_just_stored(attempt: Attempt, run: Record | None) -> bool:
+    """After the fence. A poll may have joined a result that was stored a moment before it."""
+    polled = attempt.chord_slot and not results_in(attempt.delivery.backend).counts_chords
+    # The fence has voided its callbacks.
+    if polled and not attempt.live_request.callbacks:
+        with suppress(Exception):  # Then the loss stands, as it would have.
+            return _close_if_passed_on(attempt, run)
+    return False
 
 
 def rescue(attempt: Attempt, run: Record) -> None:
@@ -154,7 +167,7 @@ def rescue(attempt: Attempt, run: Record) -> None:
     crashes = len(attempt.deaths) + 1 if attempt.record.acks_late else 0
     if 0 < crashes < attempt.context.settings.max_crashes:
         conclude(attempt, Requeued(crashed=True))
-    elif take(attempt, attempt.owner):
+    elif take(attempt, attempt.owner) and not _close_if_just_stored(attempt, run):
         _declare_lost(attempt, crashes)
 
 
@@ -174,13 +187,14 @@ def interrupt(attempt: Attempt, ending: Ending) -> bool:
     if attempt.over or not attempt.claim(spool=False):
         attempt.abandon()
         return False
+    run = attempt.load_run()
     try:
-        if _close_if_passed_on(attempt, attempt.load_run()):
+        if _close_if_passed_on(attempt, run):
             return False
     except Exception as error:
         if not is_outage(error):
             raise
-    if not attempt.take_over(owner + "m", owner):
+    if not attempt.take_over(owner + "m", owner) or _close_if_just_stored(attempt, run):
         return False
     if attempt.delivery.is_poll and ending.step_state == "lost" and _retry(attempt, ending.error):
         return False
