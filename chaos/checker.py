@@ -206,18 +206,22 @@ def _errbacks(history, one):
 def _could_not_send(history, one):
     """Whether the broker or the results were away just when a failure is the documented outcome.
 
-    That is when a step sends a replacement or a group, or a chord sends its body. Any other step
-    is passed on when the server is back, except in plain Celery.
+    That is when the results are away as a group is sent or a chord is joined. Anything else is
+    passed on when the server is back, except in plain Celery.
     """
     flow = one.flow
     for end in one.of("end"):
-        step, after = flow.steps[end["step"]], flow.successors(end["step"])
+        after = flow.successors(end["step"])
         joins = any(len(flow.steps[name].after) > 1 for name in after)
-        sends = step.trait == "replaces" or len(after) > 1 or joins
-        met = history.faults_between(end["at"], end["at"] + PASSING_ON, history.away)
+        sends = len(after) > 1 or joins
+        met = history.faults_between(end["at"], end["at"] + PASSING_ON, _failing_faults(history))
         if met and (history.plain or (sends and not one.of("start", flow.finals[0]))):
             return True
     return _poll_could_not_send(history, one)
+
+
+def _failing_faults(history):
+    return history.away if history.plain else history.results_away
 
 
 def _poll_could_not_send(history, one):
@@ -228,7 +232,7 @@ def _poll_could_not_send(history, one):
             # Without the results, the ending waits for a rescuer.
             waited = call["at"] - 2 * history.lease - _FAILING
             return bool(
-                history.faults_between(call["at"] - _FAILING, call["at"], history.away)
+                history.faults_between(call["at"] - _FAILING, call["at"], _failing_faults(history))
                 or history.faults_between(waited, call["at"], history.results_away)
             )
     return False

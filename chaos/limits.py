@@ -4,11 +4,7 @@ import math
 
 from celery import states
 
-from chaos.checker import state_by_diary
-from chaos.history import FATAL, FATAL_PAUSES, OUTAGES, PAUSES, REDELIVERING
-
-#: In seconds: how long a process with no heartbeat leaves the journal alone once a call has failed.
-BREAKER = 5
+from chaos.history import FATAL, PAUSES, REDELIVERING
 
 
 def _without_journal(history, entry):
@@ -125,38 +121,6 @@ def _resent(history, one, runs):
     return enough and _alike(runs) and _unstoppable(history, runs)
 
 
-def published_without_journal(history, violation):
-    """Nobody could tell the journal how many members a group has, so its run ended too soon."""
-    one = violation.where
-    if violation.rule not in ("on-end-wrong", "on-end-extra") or len(one.flow.firsts) < 2:
-        return False
-    if not any(_publisher_cut_off(history, entry) for entry in one.of("accepted")):
-        return False
-    # The journal hears of a member only when the member starts, or its start is replayed.
-    ended = _first_ending(one)
-    starts = [start for name in one.flow.firsts for start in one.of("start", name)[:1]]
-    unknown = [
-        start["step"]
-        for start in starts
-        if start["at"] > ended - 1 or _unknown_at(history, start, ended)
-    ]
-    # Each of those can reopen the run once, and the last ending must be right.
-    calls = one.of("on_end")
-    put_right = calls[-1]["state"] == state_by_diary(one) and len(calls) <= len(unknown) + 1
-    return bool(unknown) and put_right and violation.steps <= one.flow.branch(*unknown)
-
-
-def _publisher_cut_off(history, accepted):
-    """Whether this group met an outage, or one that was published just before it did."""
-    return any(
-        history.faults_between(other["since"], other["at"], OUTAGES)
-        for passes in history.passes.values()
-        if len(passes[0].flow.firsts) > 1
-        for other in passes[0].of("accepted")
-        if accepted["since"] - BREAKER <= other["at"] <= accepted["at"]
-    )
-
-
 def _first_ending(one):
     return min(
         entry.get("since", entry["at"]) for entry in one.sendings("on_end") + one.of("on_end")
@@ -213,20 +177,6 @@ def unfenced_without_journal(history, violation):
         if not let_in.isdisjoint(one.flow.steps[start["step"]].after):
             let_in.add(start["step"])
     return all(late["step"] in let_in for late in violation.evidence[1:])
-
-
-def paused_while_storing(history, violation):
-    """A chord's member was paused as it stored its result, which a poll then took for good."""
-    one = violation.where
-    if history.on_redis or violation.rule not in ("order", "errback-missing"):
-        return False
-    return "value" in one.look and any(
-        pause["worker"] == end["worker"] and end["at"] < pause["since"] + 1
-        for name in _lost_members(one)
-        for end in one.of("end", name)
-        if end["outcome"] == "ok"
-        for pause in history.faults_between(end["at"], end["at"] + 1, FATAL_PAUSES)
-    )
 
 
 def _lost_members(one):
@@ -308,11 +258,9 @@ LIMITS = {
         broker_lost_message,
         redelivered_without_journal,
         resent_without_journal,
-        published_without_journal,
         allowed_without_journal,
         killed_while_sending,
         unfenced_without_journal,
-        paused_while_storing,
         handler_killed,
         handler_redelivered,
         killed_before_replay,

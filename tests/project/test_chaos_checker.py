@@ -247,8 +247,10 @@ def test_a_handler_may_be_sent_and_run_twice_only_in_an_outage(sent, since_outag
     assert story.on_end("succeeded").succeeds().found() == {("on-end-extra", limit)}
 
 
-@pytest.mark.parametrize(("fault", "explained"), [("restart-broker", True), ("cut", False)])
-def test_a_step_whose_body_succeeded_fails_only_for_want_of_broker_or_results(fault, explained):
+@pytest.mark.parametrize(
+    ("fault", "explained"), [("restart-journal", True), ("restart-broker", False), ("cut", False)]
+)
+def test_a_step_whose_body_succeeded_fails_only_for_want_of_results(fault, explained):
     story = Story(CHORD).ran("a").ran("b").fault(fault).errback().fails().resumed("c")
     assert story.found() == (set() if explained else broken("on-end-wrong"))
 
@@ -297,15 +299,14 @@ def test_the_broker_is_blamed_only_for_a_message_that_it_held_during_a_fault():
     assert limits(kill(overtaken.later(2))) == {None}
 
 
-@pytest.mark.parametrize(("since_outage", "limit"), [(0, "published-without-journal"), (60, None)])
-def test_a_group_may_end_early_only_if_it_was_published_in_an_outage(since_outage, limit):
-    story = Story(GROUP).fault("cut").later(since_outage)
+def test_a_group_must_not_end_early_though_it_was_published_in_an_outage():
+    story = Story(GROUP).fault("cut")
     outage = story.entries[-1]
     story.published()
     outage["until"] += 0.2
     story.ran("a").on_end("succeeded").ran("b")
     story.look("succeeded", "SUCCESS", value=story.flow.value)
-    assert story.found() == {("on-end-wrong", limit)}
+    assert story.found() == broken("on-end-wrong")
 
 
 def test_a_step_that_died_and_was_redelivered_in_an_outage_is_only_a_repeat():
@@ -371,23 +372,18 @@ def test_a_lost_steps_successor_runs_only_if_no_journal_could_fence_it(fault, li
     assert story.errback().ran("b").fails(lost="a").resumed("a").found() == {("order", limit)}
 
 
-@pytest.mark.parametrize(
-    ("setup", "limit"), [("rabbitmq", "paused-while-storing"), ("redis", None)]
-)
-def test_only_a_poll_can_take_a_paused_members_result(setup, limit):
+@pytest.mark.parametrize("setup", ["rabbitmq", "redis"])
+def test_no_chord_may_take_a_lost_members_result(setup):
     story = Story(CHORD, setup=setup).ran("b").ran("a")
     story.fault("long-pause", worker="one").ran("c").on_end("failed")
     story.look("failed", "SUCCESS", "a", value=story.flow.value).resumed("a")
-    assert story.found() == {("order", limit), ("errback-missing", limit)}
+    assert story.found() == broken("order", "errback-missing")
 
 
-@pytest.mark.parametrize("sent", [False, True])
-def test_a_step_whose_replacement_could_not_be_sent_is_resumed(sent):
+def test_a_replacement_waits_for_the_broker():
     story = Story(["replace", Step("a", "replaces"), Step("b", heir_of="a")])
-    story.ran("a").fault("restart-broker")
-    if sent:
-        story.sent("b")
-    assert story.errback().fails().resumed("a", "b").found() == broken(*["repeat"] * sent)
+    story.ran("a").fault("restart-broker").errback().fails().resumed("a", "b")
+    assert story.found() == broken("on-end-wrong")
 
 
 @pytest.mark.parametrize("sent", ["bcbc", "bcb"])
@@ -453,18 +449,6 @@ def test_a_group_that_was_published_after_an_outage_must_end_rightly():
     assert story.resumed("b").found() == broken("on-end-wrong")
 
 
-@pytest.mark.parametrize(
-    ("put_right", "limit"), [(True, "published-without-journal"), (False, None)]
-)
-def test_a_group_that_ended_early_must_end_again_with_its_true_state(put_right, limit):
-    story = Story(GROUP).fault("cut")
-    story.entries[-1]["since"] = 100
-    story.later().ran("a").on_end("succeeded").ran("b", "fails").errback("b")
-    if put_right:
-        story.on_end("failed")
-    assert ("on-end-wrong", limit) in story.look("failed", "FAILURE").resumed("b").found()
-
-
 def test_an_unheard_of_member_does_not_excuse_missing_anothers_failure():
     story = Story(GROUP).fault("cut")
     story.entries[-1]["since"] = 100
@@ -520,9 +504,9 @@ def test_a_step_of_a_chain_waits_for_the_broker():
     assert story.found() == broken("on-end-wrong")
 
 
-@pytest.mark.parametrize(("gap", "explained"), [(0, True), (3, False)])
-def test_a_poll_fails_only_while_the_broker_is_away(gap, explained):
-    story = Story(CHORD, setup="rabbitmq").ran("a").ran("b").later().fault("restart-broker")
+@pytest.mark.parametrize(("gap", "explained"), [(0, True), (60, False)])
+def test_a_poll_fails_only_while_the_results_are_away(gap, explained):
+    story = Story(CHORD, setup="rabbitmq").ran("a").ran("b").later().fault("restart-journal")
     story.later(gap).by("errback", id="w0-c", error="chord_unlock could not be retried")
     assert story.fails().resumed("c").found() == (set() if explained else broken("on-end-wrong"))
 

@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+from celery import chord
 from celery.exceptions import WorkerLostError
 from django.db import connection, transaction
 
@@ -64,6 +65,16 @@ def test_every_shape_ends_and_resumes(lab):
         cell.submit()
     for cell, error in Outcomes(matrix).errors.items():
         raise AssertionError(cell) from error
+
+
+def test_a_cleanup_spares_the_members_of_a_chord_that_waits(lab):
+    case, app = lab.case(), lab.new_app(result_expires=1)
+    result = chord([case.step("s"), case.step("t", gate="go")], case.step("b")).delay()
+    case.wait("after_return")
+    lab.ended(case.step("a").delay())
+    wait_for(lambda: app.backend.cleanup() or app.AsyncResult(case.id("a")).state == "PENDING")
+    case.open()
+    assert result.get(60, interval=0.02) == "b([s(), t()])"
 
 
 def test_a_tasks_rollback_leaves_the_journal_alone(lab):
