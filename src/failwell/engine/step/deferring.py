@@ -101,7 +101,7 @@ def save_call(attempt: Attempt, signature: Sig, args: Sequence[object]) -> bool:
         packed = context.payloads.encode_call(signature, args, serializer)
     except EncodeError:
         return False
-    if saving.why_not_to_keep(context, signature, len(packed)):
+    if saving.why_not_to_keep(context, signature, len(packed), attempt.delivery.ticket.flags):
         return False
     name = call_name(attempt, group)
     # A body at once, since Celery is about to clear the count that could make it again.
