@@ -12,13 +12,13 @@ import failwell
 from apps.front_ends.desk import Desk
 from failwell.context import AppContext
 from failwell.core.canvas import Node
-from failwell.core.records import SWEEP, dump
+from failwell.core.records import SWEEP, Head, Record, StepState, dump
 from failwell.engine.stalls.queues import Lookout, note_consumed
 from failwell.operate import browse, bulk, doctor
 from failwell.operate.bulk import Action
 from lab import Lab
-from support import Redis, wait_for
-from support.journals import claim, close
+from support import Proxy, Redis, wait_for
+from support.journals import claim, close, row
 
 pytestmark = pytest.mark.worker
 
@@ -335,3 +335,29 @@ def test_with_no_worker_alive_whoever_asks_sees_the_stall(servers):
         assert "Cancelled run" in desk.type("cancel", second.id).stdout
         assert "Resumed 1 run" in desk.type("resume", "--cause", cause["id"], "--yes").stdout
         assert "'celery' holds 3 messages" in desk.type("doctor", code=1).stdout
+
+
+def test_a_chords_poll_does_not_break_its_runs_silence():
+    steps = {"member": ("lab.step", 0), "poll": ("celery.chord_unlock", 9000)}
+    fields = {
+        f"a:{key}:0": row(key, "queued", task=task, end=end) for key, (task, end) in steps.items()
+    }
+    head, states = Head("run", "running", 1000, 9000, "", ""), dict.fromkeys(steps, StepState())
+    assert Record(head, 1, 0, False, states, fields, [], set(), now=10_000).silence() == 9000
+
+
+@pytest.mark.expects_log("is unreachable")
+def test_a_message_that_was_prefetched_in_an_outage_is_recorded_after_it(servers, redis_server):
+    with Proxy(redis_server) as proxy:
+        url = redis_server.fresh()
+        with Lab(*servers("redis"), **QUICK, failwell_backend=url) as lab:
+            own = {"failwell_backend": proxy.through(url), "worker_prefetch_multiplier": 2}
+            worker, case = lab.worker(pool="threads", concurrency=1, settings=own), lab.case()
+            case.step("long", gate="go").delay()
+            case.wait_started("long")
+            proxy.cut()
+            result = case.step("b").apply_async(countdown=0.1)
+            wait_for(lambda: f"[{result.id}] received" in worker.log())
+            proxy.heal()
+            assert lab.seen(result, timeout=15).steps[0].state == "pending"
+            case.open()

@@ -124,7 +124,9 @@ class RequestHooks:
         """Tells the journal of a message that waits here, for its ETA or for a free process."""
         self.failwell_noted = True
         with Contained("record the arrival of", self.task.name, self.id):
-            arrival.note_waiting(self._failwell_new_attempt())
+            arrival.note_waiting(attempt := self._failwell_new_attempt())
+            # Unless the journal is told later, the message would seem to be gone.
+            self.failwell_noted = attempt.verdict is not None or attempt.journal is None
 
     def on_accepted(self, *args: Any, **kwargs: Any) -> None:
         """The journal must have the message before the broker is told to forget it."""
