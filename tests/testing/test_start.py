@@ -29,6 +29,10 @@ SHAPES = {
     "chord": (lambda s: chord([s.add.s(1), s.add.s(2)], s.echo.s()), [1, 2]),
     "chain to a group": (lambda s: s.add.s(1) | group(s.add.s(1), s.add.s(2)), [2, 3]),
     "group of chains": (lambda s: group(s.add.s(n) | s.add.s(1) for n in (1, 2)), [2, 3]),
+    "three groups": (
+        lambda s: chain(group(s.add.si(n), s.add.si(n + 1)) for n in range(3)),
+        [2, 3],
+    ),
     "chunks": (lambda s: s.add.chunks([(1, 1), (2, 2), (3, 3)], 2), [[2, 4], [6]]),
     "empty header": (lambda s: chord([], s.echo.s()), []),
 }
