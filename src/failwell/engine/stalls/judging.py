@@ -138,6 +138,8 @@ class Judge:
         self._again(0, lookout.running)
         if run.now - run.head.updated < self._after:
             return
+        if any(one.is_publisher and one.gap for one in run.attempts.values()):
+            return  # It may never have sent the rest.
         used = {one.destination for one in run.attempts.values()} - {""}
         consumed = (queue for one in lookout.workers.values() for queue in one.queues or ())
         logs = {one: lookout.log(one) for one in {*used, *consumed, *self._context.app.amqp.queues}}
