@@ -325,3 +325,11 @@ def test_a_stub_that_an_older_worker_has_reopened_is_erased_again(request):
             sweeper.sweep(place.context, place.store, head, trusted=True)
         assert "ada" not in str(place.contents())
         assert place.store.load("run").fields == {records.ERASED: "{}"}
+
+
+def test_a_step_that_a_stub_does_not_know_still_stores_its_result(request):
+    with stub_in(request, "redis") as place:
+        assert place.store.claim(claim(step_key="new")).granted
+        assert place.store.close_with_result(close(step_key="new"), (b"result", b"1", 60)) is False
+        assert place.redis().get("result") == b"1"
+        assert [*place.store.load("run").step_states] == ["a"]

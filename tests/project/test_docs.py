@@ -22,7 +22,7 @@ WITH_EXAMPLES = [
     "README.md",
     *(
         f"docs/{name}.md"
-        for name in ("stops", "errbacks", "reports", "resuming", "loops", "starting")
+        for name in ("stops", "errbacks", "reports", "resuming", "loops", "starting", "searching")
     ),
 ]
 PAGES = sorted(
