@@ -8,6 +8,7 @@ from celery.exceptions import ChordError
 from kombu.exceptions import ContentDisallowed
 
 import failwell
+from failwell.adapters.compat import as_current
 from lab import Boom, Lab, shapes
 from lab.pipelines import LINKS, SEQUENCES, UNFOLDED, Trial, faults_of, leaves, run_all, shape_of
 from lab.shapes import Chain, Chord, Group
@@ -17,7 +18,8 @@ pytestmark = pytest.mark.worker
 
 @pytest.fixture(scope="module", params=["redis", "sqlite"])
 def lab(servers, request):
-    with Lab(*servers(request.param)) as lab:
+    # Celery 5.6 sends a chain that begins with a group or chord through the current app.
+    with Lab(*servers(request.param)) as lab, as_current(lab.app):
         lab.worker(concurrency=2)
         yield lab
 
