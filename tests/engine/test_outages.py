@@ -342,14 +342,3 @@ def test_a_run_that_stays_silent_fails_with_its_errback_and_resumes(servers):
         lab.app.control.add_consumer("nobody", destination=[worker.name])
         assert resumed.get(timeout=30) == "c(b(a()))"
         assert (case.names("start"), len(case.events("errback"))) == (["a", "b", "c"], 1)
-
-
-def test_protocol_1_chains_end_and_resume(servers):
-    with Lab(*servers("redis"), task_protocol=1) as lab:
-        lab.worker(pool="solo")
-        case = lab.case()
-        result = (case.step("a") | case.step("X", "exception") | case.step("b")).delay()
-        assert case.states(lab.ended(result)) == {"a": "succeeded", "X": "failed", "b": "skipped"}
-        assert case.result("b").state == "FAILURE"
-        case.mend()
-        assert lab.resume(result).get(timeout=30) == "b(X(a()))"

@@ -33,6 +33,11 @@ def scopes(options: Mapping[str, Any]) -> list[Scope]:
     return [Scope(*scope) for scope in options.get(ALLOW) or ()]
 
 
+def carry_over(body: Mapping[str, Any], embed: dict[str, Any]) -> None:
+    """Of a body in protocol 1, a worker keeps only the fields that Celery knows."""
+    embed.update({mark: body[mark] for mark in (ON_END, ALLOW) if mark in body})
+
+
 def scope_to_skip(own: list[Scope], tripped: Container[str]) -> Scope | None:
     """The outermost of a step's scopes in which an earlier step has failed."""
     return next((scope for scope in own[::-1] if not scope.first and scope.id in tripped), None)

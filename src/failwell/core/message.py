@@ -99,6 +99,18 @@ class Message:
         *_, body = serialization.dumps(tuple(parts), self.serializer)
         return replace(self, body=body.encode() if isinstance(body, str) else body)
 
+    def in_protocol_2(self, accept: set[str]) -> "Message":
+        """Protocol 1 has the headers in its body. The journal knows only one form."""
+        body = serialization.loads(
+            self.body, self.content_type, self.content_encoding, accept=accept
+        )
+        if not isinstance(body, dict):
+            return self
+        headers = {name: value for name, value in body.items() if name not in _NOT_HEADERS}
+        embed = {name: body.get(name) for name in EMBEDDED}
+        parts = body.get("args") or (), body.get("kwargs") or {}, embed
+        return replace(self, headers=headers | self.headers).with_parts(parts)
+
     def bare_request(self) -> dict[str, Any]:
         """As much of the request as needs no decoding."""
         route = {"exchange": self.exchange, "routing_key": self.routing_key}

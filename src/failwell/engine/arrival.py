@@ -115,6 +115,7 @@ def end_undeliverable(context: AppContext, message: Any, error: Exception) -> No
     content = (message.content_type, message.content_encoding, message.body)
     saved = Message.of(headers, message.properties or {}, message.delivery_info or {}, content)
     try:
+        saved = saved.in_protocol_2(context.accept)
         fields, unreadable = saved.request(context.accept), False
     except Exception:
         fields, unreadable = outline.request_of(saved, context.accept), True
@@ -122,7 +123,9 @@ def end_undeliverable(context: AppContext, message: Any, error: Exception) -> No
         return
     packed = tickets.packed_in(headers.get(HEADER), context.namespace, str(fields["id"]))
     ticket = Ticket.unpack(packed) if packed else ticket_for(context, fields)
-    attempt = Attempt(Delivery(context, ticket, fields, content), context.worker.new_owner(saved))
+    attempt = Attempt(
+        Delivery(context, ticket, fields, saved.content), context.worker.new_owner(saved)
+    )
     attempt.note(unreadable=unreadable)
     ending = outcome.failed(NotRegistered(fields["task"]) if isinstance(error, KeyError) else error)
     orphans.end_unstarted(attempt, replace(ending, returnable=True))

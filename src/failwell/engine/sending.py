@@ -132,9 +132,10 @@ class Children:
             return record
         destination, expires = queue_of(context.app, published), message.headers.get("expires")
         record = changed(record, destination=destination, expires=expires or "")
-        # Protocol 1 has a body that only a worker turns into a request.
-        if message.embed is message.headers or (self._kept > _UNASKED and self._kept > self._room):
+        if self._kept > _UNASKED and self._kept > self._room:
             return record
+        if message.embed is message.headers:
+            published = published.in_protocol_2({published.content_type})
         request = {**message.call, **message.embed}
         saved, record = saving.keep_message(
             context, published, request, record, as_sender=True, flags=ticket.flags

@@ -15,7 +15,7 @@ from failwell.adapters import compat, consumer, sentry
 from failwell.adapters.handshake import Handshake
 from failwell.adapters.transactions import fresh_connections
 from failwell.context import AppContext, delivery_of
-from failwell.core import outcome
+from failwell.core import marks, outcome
 from failwell.core import ticket as tickets
 from failwell.core.canvas import UNLOCK
 from failwell.core.outcome import Ending, Requeued, Retried
@@ -82,6 +82,8 @@ class RequestHooks:
         )
         body = self.body  # type: ignore[attr-defined]
         raw = isinstance(body, bytes | str)
+        if not raw:
+            marks.carry_over(message.payload, body[2])
         content = (message.content_type, message.content_encoding, body) if raw else None
         queue = context.worker.delivering if (message.delivery_info or {}).get("exchange") else ""
         self._failwell_owner = owner = context.worker.new_owner(self)

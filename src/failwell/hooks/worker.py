@@ -148,6 +148,12 @@ def _check_settings(context: AppContext) -> None:
     for key, meant in settings.unknown(context.app.conf):
         hint = f" Did you mean {meant}?" if meant else ""
         logger.warning("failwell has no setting %s, so it has no effect.%s", key, hint)
+    if context.app.conf.task_protocol == 1:
+        logger.warning(
+            "task_protocol is 1, so Celery may repeat the steps of a chain that is nested, "
+            "replaces a task or follows a chord's group, and a message that cannot be decoded "
+            "ends no workflow. failwell cannot mend that: set task_protocol = 2."
+        )
 
 
 def _slots(worker: WorkController) -> int:
