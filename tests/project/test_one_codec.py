@@ -12,6 +12,7 @@ WRITERS = ("engine/", "loops/", "maintenance/")
 #: What they may encode by themselves.
 NO_PAYLOAD = {
     "maintenance/heartbeat.py": "a worker's own description, and the start of its heartbeat",
+    "engine/alerts/__init__.py": "a cause's description, which is redacted",
     "engine/stalls/queues.py": "what is known of a queue, and what heartbeats say",
     "engine/step/delivery.py": "the body of a Celery message that came with none",
 }

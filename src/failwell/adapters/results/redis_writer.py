@@ -14,24 +14,15 @@ from redis.exceptions import RedisError, ResponseError
 from failwell.adapters import compat
 from failwell.store.redis.link import RedisConnections, Script
 
-_STORE_IF_NEW = Script("""
-local old = redis.call('GET', KEYS[1])
-if old then return old end
-if ARGV[2] == '0' then redis.call('SET', KEYS[1], ARGV[1])
-else redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[2]) end
-redis.call('PUBLISH', KEYS[1], ARGV[1])
-return false
-""")
-
-#: Goes before Celery's script for a chord's member. Its own keys and arguments come last.
+#: Gives any result that is there already. Its key and arguments come last, since it also goes
+#: before Celery's script for a chord's member.
 _STORE_FIRST = """
-do
-  local key, value, expires = KEYS[#KEYS], ARGV[#ARGV - 1], ARGV[#ARGV]
-  local expiry = expires == '0' and {} or {'EX', expires}
-  if not redis.call('SET', key, value, 'NX', unpack(expiry)) then return false end
-  redis.call('PUBLISH', key, value)
-end
+local key, value, expires = KEYS[#KEYS], ARGV[#ARGV - 1], ARGV[#ARGV]
+local expiry = expires == '0' and {} or {'EX', expires}
+if not redis.call('SET', key, value, 'NX', unpack(expiry)) then return redis.call('GET', key) end
+redis.call('PUBLISH', key, value)
 """
+_STORE_IF_NEW = Script(_STORE_FIRST)
 
 #: A task's key, what Celery would store there, and for how many seconds; 0 for ever.
 Entry = tuple[bytes, bytes, int]
@@ -129,7 +120,8 @@ class Writer:
                 link, given = self.link, (*args, value, expires)
                 values = [arg if isinstance(arg, bytes) else str(arg).encode() for arg in given]
                 with suppress(RedisError, OSError):  # Celery has its own policy for retries.
-                    if reply := link and link.run(script, *keys, key, *values, keys=len(keys) + 1):
+                    reply = link and link.run(script, *keys, key, *values, keys=len(keys) + 1)
+                    if isinstance(reply, list):
                         return reply
                 self._backend.store_result(step_id, result, states.SUCCESS, request=request)
             return plain(keys=keys, args=args, client=client)

@@ -109,7 +109,7 @@ class RedisTransaction:
         step = self._entries[0]
         # A child may be claimed before its parent's close has queued it, to the same effect.
         if view is self._guess and view.entries.get(step) == QUEUED:
-            request["or_absent"] = step
+            request["or_absent"], request["open_if_absent"] = step, [step]
         if isinstance(event, Claim) or step not in view.entries:
             request["tombstones_unless"] = step
             request["tombstones"] = places = {}
@@ -155,27 +155,26 @@ class RedisTransaction:
             commands += _holding(f"{run}{SEP}{step_key}", view.step(step_key), new, edit.lease)
         if edit.count:
             commands.append(("HINCRBY", "counters", edit.count, "1"))
-        new_entries = [(name, value, 0) for name, value in (edit.new_fields or {}).items()]
+        groups: list[tuple[str | int, ...]] = [
+            (name, value, 0) for name, value in (edit.new_fields or {}).items()
+        ]
         if edit.task:
-            new_entries.append(("task", edit.task, 0))
+            groups.append(("task", edit.task, 0))
         if edit.ids:
             [(name, text)] = ids_field(edit.ids).items()
-            new_entries.append((name, text, len(text) + len(edit.ids) * (len(run) + 110)))
+            groups.append((name, text, len(text) + len(edit.ids) * (len(run) + 110)))
             commands += _indexing(run, edit.ids, view.forbidden)
-        names = request["names"]
-        names += put
-        if new_entries:
-            request["new"] = new_entries
-            names += [entry[0] for entry in new_entries]
         if edit.children:
             messages = edit.child_messages or {}
-            request["counted"] = children = [
+            groups += [
                 (STEP + child, QUEUED, 0, attempt_field(child, 0), record)
                 + ((MESSAGE + child, arguments.value(messages[child])) if child in messages else ())
                 for child, record in edit.children.items()
             ]
             request["grouped_bytes"] = sum(map(len, messages.values()))
-            names += [child[0] for child in children]
+            request.setdefault("open_if_absent", []).extend(STEP + one for one in edit.children)
+        request["groups"] = groups
+        request["names"] += (*put, *(group[0] for group in groups))
         request["put"], request["commands"] = put, arguments.commands(commands)
         if edit.memos:
             request["memos"] = arguments.command(memos.together(edit.memos))

@@ -14,13 +14,6 @@ end
 local open, version, finish_by, cancelled, grown, saved_grown = (stored.book or ''):match(READ_BOOK)
 if not open then open, version, finish_by, cancelled, grown, saved_grown = 0, 0, 0, 0, 0, 0 end
 
-local function any_member(key, members)
-  for _, member in ipairs(call('ZCARD', key) > 0 and members or NONE) do
-    if call('ZSCORE', key, member) then return true end
-  end
-  return false
-end
-
 -- Comparing. Each check is [what is expected, how to find it out...].
 
 local holds, found = not request.read_only, {stored = stored}
@@ -28,24 +21,25 @@ local function check(name, expected, value)
   found[name], holds = value, holds and value == expected
 end
 
-open = open + (request.opened or 0)
 for name, expected in pairs(request.expected) do
-  if not stored[name] and name == request.or_absent then
-    open = open + 1
-  elseif stored[name] ~= expected then
-    holds = false
-  end
+  holds = holds and (stored[name] == expected or not stored[name] and name == request.or_absent)
 end
 for name, one in pairs(not stored[request.tombstones_unless] and request.tombstones or NONE) do
   check('~' .. name, one[1], tombstone(KEYS[one[2]], ARGV[one[3]]))
 end
-local forbidden = request.forbidden
-if forbidden then check('forbidden', forbidden[1], any_member(KEYS[forbidden[2]], forbidden[3])) end
+if request.forbidden then
+  local key, any = KEYS[request.forbidden[2]], false
+  for _, id in ipairs(call('ZCARD', key) > 0 and request.forbidden[3] or NONE) do
+    any = any or call('ZSCORE', key, id) ~= false
+  end
+  check('forbidden', request.forbidden[1], any)
+end
 if request.full then check('full', request.full[1], over('room')) end
 if request.version then check('version', request.version, tonumber(version)) end
 
-for _, group in ipairs(request.counted or NONE) do
-  if not stored[group[1]] then open = open + 1 end
+open = open + (request.opened or 0)
+for _, name in ipairs(request.open_if_absent or NONE) do
+  if not stored[name] then open = open + 1 end
 end
 local progress = request.progress or NONE
 if open == 0 and request.at_zero then
@@ -76,23 +70,21 @@ end
 
 for name, value in pairs(request.put) do put(name, value) end
 for _, name in ipairs(not progress.drop_blobs and request.dropped_blobs or NONE) do
-  saved_grown = saved_grown + drop_blob(name)
+  saved_grown = saved_grown + set_blob(name)
 end
 local replies = run_all(request.commands)
 for name, at in pairs(request.blobs or NONE) do
-  saved_grown = saved_grown + put_blob(name, ARGV[at])
+  saved_grown = saved_grown + set_blob(name, ARGV[at])
 end
 
 -- A group is [name, value, more bytes, name, value, blob, at], written only if its first is absent.
 local fits = request.grouped_bytes and not over('room', request.grouped_bytes)
-for _, groups in ipairs({request.counted or NONE, request.new}) do
-  for _, group in ipairs(groups) do
-    if not stored[group[1]] then
-      put(group[1], group[2])
-      grown = grown + group[3]
-      if group[4] then put(group[4], group[5]) end
-      if group[6] and fits then saved_grown = saved_grown + put_blob(group[6], ARGV[group[7]]) end
-    end
+for _, group in ipairs(request.groups) do
+  if not stored[group[1]] then
+    put(group[1], group[2])
+    grown = grown + group[3]
+    if group[4] then put(group[4], group[5]) end
+    if group[6] and fits then saved_grown = saved_grown + set_blob(group[6], ARGV[group[7]]) end
   end
 end
 for _, tag in ipairs(request.tags or NONE) do

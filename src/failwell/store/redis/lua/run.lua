@@ -30,17 +30,11 @@ local function store_result(key, value, ...)
   return redis.call('SET', key, value, 'NX', ...) and redis.call('PUBLISH', key, value)
 end
 
--- These two return the bytes that they add.
-local function drop_blob(name)
+-- With no value it deletes. Returns the bytes that it adds.
+local function set_blob(name, value)
   local size = call('HSTRLEN', SAVED, name)
-  if size > 0 then call('HDEL', SAVED, name) end
-  return -cost(size)
-end
-
-local function put_blob(name, value)
-  local size = call('HSTRLEN', SAVED, name)
-  call('HSET', SAVED, name, value)
-  return cost(#value) - cost(size)
+  if value then call('HSET', SAVED, name, value) elseif size > 0 then call('HDEL', SAVED, name) end
+  return cost(#(value or '')) - cost(size)
 end
 
 -- Returns the bytes that are left to count.

@@ -21,7 +21,7 @@ end
 
 grown = grown + cost(#new) + cost(#record) - cost(#(old or '')) - cost(#(old_record or ''))
 if taking then
-  saved_grown = saved_grown + put_blob(blob, ARGV[11])
+  saved_grown = saved_grown + set_blob(blob, ARGV[11])
   call('SADD', KEYS[5], member)
   call('ZADD', KEYS[6], ('%d'):format(now + ARGV[12]), ARGV[13])
 else
@@ -32,9 +32,9 @@ else
     call('HSET', RUN, unpack(ARGV, 12, 15))
     grown = grown + cost(#ARGV[13]) + cost(#ARGV[15])
     local fits = #ARGV[17] > 0 and not over('room', #ARGV[17])
-    if fits then saved_grown = saved_grown + put_blob(ARGV[16], ARGV[17]) end
+    if fits then saved_grown = saved_grown + set_blob(ARGV[16], ARGV[17]) end
   end
-  saved_grown = count('blob_size', 'saved', saved_grown + drop_blob(blob))
+  saved_grown = count('blob_size', 'saved', saved_grown + set_blob(blob))
   grown = count('size', 'rows', grown)
 end
 book = BOOK:format(open, version + 1, finish_by, cancelled, grown, saved_grown)
