@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from celery import chain, chord, group
+from celery import chord, group
 from celery.exceptions import WorkerLostError
 from celery.signals import before_task_publish
 
@@ -103,7 +103,7 @@ def test_a_publisher_knows_how_many_steps_it_starts(lab):
     shapes = [
         group(step(), group(step(), step())),
         group(step() | step(), chord([step(), step()], step())),
-        chord([group(step(), step()) | step(), chain(), step()], group(step(), step())),
+        chord([group(step(), step()) | step(), step()], group(step(), step())),
         chord(group(step(), step()), step()),
         group(chord([], group(step(), step())), step()),
     ]

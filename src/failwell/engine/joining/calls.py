@@ -34,17 +34,19 @@ def send_or_keep(
     """Around ``Signature.delay``, with which Celery sends a chord's body and a replacement."""
     if attempt.delivery.is_poll:
         chords.refuse_if_given_up(attempt)
+    # Celery 5.6 takes a chord's id out of its options as it sends it.
+    unsent = dict(signature.items(), options=dict(signature.options))
     try:
         return delay(signature, *args)
     except Exception as error:
         with Contained("defer the sending of", signature.task, signature.id):
-            if deferring.keep_call(attempt, error, signature, args):
+            if deferring.keep_call(attempt, error, unsent, args):
                 return signature.freeze()
         raise
     except SystemExit:
         if attempt.outbox.joining and not attempt.delivery.is_poll:
             with Contained("save the body", signature.task, signature.id):
-                deferring.save_call(attempt, signature, args)
+                deferring.save_call(attempt, unsent, args)
         raise
 
 
