@@ -18,6 +18,7 @@ import failwell.testing
 from apps.celery_addons.tasks import build
 from lab.diary import Diary
 from lab.rig import close
+from lab.versions import needs_celery
 from support import Worker, wait_for
 from support.processes import Process, clean_environment
 
@@ -244,6 +245,7 @@ def test_celery_batches_runs_its_batch(rig):
 
 
 def check_pydantic(reorder):
+    needs_celery((5, 5), "Pydantic tasks")
     workflow = reorder.s({"item": "tea", "count": "1"}) | reorder.s()
     assert workflow.delay().get(WAIT) == {"item": "tea", "count": 3}
     with pytest.raises(failwell.Stopped, match="no tea was ordered"):
@@ -265,10 +267,10 @@ def test_pydantic_and_batches_work_in_the_test_mode(tmp_path):
     diary = Diary(tmp_path)
     app = build("memory://", diary)
     with failwell.testing.Worker(app):
-        check_pydantic(app.tasks["reorder"])
         results = [app.tasks["double"].delay(number) for number in (1, 2, 3, 4)]
         assert [result.get() for result in results] == [2, 4, 6, 8]
-    assert [batch["numbers"] for batch in diary.read("all", "batch")] == [[1, 2, 3], [4]]
+        assert [batch["numbers"] for batch in diary.read("all", "batch")] == [[1, 2, 3], [4]]
+        check_pydantic(app.tasks["reorder"])
 
 
 @pytest.mark.expects_log("stopped: nothing is due")

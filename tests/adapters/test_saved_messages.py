@@ -4,7 +4,6 @@ import json
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 
-import celery
 import pytest
 from celery import group
 from kombu import Exchange
@@ -16,6 +15,7 @@ from failwell.core.message import Message
 from failwell.core.payloads import Payloads
 from failwell.core.ticket import Ticket
 from lab import Lab
+from lab.versions import needs_celery
 from support import wait_for
 
 PAYLOADS = Payloads(accept=set())
@@ -38,8 +38,7 @@ def labs(servers):
         if name not in started:
             settings = {}
             if name == "quorum":
-                if celery.VERSION < (5, 5):
-                    pytest.skip("Quorum queues came with Celery 5.5")
+                needs_celery((5, 5), "quorum queues")
                 settings = {
                     "task_default_queue_type": "quorum",
                     "task_default_exchange_type": "topic",

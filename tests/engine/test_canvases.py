@@ -83,7 +83,9 @@ def test_each_part_of_a_chain_keeps_its_priority(lab):
     a, b, c, d, e, f, g = case.steps("abcdefg")
     header = [b.set(priority=3), c]
     fan = chord([d.set(priority=6)], group(e, f).set(priority=9))
-    lab.ended(chain(a, chord(header, fan), chord([g], case.step("h").set(priority=6))).delay())
+    last = chord([g], case.step("h").set(priority=6))
+    # With an option, or 5.6.0 and before would fold the two chords into one as they build it.
+    lab.ended(chain(a, chord(header, fan), last, app=lab.app).delay())
     seen = {start["name"]: start["priority"] for start in case.events("start") if start["priority"]}
     assert seen == {"b": 3, "d": 6, "e": 9, "f": 9, "h": 6}
 

@@ -1,6 +1,7 @@
 """What Celery documents about chains and errbacks still holds."""
 
 import uuid
+from datetime import datetime
 
 import celery
 import pytest
@@ -189,7 +190,8 @@ def test_a_result_is_stored_as_plain_celery_stores_it(servers, extended, shape):
                 key = backend.get_key_for_task(use)
                 meta = backend.decode(backend.client.get(key))
                 # Only the time zone of the one, and the presence of the other, can be the same.
-                meta |= {"date_done": meta["date_done"][-6:], "group_id": "group_id" in meta}
+                zone = datetime.fromisoformat(meta["date_done"]).utcoffset()
+                meta |= {"date_done": zone, "group_id": "group_id" in meta}
                 stored[install, use] = (meta, 400 < backend.client.ttl(key) <= 500)
                 backend.client.delete(key, f"celery-task-meta-after-{use}")
         for use, value in (("done", "older"), ("again", 3), ("new", 3)):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -132,6 +133,16 @@ def test_a_revoke_after_the_resume_still_counts(lab):
     lab.app.control.revoke(case.id("b"), reply=True, limit=1, timeout=30)
     case.open()
     assert case.states(lab.ended(result)) == {"X": "succeeded", "b": "cancelled"}
+
+
+def test_an_old_revoke_stays_old_when_a_worker_with_another_clock_joins(lab):
+    case = lab.case()
+    lab.app.control.revoke(case.id("X"), reply=True, limit=1, timeout=30)
+    result = case.step("X").delay()
+    assert lab.ended(result).state == "cancelled"
+    theirs = {case.id("X"): (time.monotonic() + 3600, case.id("X"))}
+    assert lab.app.control.inspect(limit=1, timeout=30).hello("older@host", theirs)
+    assert lab.resume(result).get(timeout=30) == "X()"
 
 
 def test_a_run_revoked_by_stamp_resumes(lab):

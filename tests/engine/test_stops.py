@@ -5,6 +5,7 @@ from celery import group
 
 import failwell
 from lab import Lab
+from lab.versions import needs_celery
 from support import wait_for
 
 pytestmark = [
@@ -136,6 +137,8 @@ def test_a_time_limit_and_a_terminate_are_still_the_pools(lab):
     case = lab.case()
     limited = case.step("limited", "hang").apply_async(time_limit=0.2)
     assert lab.ended(limited).cause.error.type == "TimeLimitExceeded"
+    if lab.pool == "gevent":
+        needs_celery((5, 5), "a terminate for gevent")
     result = case.step("X", "hang").on_error(case.errback()).delay()
     wait_for(lambda: result.id in str(lab.app.control.inspect(limit=1).active()))
     result.revoke(terminate=True)

@@ -40,7 +40,12 @@ class Lab(ExitStack):
     def new_app(self, install=True, name="lab", **settings):
         """As another process would have it: it shares nothing with the one that published."""
         app = build(self.folder, self.settings | settings, install, name)
-        if sessions := getattr(app.backend, "session_manager", None):
+        if connect := getattr(app.backend, "ResultSession", None):
+            if (sessions := getattr(app.backend, "session_manager", None)) is None:
+                # Before Celery 5.5 a process has one, which sets up only its first database.
+                [sessions] = connect.__defaults__
+                sessions.prepared = False
+                connect().close()
             # Outside a pool process Celery makes a new engine for every query, which is slow.
             sessions.forked = True
         self.callback(close, app)

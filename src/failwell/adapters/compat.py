@@ -1,5 +1,6 @@
 """Celery's private names, and what differs between its versions. Only adapters use them."""
 
+import copy
 import importlib.util
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -31,6 +32,8 @@ TIME_LIMIT_RUNS_HOOKS = tuple(celery.VERSION[:2]) >= (5, 7)
 REDIS_COUNTS_BY_SCRIPT = tuple(celery.VERSION[:2]) >= (5, 7)
 #: Before 5.6.3, a worker that hears a revoke may store nothing until the message comes.
 STORES_REVOKES = tuple(celery.VERSION[:3]) >= (5, 6, 3)
+#: And it takes the next step off the request's own chain as it sends it.
+POPS_CHAIN = tuple(celery.VERSION[:3]) < (5, 6, 3)
 #: Early in 5.6 and before, a worker goes by the task's ``ignore_result``, whatever a call says.
 IGNORES_BY_CALL = hasattr(trace, "get_actual_ignore_result")
 #: In 5.3, a result's ``date_done`` is in UTC, and does not say so.
@@ -154,6 +157,13 @@ def calling_task() -> Any:
     return _state._task_stack.top
 
 
+def with_own_chain(request: Context) -> Context:
+    """A copy that will still say what follows its step. It shares the list of children."""
+    kept = copy.copy(request)
+    kept.chain, kept._children = list(request.chain), request.children
+    return kept
+
+
 def pool_told_us_to_exit() -> bool:
     """Whether this pool process got a terminate, a hard time limit or a shutdown."""
     return bool(billiard_common._should_have_exited[0])
@@ -166,11 +176,6 @@ def wrap_exception_info(wrap: Callable[[Any], Any]) -> None:
 
 def payload_of(request: Any) -> Any:
     return request._payload
-
-
-def revoked_at(revoked: Any, task_id: str) -> float:
-    """When a worker heard of a revoke, on the monotonic clock."""
-    return float(revoked._data[task_id][0])
 
 
 def overrides(kind: type, name: str) -> bool:

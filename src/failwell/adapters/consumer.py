@@ -7,6 +7,7 @@ from functools import cache, partial, wraps
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
+from celery.utils.collections import LimitedSet
 from celery.utils.functional import maybe_list
 from celery.worker import state as worker_state
 from celery.worker.control import Panel
@@ -17,6 +18,8 @@ scheduled: WeakSet[Any] = WeakSet()
 _lock = threading.RLock()
 #: The request that took each rate limit's latest token.
 _last_taker: WeakKeyDictionary[Any, ref[Any]] = WeakKeyDictionary()
+#: When each id was revoked. Celery's own times are overwritten whenever a worker joins.
+_revoked_at = LimitedSet(worker_state.REVOKES_MAX, worker_state.REVOKE_EXPIRES)
 
 
 class ConsumerOverrides:
@@ -93,9 +96,11 @@ def watch_revokes() -> None:
     def watched(command: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(command)
         def obey(state: Any, *args: Any, **options: Any) -> Any:
+            ids = set(map(str, maybe_list(options.get("task_id")) or ()))
+            _revoked_at.update(ids)
             answer = command(state, *args, **options)
             if tell := getattr(state.consumer, "failwell_revoked", None):
-                tell(set(map(str, maybe_list(options.get("task_id")) or ())))
+                tell(ids)
             return answer
 
         return obey
@@ -112,9 +117,17 @@ def revokes_last() -> int:
 def recall_revokes(left: Mapping[str, int]) -> None:
     """Each with its true age, by which a resume tells an old revoke from a new one."""
     for task_id in sorted(left, key=left.__getitem__):
+        at = time.monotonic() - (revokes_last() - left[task_id]) / 1000
         if task_id not in worker_state.revoked:
-            age = (revokes_last() - left[task_id]) / 1000
-            worker_state.revoked.add(task_id, time.monotonic() - age)
+            worker_state.revoked.add(task_id, at)
+        if task_id not in _revoked_at or at > revoked_at(task_id):
+            _revoked_at.add(task_id, at)
+
+
+def revoked_at(task_id: str) -> float:
+    """When this worker's revoke of an id was last given, on the monotonic clock."""
+    known = _revoked_at if task_id in _revoked_at else worker_state.revoked
+    return float(known._data[task_id][0])
 
 
 def release_in_a_loop(worker: Any) -> None:

@@ -9,7 +9,7 @@ from celery.backends.base import Backend
 from celery.exceptions import NotRegistered
 from celery.utils.collections import LimitedSet
 
-from failwell.adapters import compat
+from failwell.adapters import compat, consumer
 from failwell.adapters.results import results_in
 from failwell.adapters.transactions import fresh_connections
 from failwell.context import AppContext
@@ -103,7 +103,7 @@ def lift_old_revoke(backend: Backend, step_id: str, ticket: Ticket, revoked: Lim
             # The resume forgot the stored REVOKED, so one that is there is newer.
             is_old = results.read(step_id).state != states.REVOKED
     else:
-        age = time.monotonic() - compat.revoked_at(revoked, step_id)
+        age = time.monotonic() - consumer.revoked_at(step_id)
         is_old = time.time() - age < ticket.resumed / 1000
     if is_old:
         revoked.discard(step_id)

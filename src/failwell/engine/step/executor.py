@@ -73,6 +73,8 @@ def run_body(attempt: Attempt, body: Callable[[], T]) -> T:
         raise
     insist(attempt, value)
     classify.note_value(attempt, value)
+    if compat.POPS_CHAIN and attempt.live_request.chain:
+        attempt.body.begin(compat.with_own_chain(attempt.live_request))
     attempt.outbox.enter(Phase.ONWARD)
     return value
 
