@@ -89,7 +89,7 @@ def test_a_missing_app_is_one_line(desk, line, message):
     ],
 )
 def test_a_mistake_is_one_line_with_the_fix(desk, words, code, message):
-    [line] = desk.type(*words, code=code).output.splitlines()
+    [line] = desk.type(*words, code=code).stderr.splitlines()
     assert message in line
     assert line.isprintable()
 
@@ -105,7 +105,7 @@ def test_an_unreachable_server_is_one_line_without_its_password():
     with Redis(password="hunter2") as server, Desk(server.url, server.url) as desk:
         server.stop()
         for words in (["causes"], ["runs"], ["show", "x"], ["dismiss", "x"]):
-            [line] = desk.type(*words, code=4).output.splitlines()
+            [line] = desk.type(*words, code=4).stderr.splitlines()
             assert f"redis://127.0.0.1:{server.port}/0 is unreachable" in line
             assert "hunter2" not in line
         found = findings(desk, code=1)

@@ -17,6 +17,9 @@ from lab import Lab
 from support import wait_for
 from support.processes import Process
 
+#: Before 8.2, click has to be asked to keep stderr apart.
+_APART = {"mix_stderr": False} if hasattr(CliRunner(), "mix_stderr") else {}
+
 #: HTML, rich markup, an emoji code, terminal escapes, a line break and a direction override.
 HOSTILE = '"><img src=x onerror=alert(1)>[bold red]x[/nope]:fire:\x1b[2J\x1b]0;t\x07\n\u202e'
 
@@ -55,7 +58,7 @@ class Desk(Lab):
 
     def type(self, *words, code=0, input=None, terminal=False, app=None):
         """Runs a command in this process, as Celery's own command line would."""
-        result = CliRunner().invoke(
+        result = CliRunner(**_APART).invoke(
             command,
             [str(word) for word in words],
             input,
