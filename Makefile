@@ -86,7 +86,7 @@ $(DEMO_VENV)/.installed: pyproject.toml
 
 # celery-batches pins celery<5.7, which would hold Celery back if pip saw its requirements.
 define install-for-tests
-$(call install,$(1) --no-warn-conflicts)
+$(call install,$(1) --no-warn-conflicts --prefer-binary)
 @$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps celery-batches
 @touch $@
 endef
