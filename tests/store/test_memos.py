@@ -1,6 +1,7 @@
 """Memos, alone and in one write with a run."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -56,3 +57,25 @@ def test_a_run_and_its_memos_are_written_together_or_not_at_all(place):
         store.update("one", Change(state="failed", memos=both), 1)
     assert store.update("one", Change(memos=[Swap("key", "k", "one", "")]), 2) is None
     assert place.contents() == before
+
+
+@pytest.mark.parametrize("place", ["postgres"], indirect=True)
+@pytest.mark.parametrize("kinds", [(), ("key",), ("job", "key")])
+def test_on_postgresql_a_start_is_one_round_trip(place, kinds):
+    store, trips = place.store, []
+    for run in "abc":  # The link counts the server's connections now and then.
+        began, before = store.now(), store.link.run(lambda db: db.answers)
+        store.close(start(run, *(Swap(kind, run, "", run, HOUR * (run > "a")) for kind in kinds)))
+        trips.append(store.link.run(lambda db: db.answers) - before)
+    assert min(trips) == 1
+    head = store.load("c").head
+    assert began <= head.created == head.updated <= store.now()
+    assert store.walk(["all"], head.created, None, 1) == [(head.created, "c")]
+    assert [store.due_memos(kind, 9, HOUR) for kind in kinds] == [{"a": "a"}] * len(kinds)
+    assert store.due(9, HOUR) == []
+
+
+def test_a_start_finds_that_one_of_its_ids_was_cancelled(place):
+    place.store.forbid(["step"])
+    place.store.close(replace(start("one", Swap("key", "k", "", "one")), ids=["step"]))
+    assert (place.store.load("one").cancelled, place.store.memo("key", "k")) == (True, "one")

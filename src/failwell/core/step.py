@@ -105,6 +105,7 @@ class Start(Close):
     """Makes a run before its first messages are sent: the close of a sender that made no claim."""
 
     task: str = ""
+    #: Only the last may be another's by now. The others are named after this run.
     memos: Sequence[Swap] = ()
 
 

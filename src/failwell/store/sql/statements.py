@@ -1,5 +1,6 @@
 """The SQL that runs for every step. Lists travel as JSON, so each statement has one text."""
 
+from collections.abc import Sequence
 from functools import cache
 
 from failwell.core.records import FORMAT, KEY
@@ -46,7 +47,7 @@ class Statements:
         self._reads()
         self._searches()
         self.parts = self._parts()
-        self.joined = cache(self._joined)
+        self.joined, self.started = cache(self._joined), cache(self._started)
 
     def _texts(self, name: str) -> str:
         """A JSON list of strings, as the column ``given.value``."""
@@ -217,6 +218,39 @@ class Statements:
 
     def _joined(self, first: str, *rest: str) -> str:
         """The parts as one PostgreSQL statement, which is atomic with no transaction around it."""
-        saved = "EXISTS (SELECT FROM saved)"
-        others = "".join(f", {name}_ AS ({self.parts[name].format(saved=saved)})" for name in rest)
+        others = self._if_saved(rest)
         return f"WITH saved AS ({self.parts[first]} RETURNING 1){others} SELECT 1 FROM saved"
+
+    def _if_saved(self, parts: Sequence[str]) -> str:
+        saved = "EXISTS (SELECT FROM saved)"
+        return "".join(f", {name}_ AS ({self.parts[name].format(saved=saved)})" for name in parts)
+
+    def _started(self, *rest: str) -> str:
+        """Makes a run and its memos with no read, on PostgreSQL. Its times are given from 0.
+
+        It writes nothing unless the run is new, none of its ids is forbidden, and its last memo
+        is free.
+        """
+        clock = self.clock.replace("clock_timestamp", "statement_timestamp")
+        times = dict.fromkeys(("created", "updated", "due"), f"{clock} + ")
+        values = ", ".join(f"{times.get(name, '')}:{name}" for name in COLUMNS)
+        values = values.replace(":revision", f"{clock} * 1000 + :revision")
+        memos = self._rows("memos", "kind text, name text, new text, due bigint, last boolean")
+        note = """INSERT INTO failwell_notes (space, kind, name, value)
+            SELECT :space, kind, name, new FROM memos"""
+        return f"""
+            WITH memos AS (SELECT * FROM {memos}),
+            free AS (SELECT WHERE ({_FORMAT} AND name = '') = {FORMAT}
+                AND NOT EXISTS (SELECT FROM failwell_runs WHERE {_RUN})
+                AND (SELECT max((SELECT 1 FROM {_FORBIDDEN} AND name = given.value))
+                    FROM {self._texts("ids")}) IS NULL),
+            won AS ({note}, free WHERE last ON CONFLICT DO NOTHING RETURNING 1),
+            saved AS (INSERT INTO failwell_runs (space, run, {", ".join(COLUMNS)})
+                SELECT :space, :run, {values} FROM free
+                WHERE EXISTS (SELECT FROM won) OR NOT EXISTS (SELECT FROM memos)
+                ON CONFLICT DO NOTHING RETURNING 1),
+            noted AS ({note}, saved WHERE NOT last),
+            timed AS (INSERT INTO failwell_tags (space, run, tag, at)
+                SELECT :space, name, 'memo:' || kind, {clock} + due FROM memos, saved
+                ON CONFLICT (space, run, tag) DO UPDATE SET at = excluded.at)
+            {self._if_saved(rest).replace(":now", clock)} SELECT 1 FROM saved"""

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from failwell.core.records import ERASED, MESSAGE, STEP, StepState, attempt_field, dump, worker_of
-from failwell.core.step import Close, Edit, Event, Progress, RunView, View, Write, consulted
+from failwell.core.step import Close, Edit, Event, Progress, RunView, Start, View, Write, consulted
 from failwell.store.commit import Committed
 from failwell.store.interface import ALL, CAUSE, DISMISSED, SAVED, STATE, UNSUCCESSFUL, MemoMoved
 from failwell.store.sql import memos
@@ -68,8 +68,11 @@ class SqlTransaction(ExitStack):
         self.written: Written | None = None
 
     def guess(self) -> View | None:
-        """A quick step that is its run's only one mostly finds the run as it left it."""
         close, last = self._event, self._last
+        if type(close) is Start and self._db.sql.postgres:
+            self._row = read_row([None] * len(COLUMNS))
+            return None if any(memo.old for memo in close.memos) else View()
+        # A quick step that is its run's only one mostly finds the run as it left it.
         if not (isinstance(close, Close) and last and last.run == close.run):
             return None
         step, age = last.steps.get(close.step_key), int((time.monotonic() - last.when) * 1000)
@@ -109,7 +112,7 @@ class SqlTransaction(ExitStack):
         return View(run_view(self._row), entries, pruned, bool(forbidden))
 
     def commit(self, view: View, edit: Edit) -> Committed | View:
-        db, now, seen = self._db, self._now, self._row["revision"]
+        now, seen = self._now, self._row["revision"]
         # The writes that are needed beside the run's row, each with its parameter.
         parts: dict[str, object] = {}
         opened = self._note_causes(edit.causes, now - edit.quiet_for, parts) if edit.causes else []
@@ -119,7 +122,7 @@ class SqlTransaction(ExitStack):
         if edit.memos and not self._locked and seen is not None:
             self._reads = UNLOCKED_TRIES
             return self.read()
-        if edit.memos:
+        if edit.memos and not self._is_unread:
             self._swap_memos(edit)
         children = [
             one for one in (edit.children or {}).items() if STEP + one[0] not in view.entries
@@ -138,17 +141,29 @@ class SqlTransaction(ExitStack):
         if edit.count:
             parts["counter"] = f"{edit.count}{SEP}{os.getpid() % COUNTER_ROWS}"
 
-        first = "assumed" if self._assumed else "create" if seen is None else "seen"
-        parameters = {**self._key, **row, **parts, "now": now, "data": data}
-        parameters |= {"seen": seen, "assumed": self._assumed}
-        if not db.sql.postgres:
-            for part in (first, *parts):
-                db.ask(db.sql.alone(part), parameters)
-        elif not db.ask(db.sql.joined(first, *parts), parameters):
+        if not self._write(parts, {**row, "now": now, "data": data}, edit):
             return self.read()
-        if not self._locked and open_steps == 1:
+        if not (self._locked or self._is_unread) and open_steps == 1:
             self.written = Written(self._event.run, row, edit.step_states, now, time.monotonic())
         return Committed(run_view(row), opened)
+
+    @property
+    def _is_unread(self) -> bool:
+        """A start that takes its run to be new, and does not know the server's time."""
+        return self._row["revision"] is None and not self._reads
+
+    def _write(self, parts: dict[str, object], values: dict[str, object], edit: Edit) -> bool:
+        db, seen = self._db, self._row["revision"]
+        parameters = {**self._key, **values, **parts, "seen": seen, "assumed": self._assumed}
+        if self._is_unread:
+            swaps = [one._asdict() | {"last": one is edit.memos[-1]} for one in edit.memos]
+            return bool(db.ask(db.sql.started(*parts), parameters | {"memos": dump(swaps)}))
+        first = "assumed" if self._assumed else "create" if seen is None else "seen"
+        if db.sql.postgres:
+            return bool(db.ask(db.sql.joined(first, *parts), parameters))
+        for part in (first, *parts):
+            db.ask(db.sql.alone(part), parameters)
+        return True
 
     def _swap_memos(self, edit: Edit) -> None:
         """In one transaction with the edit, whose run is locked or new, so that it cannot fail."""
