@@ -9,7 +9,7 @@ from failwell.core.search.texts import Text, texts_in
 LONGEST = 500
 
 
-_TERM = re.compile(r"""(?:([\w.-]+) ?= ?(?=[^\s=]))?("[^"]*"|'[^']*'(?![^\s,])|\S+)""")
+_TERM = re.compile(r"""[#(<]*(?:([\w.-]+) ?==? ?(?=[^\s=]))?("[^"]*"|'[^']*'(?![^\s,])|\S+)""")
 _WORD = re.compile(r"[^\W_]+")
 _UUID = re.compile(r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b")
 _ESCAPE = re.compile(r"\\(?:[nrt]|(['\\]))")
@@ -64,7 +64,7 @@ def _terms(text: str) -> Iterator[tuple[str, str]]:
     """Each one's name, if it has one, and its words."""
     for name, typed in _TERM.findall(text):
         quoted = len(typed) > 1 and typed[0] == typed[-1] and typed[0] in "'\""
-        value = (typed[1:-1] if quoted else typed.removesuffix(",")).strip()
+        value = (typed[1:-1] if quoted else typed.rstrip(",.:;?!)>")).strip()
         if _WORD.search(value):
             yield name, value
         elif name:
