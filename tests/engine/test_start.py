@@ -179,6 +179,18 @@ def test_the_command_line_and_the_dashboard_take_a_key(lab):
     assert lab.ended(key).resumes == 1
 
 
+@on_redis
+def test_a_key_that_finds_no_run_is_not_taken_for_the_start_of_another_runs_id(lab):
+    case = lab.case()
+    for task_id in ("7654321f-0b", "invoice-123"):
+        other = lab.ended(case.step("X", "exception").set(task_id=task_id).delay())
+    failwell.forget(lab.ended(failwell.start(order(case), key="invoice-12")), app=lab.app)
+    for key in (76543, "invoice-12"):
+        assert "nor with that key" in lab.type("resume", key, code=3).stderr
+    assert lab.json("show", "7654321f")["resumes"] == 0
+    assert lab.json("show", "invoice-1")["id"] == other.id
+
+
 @pytest.mark.expects_log("stalled")
 @on_redis
 def test_a_first_message_that_is_never_sent_or_taken_is_stalled_and_resumed(lab):

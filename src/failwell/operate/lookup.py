@@ -13,9 +13,12 @@ from failwell.engine.resume.corrections import steps_named
 from failwell.errors import FailwellError, UnknownRun
 from failwell.operate import browse
 from failwell.operate.browse import Cause
+from failwell.retention import keys
 from failwell.store.interface import CAUSE, TASK, key
 
 _CAUSE_ID = re.compile("[0-9a-f]{1,12}")
+#: Shorter than the ids in a listing.
+_SHORT_NUMBER = re.compile("[0-9]{1,7}")
 
 
 class NoMatch(FailwellError, LookupError):
@@ -54,13 +57,18 @@ def run_id(context: AppContext, typed: str) -> str:
         raise UnknownRun("The id is empty. Give the id of a run or of one of its tasks.")
     if record := finding.find(context.store, typed):
         return record.head.id
-    for start in finding.ids_of(typed):
+    for start in () if _reads_as_key(context, typed) else finding.ids_of(typed):
         found = context.store.find(start, prefix=True)
         if len(found) > 1:
             raise Ambiguous(typed, "run", found)
         if found:
             return found[0]
     raise finding.unknown(context, typed)
+
+
+def _reads_as_key(context: AppContext, typed: str) -> bool:
+    """Order 1234 may have no run, and must not find one whose id happens to start so."""
+    return bool(_SHORT_NUMBER.fullmatch(_tidy(typed)) or keys.run_of(context.store, typed.strip()))
 
 
 def record(context: AppContext, typed: str) -> Record:
