@@ -141,6 +141,7 @@ def test_all_failed_keys_are_kept_but_not_all_errors(lab):
 
 
 @pytest.mark.expects_log(r"is lost|stopped: user")
+@pytest.mark.parametrize("lab", ["redis", "sqlite", "postgres"], indirect=True)
 def test_a_running_loop_shows_its_progress_and_a_lost_one_keeps_it(lab):
     case = lab.case()
     result = loop(case, {"a": "stop", "b": "fail", "d": "hang"}, "abcde").delay()
