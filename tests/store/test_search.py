@@ -51,7 +51,7 @@ def test_the_texts_are_the_same_packed_or_not(place, key, message):
     for _ in ("plain", "packed"):
         own, none = map(texts_in, place.store.cuttings(["run", "no such run"]))
         assert ({one for one in own if one.text}, none) == (wanted, [])
-        [listed] = browse.runs(SimpleNamespace(store=place.store), EVERY)
+        [listed] = browse.listed(SimpleNamespace(store=place.store), place.store.tagged(["all"]))
         assert (listed.key, listed.arguments) == (key, "n=1")
         place.store.pack(0, 9)
 
@@ -61,7 +61,10 @@ def test_every_step_of_a_wide_run_is_searched(place):
     for _ in ("plain", "packed"):
         [cuttings] = place.store.cuttings(["wide"])
         assert sum(bool(one.text) for one in texts_in(cuttings)) == 901
-        assert browse.runs(SimpleNamespace(store=place.store), EVERY)[0].key == "batch"
+        assert (
+            browse.listed(SimpleNamespace(store=place.store), place.store.tagged(["all"]))[0].key
+            == "batch"
+        )
         place.store.pack(0, 9)
 
 
