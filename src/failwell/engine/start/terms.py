@@ -19,6 +19,12 @@ from failwell.store.interface import Swap
 #: In characters.
 LONGEST_KEY = 200
 _LONGEST_TIME = 3650 * DAY
+#: By the state of a later run that holds the key of one that is to be resumed.
+_HOLDERS = {
+    "running": "is running. Wait for that one to end, or cancel it",
+    "succeeded": "has succeeded, so the work is done. Dismiss this one",
+    "": "is no longer in the journal. It may have done the work",
+}
 
 
 @dataclass(frozen=True)
@@ -106,10 +112,11 @@ def renewed(context: AppContext, record: Record) -> Written:
     if (hold := keys.Hold.load(record.fields.get(records.HOLD, ""))) is None:
         return written
     key = record.fields.get(records.KEY, "")
-    stored, _, other, _ = keys.holder(context.store, keys.name_of(key))
-    if other and other.head.id != run and other.head.state == "running":
+    stored, last, other, left = keys.holder(context.store, keys.name_of(key))
+    if last and last.run != run and left > 0:
+        state = other.head.state if other else ""
+        how = _HOLDERS.get(state, f"has ended as {state}. Go on from that one")
         raise CannotResume(
-            f"Run {run} cannot be resumed: run {other.head.id} has its key, {key}, and is running. "
-            "Wait for that one to end, or cancel it."
+            f"Run {run} cannot be resumed: run {last.run} has its key, {key}, and {how}."
         )
     return written.holding(key, stored, replace(hold, nonce=tickets.fresh(4)))
