@@ -193,6 +193,8 @@ class Record:
         before = self.attempt(step_key, number - 1)
         times = before.retry_times or {}
         unsaved = times.get("unsaved", before.unsaved)
+        # Only its failed items bring back a step that has passed its value on.
+        had_items = before.state == "succeeded" and before.loops and not (before.cut or times)
         return AttemptRecord(
             id=before.id,
             task=before.task,
@@ -200,7 +202,7 @@ class Record:
             step_key=step_key,
             attempt_number=number,
             group=before.group,
-            redo=before.redo,
+            redo=before.redo or bool(had_items),
             eta=times.get("eta") or "",
             expires=times.get("expires") or "",
             destination=times.get("to", before.destination) or "",

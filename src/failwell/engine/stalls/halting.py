@@ -130,7 +130,8 @@ def _call_errbacks(context: AppContext, run: Record, ending: Ending) -> None:
     # A worker may have met the halt first, and closed its step with the halt's error.
     closed = (run.latest(step_key) for step_key, state in run.step_states.items() if not state.open)
     steps += [one for one in closed if one.error and one.error.type == type(ending.error).__name__]
-    for attempt in _revived(context, run, steps):
+    # The workflow of a step whose items are redone has gone on long since.
+    for attempt in _revived(context, run, [one for one in steps if not one.redo]):
         with Contained("call the errbacks of", attempt.name, attempt.id):
             due = {canvas.errback_key(one): one for one in _errbacks_around(attempt)}
             request = copy.copy(attempt.live_request)
