@@ -43,10 +43,6 @@ class Tally:
         self._total: int | None = None
         self._failed_before: Counter[str] | None = None
 
-    @property
-    def resumable(self) -> bool:
-        return bool(self.failed) and not self._uncheckpointed
-
     def name_loop(self, place: str) -> str:
         self._starts[place] = self._starts.get(place, 0) + 1
         return f"{place}.{self._starts[place]}"

@@ -19,7 +19,7 @@ from failwell.core.report.assemble import Assembly, assemble, flat
 from failwell.core.report.run import Step
 from failwell.core.report.verdict import Ended, Unjoined, UnknownMember
 from failwell.core.states import RunState
-from failwell.core.ticket import digest
+from failwell.core.ticket import UNSAVED, digest
 from failwell.engine import alerts, errbacks, jobs, results
 from failwell.engine.containment import Contained
 from failwell.engine.jobs import Job
@@ -82,11 +82,12 @@ def _end(
     if _handlers(record, state) and record.fields.get(records.ANNOUNCED) != ending:
         fields[records.ANNOUNCED] = ending
         due = [*(job for job in due if job.name != ending), Job(run.id, "on_end", ending, summary)]
+    resumable = state not in ("succeeded", "partial") and UNSAVED not in record.flags
     change = Change(
         state=state,
         summary=dump(summary),
         fields=fields,
-        blobs={} if state in ("succeeded", "partial") else _final_results(context, assembly),
+        blobs=_final_results(context, assembly) if resumable else {},
         due=-1,
     )
     for job in due:

@@ -25,6 +25,7 @@ from failwell.adapters.results.base import stand_in_id
 from failwell.context import AppContext
 from failwell.core import canvas, causes, outcome, records
 from failwell.core import ticket as tickets
+from failwell.core.attempts import Loops
 from failwell.core.canvas import join_id
 from failwell.core.message import Message
 from failwell.core.records import Record, StepState, dump
@@ -56,6 +57,8 @@ class _Payload(TypedDict, total=False):
     #: The id and task of each step whose result is to be forgotten.
     forget: list[tuple[str, str]]
     redo: bool
+    #: The keys of the steps whose values were given as done.
+    by_hand: list[str]
     prepared: bool
 
 
@@ -107,6 +110,7 @@ def _decide(context: AppContext, record: Record, choice: Choice) -> tuple[Job, R
         turns={step_key: state.attempt_number + 1 for step_key, state in before.items()},
         forget=[(step.id, step.task) for step in bad],
         redo=choice.redo,
+        by_hand=[step_key for step_key in before if records.VALUE + step_key in choice.given],
     )
     held = StepState(0, records.HELD, context.temporary_owner())
     job = Job(run.id, "resume", payload["token"], payload, held)
@@ -290,6 +294,8 @@ class _Resumer:
             attempt = orphans.revive(self.context, self.record, step_key, saved, claimed=False)
             # As a job, in case this process dies with it.
             attempt.note(deferred="value", notes=["A resume went on from its value."])
+            if step_key not in self.payload.get("by_hand", ()):
+                attempt.note(loops=self._loops_before(step_key))
             if attempt.claim():
                 attempt.note(deferred="")
                 attempt.hold_as(attempt.owner, outside=False)
@@ -308,6 +314,12 @@ class _Resumer:
                 attempt.hold_as(attempt.owner, outside=False)
                 ending = outcome.failed(error, causes.format_traceback(error))
                 conclude(attempt, replace(ending, allowable=False))
+
+    def _loops_before(self, step_key: str) -> Loops | None:
+        """Of the attempt that gave a step's kept value. Their failed items have still failed."""
+        number = self.payload["turns"][step_key] - 1
+        overrun = cast(Loops, self.record.get(f"{records.PROGRESS}{step_key}:{number}"))
+        return overrun or self.record.attempt(step_key, number).loops
 
     def _ticket(self, step_key: str) -> Ticket:
         resumed, number = self.record.get(records.RESUMED), self.payload["turns"][step_key]

@@ -20,6 +20,10 @@ def note_finished(attempt: Attempt) -> None:
         return
     addons.unlock(delivery.task, attempt.live_request, started=False)
     change = Change(fields={name: None})
+    attempt.tally.wind_up()
+    if loops := attempt.tally.summary():
+        # Not in its record, which whoever took the step may yet write.
+        change.fields[records.PROGRESS + ticket.key] = records.dump(loops)
     if body.has_value and tickets.UNSAVED not in ticket.flags and not attempt.record.redo:
         live, sent = vars(attempt.live_request), delivery.request
         # A resume would go on as its message says, which the task has overruled.

@@ -50,7 +50,10 @@ class Starter(Sender):
         with sending_as(self):
             result = workflow.apply_async()
         if result is None:
-            raise ValueError("start got an empty chain, which has no result.")
+            raise ValueError(
+                "start got no result from apply_async: the workflow is an empty chain, or its "
+                "task's class puts off sending."
+            )
         return result
 
     def hold(self, message: Outgoing, send: Callable[[Producer], object]) -> None:

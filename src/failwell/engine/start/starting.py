@@ -88,7 +88,8 @@ def _start_once(starter: Starter, workflow: Signature, terms: Terms, written: Wr
     context, last = starter.context, keys.Holder()
     store = _store_for_keys(context)
     # Preparing a chord writes to the result backend, perhaps under the first run's own ids.
-    if any(part.get("subtask_type") in ("group", "chord") for part in canvas.parts(workflow)):
+    kinds = {part.get("subtask_type") for part in canvas.parts(workflow)}
+    if "chord" in kinds or {"chain", "group"} <= kinds:  # A chain makes a chord of a group.
         last = _join(store, terms.key)
         if last.hold and last.left > 0:
             return shapes.result_of(context, last.hold.result)

@@ -149,6 +149,12 @@ class Attempt(Sender):
         ticket = self.outbox.ticket_for(message, sender, self.live_request, bool(self.verdict))
         return ticket or self.new_run()
 
+    def new_run(self) -> Ticket:
+        """An errback is a run of its own, but its arguments came with this step's message."""
+        ticket, ending = super().new_run(), self.outbox.phase is Phase.AFTER and not self.over
+        unsaved = ending and tickets.UNSAVED in self.delivery.ticket.flags
+        return ticket._replace(flags=ticket.flags + tickets.UNSAVED) if unsaved else ticket
+
     def sent(self, ticket: Ticket, message: Outgoing) -> None:
         self.outbox.sent(ticket, message)
 
@@ -368,14 +374,17 @@ class Attempt(Sender):
 
     def _build_close(self, state: AttemptState, status: str, keep_message: bool) -> Close:
         points.reach("before closing")
-        delivery, outbox, tally = self.delivery, self.outbox, self.tally
-        loops = tally.summary() or self.record.loops
+        delivery, outbox = self.delivery, self.outbox
+        # Another process may have run them, if this one goes on from a kept value.
+        loops = self.tally.summary() or self.record.loops
+        items_failed = bool(loops and loops.get("failed"))
+        to_redo = bool(loops and items_failed and loops.get("checkpoint", True))
         self.record = record = changed(
             self.record, state=state, end=now(), loops=loops, retry_times=outbox.retry_times
         )
         if outbox.retried and status != OVERTAKEN:
             status = RETRIED
-        if state not in _UNTROUBLED or tally.failed or record.cut or record.redo:
+        if state not in _UNTROUBLED or items_failed or record.cut or record.redo:
             self.needs(records.FINISH)
         # If this is the run's last open step, its chord should have sent the body.
         unsure = state == "succeeded" and not outbox.children.records
@@ -397,7 +406,7 @@ class Attempt(Sender):
             lease=self.context.lease,
             status=status,
             children=outbox.children.records,
-            keep_message=keep_message or outbox.retried or tally.resumable or record.redo,
+            keep_message=keep_message or outbox.retried or to_redo or record.redo,
             count=key(f"{state} {self.name}") if counted else "",
             unsure=unsure,
         )
