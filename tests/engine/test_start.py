@@ -2,12 +2,12 @@
 
 import multiprocessing
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import count, takewhile
 
 import pytest
 import redis
-from celery import chord, group
+from celery import chain, chord, group
 from kombu.exceptions import OperationalError
 
 import failwell
@@ -16,8 +16,11 @@ from failwell import points
 from failwell.context import AppContext
 from failwell.core import records
 from failwell.engine import jobs
+from failwell.maintenance import job_runner
+from failwell.maintenance.complaints import Complaints
 from failwell.retention import eviction, keys
 from failwell.retention.tombstones import TombstoneMaker
+from failwell.store import guard
 from failwell.store.interface import Change
 from support import Proxy, wait_for
 from support.journals import HOUR, in_processes, in_threads
@@ -152,12 +155,14 @@ def test_of_a_resume_and_a_start_at_one_moment_one_goes(lab):
 
 
 @on_redis
-def test_it_takes_one_round_trip_more(lab, redis_server):
+@pytest.mark.parametrize("shape", [chain, group])
+def test_it_takes_one_round_trip_more(lab, redis_server, shape):
     case = lab.case()
     case.app = lab.new_app(failwell_backend=(url := redis_server.fresh()))
     AppContext.of(case.app).store.beat("worker", "{}", 60_000)
     for name in ("a", "b"):
-        sent = (case.step(name) | case.step(name * 2)).set(queue=case.name, compression="gzip")
+        steps = case.steps([name, name * 2])
+        sent = shape([one.set(queue=case.name, compression="gzip") for one in steps])
         with redis.Redis.from_url(url) as client, client.monitor() as monitor:
             client.ping()
             failwell.start(sent, key=name, deadline="1h")
@@ -276,6 +281,24 @@ def test_a_run_that_has_been_touched_is_sent_in_full(lab, proxy, touched_by):
 
 
 @on_redis
+@pytest.mark.expects_log("A worker will send what is left", "no errback ran")
+@pytest.mark.parametrize(
+    ("options", "terms", "error"),
+    [({"expires": 0.001}, {}, "expired"), ({}, {"resumable": False}, "has no copy to send")],
+)
+def test_what_is_left_of_a_start_and_cannot_be_sent_ends(lab, proxy, options, terms, error):
+    case = behind(proxy, lab, "broker_url")
+    members = group(case.step("a"), case.step("b").set(**options), case.step("c"))
+    raising = pytest.raises(OperationalError) if terms else nullcontext()
+    with once_at("after publishing", lambda: (proxy.cut(), case.wait_started("a"))), raising:
+        failwell.start(members, key=case.name, **terms)
+    proxy.heal()
+    assert error in lab.ended(case.name).cause.error.message
+    assert failwell.start(case.step("again"), key=case.name).results[0].get(timeout=30) == "a()"
+    assert case.names("start") == (["a", "warm"] if terms else ["a", "c", "warm"])
+
+
+@on_redis
 def test_a_key_is_freed_when_the_journal_that_went_with_the_broker_is_back(lab, proxy):
     case = behind(proxy, lab, "broker_url", "failwell_backend")
     with once_at("before ticketing", proxy.cut), pytest.raises(OperationalError):
@@ -371,3 +394,23 @@ def test_a_deadline_spares_a_run_whose_success_the_journal_has_missed(lab):
     lab.app.backend.mark_as_done(result.id, "a()")
     let_an_hour_pass(case)
     assert (lab.ended(case.name).state, case.events("errback")) == ("succeeded", [])
+
+
+@pytest.mark.expects_log("is unreachable", "passed its deadline")
+def test_a_deadline_waits_for_the_spools_after_an_outage(servers, proxy, monkeypatch):
+    broker, journal = servers("redis")
+    with Desk(broker, proxy.through(journal)) as lab:
+        context = AppContext.of(lab.app)
+        result = failwell.start(order(lab.case()), deadline="1ms")
+
+        def state_after_a_round():
+            job_runner.run_timed(context, Complaints(), bool)
+            return lab.report(result).state
+
+        for turn, answers in ((proxy.cut, False), (proxy.heal, True)):
+            turn()
+            assert bool(context.journal.ask(lambda store: store.now(), probe=True)) is answers
+        monkeypatch.setattr(guard, "PAUSE", 3600)
+        assert state_after_a_round() == "running"
+        monkeypatch.setattr(guard, "PAUSE", 0)
+        assert state_after_a_round() == "failed"

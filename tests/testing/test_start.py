@@ -17,6 +17,7 @@ from failwell.context import AppContext
 from failwell.engine import finding
 from failwell.engine.sending import sending_as
 from failwell.engine.start import deadlines
+from failwell.maintenance import sweeper
 from failwell.retention import keys, pruner
 from failwell.testing import Worker
 
@@ -171,6 +172,20 @@ def test_a_resume_is_refused_while_another_run_has_the_key(shop, worker):
     assert shop.seen == [2, 1]
 
 
+def test_an_old_failure_is_not_resumed_once_its_order_has_been_sent_again(shop, worker):
+    worker.fail(shop.echo)
+    first = failwell.start(shop.echo.s(1), key="k", unique_for=0)
+    worker.drain()
+    second = failwell.start(shop.echo.s(2), key="k")
+    worker.drain()
+    later = failwell.report(second).id
+    for how in ("has succeeded", "is no longer in the journal"):
+        with pytest.raises(failwell.CannotResume, match=f"{later} has its key, k, and {how}"):
+            failwell.resume(first)
+        prune(shop)
+    assert (failwell.start(shop.echo.s(3), key="k").get(), shop.seen) == (2, [2])
+
+
 def test_keys_as_people_give_them(shop, worker):
     named = enum.Enum("Named", {"ORDER": "Größe 7/a"}, type=str)
     for key, typed in [(137, " 137\n"), (one := uuid.uuid4(), one), (named.ORDER, "'Größe 7/a'")]:
@@ -219,6 +234,9 @@ def test_a_workflow_that_cannot_be_sent_takes_no_key(shop, worker):
         failwell.start(shop.echo, key="k")
     with pytest.raises(ValueError, match="empty chain"):
         failwell.start(chain(app=shop.app), key="k")
+    putting_off = type("Later", (shop.app.Task,), {"apply_async": lambda *_, **__: None})
+    with pytest.raises(ValueError, match="puts off sending"):
+        failwell.start(shop.task(lambda: 1, base=putting_off).s(), key="k")
     with pytest.raises(TypeError, match="argument"):
         failwell.start(shop.echo.s(), key="k")
     with pytest.raises(EncodeError):
@@ -279,6 +297,14 @@ def test_a_run_that_is_not_resumable_leaves_no_arguments(shop, worker):
     assert "card-abc" in stored(shop)
     with pytest.raises(ValueError, match="no arguments of its own"):
         failwell.start(failwell.on_end(shop.add.s(), shop.add.s(1)), resumable=False)
+
+
+def test_nor_does_it_leave_its_results_or_the_arguments_of_its_errback(shop, worker):
+    members = group(shop.echo.s("card-1"), shop.crash.s().on_error(shop.echo.si("card-2")))
+    failwell.start(members, resumable=False)
+    while worker.step():
+        assert "card-" not in stored(shop)
+    assert shop.seen == ["card-1", "card-2"]
 
 
 def waiting(shop, shape):
@@ -371,6 +397,83 @@ def test_a_step_that_the_deadline_takes_runs_again_only_if_it_had_no_value(
     worker.drain()
     assert (failwell.report("k").state, worker.ran) == ("failed", ["charge", "errback"])
     assert (failwell.resume("k").get(), worker.ran.count("charge")) == ("receipt", runs)
+
+
+@pytest.fixture
+def rows(shop):
+    """A loop whose row 2 is bad until ``shop.mended``. It calls ``shop.midway`` for each row."""
+    shop.mended, shop.midway = False, lambda: None
+
+    @shop.task
+    def rows():
+        for item in failwell.each(range(4), checkpoint=True):
+            with item as row:
+                with sending_as(None):
+                    shop.midway()
+                assert row != 2 or shop.mended
+                shop.seen.append(row)
+        return "all"
+
+    return (rows.s() | shop.echo.s()).on_error(shop.errback.s())
+
+
+def pass_the_deadline(shop):
+    context = AppContext.of(shop.app)
+    deadlines.end(context, finding.find(context.store, "k"))
+
+
+def left_over(key):
+    run = failwell.report(key)
+    return run.state, [item.key for item in run.steps[0].failed_items]
+
+
+@pytest.mark.expects_log("passed its deadline", "finished late", r" items?[: ]")
+def test_a_loop_that_runs_past_the_deadline_keeps_its_failed_items(shop, worker, rows):
+    shop.midway = lambda: pass_the_deadline(shop)
+    failwell.start(rows, key="k", deadline="1900ms")
+    worker.drain()
+    shop.mended, shop.midway = True, lambda: None
+    assert (failwell.resume("k").get(), left_over("k")) == ("all", ("partial", ["2"]))
+    failwell.resume("k")
+    worker.drain()
+    assert left_over("k") == ("succeeded", [])
+    assert [one for one in shop.seen if not isinstance(one, Exception)] == [0, 1, 3, "all", 2]
+
+
+@pytest.mark.expects_log(r" items?[: ]")
+def test_a_result_that_is_given_by_hand_covers_the_failed_items(shop, worker):
+    @shop.task
+    def rows():
+        for item in failwell.each([1]):
+            with item:
+                raise ValueError
+
+    result = failwell.start(rows.s(), key="k")
+    worker.drain()
+    failwell.resume("k", done={result.id: "by hand"})
+    assert left_over("k") == ("succeeded", [])
+
+
+@pytest.mark.expects_log("passed its deadline", "finished late", r" items?[: ]")
+@pytest.mark.parametrize("cut", ["queued", "running", "cancelled", "swept"])
+def test_a_redo_that_is_cut_short_stays_partial_and_calls_no_errback(shop, worker, rows, cut):
+    context = AppContext.of(shop.app)
+    failwell.start(rows, key="k", deadline="1900ms")
+    worker.drain()
+    failwell.resume("k")
+    if cut == "running":
+        shop.midway = lambda: pass_the_deadline(shop)
+    else:
+        shop.app.control.purge()
+    if cut == "swept":
+        # Its stored success is that of its first attempt.
+        sweeper._look_for_results(context, context.store, finding.find(context.store, "k"))
+    if cut == "cancelled":
+        failwell.cancel("k")
+    worker.drain()
+    assert (left_over("k"), shop.seen) == (("partial", ["2"]), [0, 1, 3, "all"])
+    shop.mended, shop.midway = True, lambda: None
+    assert (failwell.resume("k").get(), left_over("k")) == ("all", ("succeeded", []))
 
 
 def test_a_deadline_leaves_a_run_that_has_ended(shop, worker):
