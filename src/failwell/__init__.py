@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from failwell.api import cancel, forget, report, resume, runs, start
-    from failwell.core.marks import allow_failure, on_end
+    from failwell.api import cancel, forget, report, resume, roll_back, runs, start
+    from failwell.core.marks import allow_failure, on_end, undoable
     from failwell.core.report.run import Run, Step
     from failwell.errors import (
         Cancelled,
@@ -45,8 +45,10 @@ __all__ = [
     "on_end",
     "report",
     "resume",
+    "roll_back",
     "runs",
     "start",
+    "undoable",
 ]
 
 # Names load on first use, because every `celery` command and every pytest run imports this
@@ -54,8 +56,8 @@ __all__ = [
 _HOMES = {
     "each": "loops.loop",
     "install": "hooks.install",
-    **dict.fromkeys(("cancel", "forget", "report", "resume", "runs", "start"), "api"),
-    **dict.fromkeys(("allow_failure", "on_end"), "core.marks"),
+    **dict.fromkeys(("cancel", "forget", "report", "resume", "roll_back", "runs", "start"), "api"),
+    **dict.fromkeys(("allow_failure", "on_end", "undoable"), "core.marks"),
     **dict.fromkeys(("Run", "Step"), "core.report.run"),
 }
 

@@ -20,6 +20,8 @@ from failwell.engine.resume import resuming
 from failwell.engine.resume.choice import Options
 from failwell.engine.start import starting
 from failwell.engine.start.terms import Terms
+from failwell.engine.undo import asking
+from failwell.engine.undo.deciding import Answers
 from failwell.hooks.install import install
 from failwell.operate import search as searching
 
@@ -35,6 +37,7 @@ def start(
     key: str | int | UUID | None = None,
     unique_for: str | float | timedelta = "1d",
     deadline: str | float | timedelta | None = None,
+    roll_back: bool = False,
     resumable: bool = True,
     app: Celery | None = None,
 ) -> AsyncResult | GroupResult:
@@ -43,12 +46,13 @@ def start(
     While a run with this ``key`` is running, and for ``unique_for`` after it has ended, it sends
     nothing and returns that run's result. A run that lasts for longer than ``deadline`` fails with
     ``DeadlineExceeded``. With ``resumable=False``, the journal holds none of the run's arguments.
+    With ``roll_back=True``, a run that fails, stops or is cancelled is rolled back by itself.
     """
     if not isinstance(workflow, Signature):
         raise TypeError(
             f"start needs a signature, such as task.s() or a chain, not {type(workflow).__name__}."
         )
-    terms = Terms.of(key, unique_for, deadline, resumable)
+    terms = Terms.of(key, unique_for, deadline, resumable, roll_back)
     context = _context(app, workflow)
     install(context.app)
     with compat.as_current(context.app):
@@ -103,6 +107,23 @@ def resume(
     install(context.app)
     options = Options(rerun_lost, rerun_expired, done or {}, arguments or {})
     return resuming.resume(context, id, options)
+
+
+def roll_back(
+    id: object,
+    *,
+    done: Mapping[Any, object] | None = None,
+    not_done: Iterable[object] = (),
+    app: Celery | None = None,
+) -> None:
+    """Starts to undo a failed, stopped or cancelled run, last step first. It never goes on again.
+
+    For steps that may have done their work, ``done`` maps ids to results, and ``not_done`` lists
+    ids. Raises ``FailwellError`` with the reason, and changes nothing, if it cannot.
+    """
+    context = _context(app, id)
+    install(context.app)
+    asking.roll_back(context, id, Answers.of(done, not_done))
 
 
 def cancel(id: object, terminate: bool = False, *, app: Celery | None = None) -> bool | None:

@@ -16,6 +16,8 @@ Point = Literal[
     "after a handler",
     "before preparing",  # a resume is decided, and has changed nothing of Celery's
     "after resending",  # a resume has sent one of its messages
+    "before undoing",  # a wave of undos is decided, and none of it is sent
+    "after an undo",  # one of its messages is sent
     "after taking over",  # the journal has given a dead worker's step to this one
     "after halting",  # a cancel is decided, and has ended no step
     "after erasing",  # a run has left the journal, and its results are still there

@@ -12,7 +12,7 @@ import click
 #: Each command's module, in the order that the help lists them.
 _HOMES = {
     **dict.fromkeys(("causes", "runs", "show"), "looking"),
-    **dict.fromkeys(("resume", "cancel", "dismiss"), "acting"),
+    **dict.fromkeys(("resume", "roll-back", "cancel", "dismiss"), "acting"),
     "forget": "forgetting",
     **dict.fromkeys(("doctor", "web"), "operating"),
 }
@@ -40,12 +40,14 @@ class _Commands(click.Group):
         return [*_HOMES, "demo"]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        name = cmd_name.strip().lower()
+        name = cmd_name.strip().lower().replace("_", "-").replace("rollback", "roll-back")
         if name == "demo":
             return _demo
         if name not in _HOMES:
             return None
-        command: click.Command = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        command: click.Command = getattr(
+            import_module(f"{__name__}.{_HOMES[name]}"), name.replace("-", "_")
+        )
         return command
 
 

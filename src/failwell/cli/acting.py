@@ -1,4 +1,4 @@
-"""The commands that change runs: ``resume``, ``cancel`` and ``dismiss``."""
+"""The commands that change runs: ``resume``, ``roll-back``, ``cancel`` and ``dismiss``."""
 
 import json
 import signal
@@ -22,6 +22,7 @@ from failwell.core.report import phrases
 from failwell.engine import finding
 from failwell.engine.resume.choice import Options
 from failwell.engine.resume.typed import Typed
+from failwell.engine.undo.deciding import Answers
 from failwell.errors import UnknownRun
 from failwell.hooks.install import install
 from failwell.operate import bulk, lookup
@@ -122,6 +123,30 @@ def resume(
 
 
 @_acting
+@click.option(
+    "--done",
+    multiple=True,
+    metavar="STEP=VALUE",
+    callback=parsed(_values),
+    help="A step in doubt has done its work, with this JSON or text as its result. Repeatable.",
+)
+@click.option("--not-done", multiple=True, metavar="STEP", help="It has not. Repeatable.")
+@with_context
+def roll_back(
+    context: AppContext, done: dict[str, object], not_done: Sequence[str], **shared: Any
+) -> None:
+    """Undo the undoable steps that succeeded, last first, for good."""
+    if done or not_done:
+        if shared["cause"] or len(shared["ids"]) != 1:
+            text = "--done and --not-done are for the steps of one run. Give that run's id."
+            raise Problem(text, shell.USAGE)
+        run = finding.view(context, lookup.record(context, shared["ids"][0]))
+        done = {lookup.step_or_task(run, step): value for step, value in done.items()}
+        not_done = [lookup.step_or_task(run, step) for step in not_done]
+    _perform(context, Action("roll back", answers=Answers.of(done, not_done)), **shared)
+
+
+@_acting
 @click.option("--terminate", is_flag=True, help="Also kill the steps that are running.")
 @click.option(
     "--unseen", is_flag=True, help="The ids are complete, and no worker may have seen them yet."
@@ -195,7 +220,7 @@ def _run_id(context: AppContext, action: Action, typed: str) -> str:
         hint = " To cancel a task that is still queued, add --unseen." * (action.verb == "cancel")
         raise Problem(f"{error}{hint}", shell.NOT_FOUND) from None
     if not isinstance(found, str):
-        better = command_line(action.verb, "--cause", found.id)
+        better = command_line(action.verb.replace(" ", "-"), "--cause", found.id)
         raise Problem(f"{found.id} is a cause, not a run. Type: {better}", shell.USAGE)
     return found
 
@@ -207,6 +232,7 @@ def _intention(action: Action, number: int, about: str) -> str:
         action.options.rerun_lost and "running lost steps again",
         action.options.rerun_expired and "running expired steps",
         action.verb == "dismiss" and "whatever other causes they have",
+        action.verb == "roll back" and "after which none can go forward again",
         action.terminate and "killing their running steps",
         action.rate and f"at most {action.rate:.3g} a second",
     ]
@@ -288,5 +314,5 @@ def _report_one(out: Output, action: Action, receipt: Receipt, as_json: bool) ->
         raise Problem(receipt.reason, shell.REFUSED)
     if not as_json:
         out.line(one_line(f"{_did(action)} run {receipt.id}. {receipt.reason}".strip()))
-        if action.verb == "resume" and not action.dry_run:
+        if action.verb in ("resume", "roll back") and not action.dry_run:
             out.aside(f"See how it goes: {command_line('show', receipt.id)}")

@@ -11,10 +11,12 @@ from failwell.context import AppContext
 from failwell.core.records import Record
 from failwell.core.redaction.redact import one_line
 from failwell.core.report import phrases
+from failwell.core.report.assemble import assemble
 from failwell.core.report.run import Run, Step
 from failwell.core.search.query import Query
 from failwell.engine import finding
 from failwell.engine.stalls import judging
+from failwell.engine.undo import deciding
 from failwell.operate import browse, bulk, lookup, search
 from failwell.operate.browse import Cause
 from failwell.settings import duration
@@ -93,7 +95,8 @@ def _list_causes(out: Output, found: list[Cause], limit: int) -> None:
     multiple=True,
     metavar="STATE",
     callback=parsed(browse.states),
-    help="running, succeeded, partial, stopped, cancelled, failed or unsuccessful. Repeatable.",
+    help="running, succeeded, partial, stopped, cancelled, failed, rolled_back or unsuccessful. "
+    "Repeatable.",
 )
 @click.option("--task", metavar="NAME", help="Runs with a step of this task.")
 @click.option("--cause", metavar="ID", help="Runs of this cause.")
@@ -213,7 +216,7 @@ def _explain(out: Output, step: Step, full: bool) -> None:
 def _advise(
     out: Output, context: AppContext, record: Record, run: Run, own_causes: list[str]
 ) -> None:
-    if run.state == "succeeded":
+    if run.state in ("succeeded", "rolled_back"):
         return
     out.line()
     advice: list[tuple[str, list[str]]] = []
@@ -229,12 +232,15 @@ def _advise(
         flags = ["--rerun-lost"] * way.rerun_lost + ["--rerun-expired"] * way.rerun_expired
         label = "If its lost step is safe to repeat" if way.rerun_lost else "Go on from there"
         advice.append((label, ["resume", run.id, *flags]))
-        lost = [step for step in run.steps if step.state == "lost" and step.halts]
+        lost = [step for step in assemble(record).current if step.state == "lost" and step.halts]
         if way.rerun_lost and len(lost) == 1:
             done = ["--done", f"{lost[0].id}=VALUE", *flags[1:]]
             advice.append(("If it had done its work", ["resume", run.id, *done]))
         if own_causes:
             advice.append(("Resume all like it", ["resume", "--cause", own_causes[0], *flags]))
+    undoable = any(one.undo for one in record.attempts.values()) and not record.is_undoing
+    if undoable and run.state in deciding.ENDINGS:
+        advice.append(("Undo it, for good", ["roll-back", run.id]))
     if own_causes and run.state != "running":
         advice.append(("Let it be", ["dismiss", run.id]))
     for label, words in advice:

@@ -18,7 +18,7 @@ STYLES = {
     **dict.fromkeys(("succeeded", "ok"), "green"),
     **dict.fromkeys(("failed", "problem"), "red"),
     **dict.fromkeys(("partial", "warning", *phrases.KINDS.values()), "yellow"),
-    **dict.fromkeys(("stopped", "cancelled"), "cyan"),
+    **dict.fromkeys(("stopped", "cancelled", "rolled_back"), "cyan"),
     **dict.fromkeys(("pending", "skipped"), "dim"),
     "running": "blue",
     "lost": "magenta",

@@ -26,6 +26,8 @@ REFUSED, USAGE, NOT_FOUND, UNREACHABLE, INTERRUPTED = 1, 2, 3, 4, 130
 _AS_OPTIONS = {
     "rerun_lost=True": "--rerun-lost",
     "rerun_expired=True": "--rerun-expired",
+    "not_done=[id]": "--not-done STEP",
+    "done={id: result}": "--done STEP=VALUE",
     "done={id: value}": "--done STEP=VALUE",
 }
 

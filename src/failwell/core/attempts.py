@@ -84,6 +84,8 @@ class AttemptRecord:
     #: Its message was not saved: ``own`` if what follows it was, and otherwise ``all``.
     unsaved: Literal["", "own", "all"] = ""
     unreadable: bool = False
+    #: Set if it is undoable: ``auto`` if its run rolls back by itself.
+    undo: Literal["", "asked", "auto"] = ""
     # These four are flags of its ticket.
     linked: bool = False
     masked_repr: bool = False
@@ -100,6 +102,8 @@ class AttemptRecord:
     #: It succeeded, and cleared the rest of its chain.
     cut: bool = False
     crashed_out: bool = False
+    #: It is undoable, and an earlier delivery of this attempt never ended.
+    interrupted: bool = False
     loops: Loops | None = None
     #: The ``eta``, ``expires``, ``to`` and ``unsaved`` of its retry.
     retry_times: Mapping[str, str | None] | None = None

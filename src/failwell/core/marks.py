@@ -1,4 +1,4 @@
-"""``on_end`` and ``allow_failure``: marks that ride in a signature's options."""
+"""``on_end``, ``allow_failure`` and ``undoable``: marks that ride in a signature's options."""
 
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -7,11 +7,13 @@ from celery import Task
 from celery.canvas import Signature, maybe_signature
 
 from failwell.core import canvas
-from failwell.core.states import run_state
+from failwell.core.states import names_in, run_state
 from failwell.core.ticket import fresh
 
 ON_END = "failwell_on_end"
 ALLOW = "failwell_allow"
+#: The signatures that undo a step, innermost first.
+UNDO = "failwell_undo"
 #: The header in which tenant-schemas-celery names a task's schema.
 SCHEMA = "_schema_name"
 _CHUNKS = "celery.chunks"
@@ -80,6 +82,72 @@ def _allow(signature: Signature, scope: Scope) -> None:
         _allow(signature["kwargs"]["body"], later)
 
 
+def undoable(signature: Workflow, undo: Signature | Task) -> Workflow:
+    """A copy of a signature that ``roll_back`` undoes by sending ``undo`` with its result.
+
+    A chain or chord counts as one step. In a group, each member is undone on its own.
+    """
+    copy = copy_of(_checked(signature, "undoable"))
+    call = undo.s() if hasattr(undo, "s") else _checked(undo, "undoable's undo")
+    if call.subtask_type in canvas.COMPOSITE:
+        raise TypeError("undo must be a single task. For several steps, let it replace itself.")
+    if needs_arguments_for(_unsaved_tasks(call), call):
+        raise ValueError(
+            "undoable keeps its undo's arguments in the journal, which holds none of a task with "
+            "resumable=False. Let the undo be resumable."
+        )
+    return _each_undone_by(copy, canvas.plain_copy(call))  # type: ignore[no-any-return]
+
+
+def _each_undone_by(signature: Signature, undo: canvas.Sig) -> Signature:
+    if signature.subtask_type != "group":
+        return undone_by(signature, [undo])
+    signature.tasks = [_each_undone_by(member, undo) for member in signature.tasks]
+    return signature
+
+
+def undone_by(copy: Signature, outer: list[canvas.Sig]) -> Signature:
+    """Marks the step whose result is that of the whole. It changes what it is given."""
+    steps = [one for one in canvas.nested(copy) if one.get("subtask_type") not in canvas.COMPOSITE]
+    if not steps or (copy.subtask_type == "chord" and copy.body is None):
+        raise ValueError("undoable got an empty workflow, or a chord with no body.")
+    last: Signature = copy
+    while last is not None and last.subtask_type in ("chain", "chord"):
+        last = last.body if last.subtask_type == "chord" else (last.tasks or [None])[-1]
+    everywhere = set.intersection(*({scope.id for scope in scopes(s["options"])} for s in steps))
+    allowed = scopes(steps[-1]["options"])
+    # A group has no last step; and one that may fail alone would leave the others not undone.
+    if last is not steps[-1] or any(scope.id not in everywhere for scope in allowed):
+        end = copy.app.signature("celery.accumulate", kwargs={"index": 0})
+        if around := [list(one._replace(first=False)) for one in allowed if one.id in everywhere]:
+            end.options[ALLOW] = around
+        return copy | end.set(**{UNDO: outer})
+    _refuse_chunks(last)
+    last["options"][UNDO] = [*last["options"].get(UNDO, ()), *outer]
+    return copy
+
+
+def undos(request: Mapping[str, Any]) -> list[canvas.Sig]:
+    """Those of a step. Any process may send one, so each takes along where it came from."""
+    found: list[Any] = canvas.plain_copy(request.get(UNDO) or ())
+    for undo in found:
+        undo["options"] |= {"parent_id": request["id"], "root_id": request.get("root_id")}
+        _give_tenant(undo, request)
+    return found
+
+
+def needs_arguments_for(tasks: Container[str], undo: canvas.Sig) -> bool:
+    if undo["task"] in tasks and not undo.get("immutable"):
+        return True
+    return any(
+        one["task"] in tasks and (one["args"] or one["kwargs"]) for one in canvas.parts(undo)
+    )
+
+
+def _unsaved_tasks(signature: Signature) -> Container[str]:
+    return getattr(getattr(signature.app, "failwell_context", None), "unsaved_tasks", ())
+
+
 def copy_of(signature: Signature) -> Signature:
     """``clone`` shares a group's members, which may also be part of other workflows."""
     copy = maybe_signature(signature, app=getattr(signature, "_app", None)).clone()
@@ -102,14 +170,14 @@ def on_end(
     """
     root = _checked(workflow, "on_end")
     signature = handler.s() if hasattr(handler, "s") else _checked(handler, "on_end's handler")
-    unsaved = getattr(getattr(signature.app, "failwell_context", None), "unsaved_tasks", ())
+    unsaved = _unsaved_tasks(signature)
     for call in canvas.parts(signature):
         if call["task"] in unsaved and (call["args"] or call["kwargs"]):
             raise ValueError(
                 "on_end keeps its handler in the journal, which holds no arguments of a task with "
                 "resumable=False. Give the handler no arguments of its own, or let it be resumable."
             )
-    names = when.replace(",", " ").split() if isinstance(when, str) else when
+    names = names_in(when) if isinstance(when, str) else when
     states = None if names is None else [run_state(name) for name in names]
     if states is not None and (not states or "running" in states):
         raise ValueError("on_end's when= must name states that a run ends in, such as 'failed'.")
@@ -127,11 +195,15 @@ def handlers(
     """
     for name, signature, when in options.get(ON_END) or ():
         own = canvas.plain_copy(signature) if SCHEMA in headers else signature
-        for part in canvas.parts(own) if SCHEMA in headers else ():
-            if part.get("subtask_type") not in canvas.COMPOSITE:
-                options = part["options"]
-                options["headers"] = {SCHEMA: headers[SCHEMA], **(options.get("headers") or {})}
+        _give_tenant(own, headers)
         yield name, own, when
+
+
+def _give_tenant(signature: canvas.Sig, headers: Mapping[str, Any]) -> None:
+    for part in canvas.parts(signature) if SCHEMA in headers else ():
+        if part.get("subtask_type") not in canvas.COMPOSITE:
+            options = part["options"]
+            options["headers"] = {SCHEMA: headers[SCHEMA], **(options.get("headers") or {})}
 
 
 def _first_step(signature: Signature) -> Signature:

@@ -9,11 +9,11 @@ from dateutil.parser import isoparse
 from kombu import serialization
 
 from failwell.core import canvas
-from failwell.core.marks import ALLOW, ON_END
+from failwell.core.marks import ALLOW, ON_END, UNDO
 from failwell.core.ticket import HEADER
 
 #: What a message's body carries beside the arguments.
-EMBEDDED = ("callbacks", "errbacks", "chain", "chord", ON_END, ALLOW)
+EMBEDDED = ("callbacks", "errbacks", "chain", "chord", ON_END, ALLOW, UNDO)
 
 # What a broker adds on the way, or what would be wrong on a second publish.
 _NOT_HEADERS = {HEADER, "redelivered", "x-death", "x-delivery-count", "x-acquired-count"}

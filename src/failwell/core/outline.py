@@ -11,7 +11,7 @@ from kombu.exceptions import DecodeError, EncodeError
 
 from failwell.core import canvas
 from failwell.core.canvas import Sig
-from failwell.core.marks import ALLOW, ON_END
+from failwell.core.marks import ALLOW, ON_END, UNDO
 from failwell.core.message import EMBEDDED, Message
 
 #: The one argument of a step whose own were left out. A worker fails such a step without running
@@ -154,7 +154,9 @@ def header_for(embed: canvas.Request, serializer: str) -> dict[str, str]:
         own = own_arguments(call)
         return bool(own) and not (serializer in _IN_CLEAR and _json(own, _ARGUMENTS_SIZE))
 
-    whole = {name: embed[name] for name in EMBEDDED if embed.get(name) and name != ALLOW}
+    whole = {
+        name: embed[name] for name in EMBEDDED if embed.get(name) and name not in (ALLOW, UNDO)
+    }
     own = {name: whole[name] for name in ("errbacks", ON_END) if name in whole}
     # Less each time, until it fits.
     for part, withhold in ((whole, left_out), (whole, own_arguments), (own, left_out)):

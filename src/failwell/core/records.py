@@ -54,6 +54,8 @@ PARTLY_SENT = "broken"  # publishing its group or chord raised half-way
 STARTED = "started"  # ``start`` wrote the run; its deadline, and the flags of its tickets
 KEY = "key"  # the key that it was started with
 HOLD = "hold"  # the memo by which it holds that key, as it was written
+UNDO_PLAN = PLAN + "undo"  # a roll-back has begun; its undos, in waves
+NOT_UNDONE = "not_undone"  # why it did not roll back by itself
 TENANT = "tenant"  # the schema that its tasks ran in, and so may have stored their results in
 #: The state of the stub that an erased run leaves, and its field for what is still to be erased.
 ERASED = "erased"
@@ -67,6 +69,9 @@ JOIN = "j:"  # + chord digest; what a failed chord's join had collected
 RESULTS = "r:"  # final results that a resume may need after they have expired
 HALT = "h:"  # the error that the run was failed with from outside
 CHECKPOINT = "c:"  # + step digest:chunk
+UNDOS = "u:"  # + step key; the signatures that undo it
+UNDO_RESULT = "y:"  # + step key:attempt; what an undoable step's body returned
+UNDO_CALL = "n:"  # + an undo's id; its signature and its argument
 
 
 def attempt_field(step_key: str, attempt_number: int) -> str:
@@ -140,6 +145,11 @@ class Record:
     def flags(self) -> str:
         """Those that ``start`` gave to all its tickets."""
         return str(self.get(STARTED).get("flags", "")) if STARTED in self.fields else ""
+
+    @property
+    def is_undoing(self) -> bool:
+        """A roll-back has begun, so nothing runs forward again."""
+        return UNDO_PLAN in self.fields
 
     def may_go_as(self, tag: str) -> bool:
         """An index may be behind: the run has been resumed, and perhaps has failed again."""

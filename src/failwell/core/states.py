@@ -1,9 +1,12 @@
 """The closed sets of states, and how the steps' states decide the run's."""
 
+import re
 from collections.abc import Iterable
 from typing import Final, Literal, get_args
 
-RunState = Literal["running", "succeeded", "partial", "stopped", "cancelled", "failed"]
+RunState = Literal[
+    "running", "succeeded", "partial", "stopped", "cancelled", "failed", "rolled_back"
+]
 StepStatus = Literal[
     "pending", "running", "succeeded", "stopped", "cancelled", "failed", "lost", "skipped"
 ]
@@ -20,6 +23,7 @@ WENT_WRONG: Final[dict[str, RunState]] = {
 }
 
 _WORST_FIRST: Final[tuple[RunState, ...]] = ("failed", "cancelled", "stopped", "partial")
+_ROLLED_BACK = "(?i)rolled[ -]*back"
 
 
 def worst(states: Iterable[RunState]) -> RunState:
@@ -27,9 +31,15 @@ def worst(states: Iterable[RunState]) -> RunState:
     return next((state for state in _WORST_FIRST if state in seen), "succeeded")
 
 
+def names_in(text: str) -> list[str]:
+    """Of states that were typed as one text."""
+    return re.sub(_ROLLED_BACK, "rolled_back", text).replace(",", " ").split()
+
+
 def run_state(text: object) -> RunState:
     """A run state as somebody typed it."""
     name = str(text).strip().lower().replace("canceled", "cancelled")
+    name = re.sub(_ROLLED_BACK, "rolled_back", name)
     for state in RUN_STATES:
         if state == name:
             return state

@@ -28,8 +28,10 @@ REUSED = "u"
 UNSAVED = "n"
 #: The run has a deadline. The digits after it say when, on the clock of whoever set it.
 DEADLINE = "d"
+#: The run was started with ``roll_back=True``.
+ROLL_BACK = "b"
 #: What a step passes on to the messages that it sends, beside its deadline.
-INHERITED = REVOKE_LIFTED + REUSED + UNSAVED
+INHERITED = REVOKE_LIFTED + REUSED + UNSAVED + ROLL_BACK
 _INHERITED = re.compile(f"[{INHERITED}]|{DEADLINE}[0-9]+")
 _DEADLINE = re.compile(f"{DEADLINE}([0-9]{{1,18}})")
 

@@ -28,7 +28,7 @@ def cancel(context: AppContext, reference: Any, terminate: bool = False) -> bool
         return cancel(context, reference, terminate)
     if record.head.state != "running":
         return False
-    steps = assemble(record).run.steps if terminate else []
+    steps = assemble(record).run.steps if terminate and record.cancelled else []
     if running := [step.id for step in steps if step.state == "running"]:
         context.app.control.revoke(running, terminate=True)
     return True

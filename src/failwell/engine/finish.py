@@ -14,22 +14,24 @@ from failwell.core.canvas import Sig
 from failwell.core.causes import Error
 from failwell.core.payloads import MissingKey
 from failwell.core.records import Record, dump
-from failwell.core.report import verdict
+from failwell.core.report import audit, verdict
 from failwell.core.report.assemble import Assembly, assemble, flat
 from failwell.core.report.run import Step
 from failwell.core.report.verdict import Ended, Unjoined, UnknownMember
 from failwell.core.states import RunState
 from failwell.core.ticket import UNSAVED, digest
+from failwell.core.undo import doubts, waves
 from failwell.engine import alerts, errbacks, jobs, results
 from failwell.engine.containment import Contained
 from failwell.engine.jobs import Job
 from failwell.engine.sending import Sender, sending_as
+from failwell.engine.undo import deciding, rolling
 from failwell.retention import cancels, eviction
 from failwell.settings import LEASES_OF_DOUBT
 from failwell.store.interface import Change, Store
 
 #: The fields that an ending takes away.
-_OUTDATED = {"dismissed", records.STALLED}
+_OUTDATED = {"dismissed", records.STALLED, records.NOT_UNDONE}
 
 
 def finish(
@@ -46,8 +48,12 @@ def finish(
     if record is None or record.open or record.head.state != "running":
         return False
     assembly = assemble(record)
+    if record.is_undoing and waves.due(record, assembly):
+        return _undo(context, store, record, Change())
     match verdict.decide(record, assembly, LEASES_OF_DOUBT * context.lease, settled):
         case Ended(state):
+            if state in deciding.ENDINGS and not record.is_undoing and doubts.is_automatic(record):
+                return _turn_round(context, store, record, assembly, state)
             return _end(context, store, record, assembly, state)
         case Unjoined(step):
             _fail_unjoined(context, store, record, [step, *assembly.after(step.id)], body)
@@ -69,27 +75,60 @@ def finish(
     return finish(context, store, run_id)
 
 
-def _end(
+def _turn_round(
     context: AppContext, store: Store, record: Record, assembly: Assembly, state: RunState
+) -> bool:
+    """For a run with ``roll_back=True``. If it cannot, it ends as any other, and says why."""
+    try:
+        with audit.acting_as("failwell"):
+            change = deciding.decide(context, store, record, assembly, deciding.Answers())
+    except deciding.Refusal as refusal:
+        if ended := _end(context, store, record, assembly, state, refusal.why):
+            logger.warning("%s", refusal)
+        return ended
+    return _undo(context, store, record, change)
+
+
+def _undo(context: AppContext, store: Store, record: Record, change: Change) -> bool:
+    """Sends the next undos in place of an ending, after which the record is out of date."""
+    if (job := rolling.open_wave(context, store, record, change)) is None:
+        return False
+    try:
+        if rolling.send_wave(context, store, job):
+            finish(context, store, job.run)
+    except rolling.Postponed as why:
+        logger.warning("%s", why)
+    return True
+
+
+def _end(
+    context: AppContext,
+    store: Store,
+    record: Record,
+    assembly: Assembly,
+    state: RunState,
+    not_undone: str = "",
 ) -> bool:
     run = assembly.run
     summary = verdict.summarise(run.id, state, run.steps, run.cause)
-    causes = {cause["id"]: cause for step in run.steps for cause in verdict.causes_of(step)}
+    to_mend = [] if state == "rolled_back" else assembly.current
+    causes = {cause["id"]: cause for step in to_mend for cause in verdict.causes_of(step)}
     due = list(jobs.pending(record))
     fields: dict[str, str | None] = dict.fromkeys(record.fields.keys() & _OUTDATED)
     fields |= cancels.recall(store, record, run)
-    ending = f"{run.resumes}:{state}"
+    if not_undone:
+        fields[records.NOT_UNDONE] = dump({"why": not_undone})
+    ending = f"{'undo' * record.is_undoing}{run.resumes}:{state}"
     if _handlers(record, state) and record.fields.get(records.ANNOUNCED) != ending:
         fields[records.ANNOUNCED] = ending
         due = [*(job for job in due if job.name != ending), Job(run.id, "on_end", ending, summary)]
-    resumable = state not in ("succeeded", "partial") and UNSAVED not in record.flags
-    change = Change(
-        state=state,
-        summary=dump(summary),
-        fields=fields,
-        blobs=_final_results(context, assembly) if resumable else {},
-        due=-1,
-    )
+    change = Change(state=state, summary=dump(summary), fields=fields, due=-1)
+    if state == "rolled_back":
+        change.blobs.update(dict.fromkeys(record.blobs))
+    elif record.is_undoing:
+        rolling.fail_unsent(context, assembly)
+    elif state not in ("succeeded", "partial") and UNSAVED not in record.flags:
+        change.blobs.update(_final_results(context, assembly))
     for job in due:
         change = jobs.scheduled(change, job, context.lease // 3)
     if (updated := alerts.update(context, store, record, change, causes, record.version)) is None:

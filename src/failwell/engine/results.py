@@ -46,7 +46,7 @@ def context_for(context: AppContext, leaf: Leaf) -> Context:
             call = (leaf.signature.get("args") or (), leaf.signature.get("kwargs") or {})
             options = compat.routed(context.app, context.task(leaf.task), leaf.task, options, *call)
     stamps = {name: options.get(name) for name in options.get("stamped_headers") or ()}
-    not_properties = {*compat.NOT_PROPERTIES, *stamps, marks.ALLOW, marks.ON_END}
+    not_properties = {*compat.NOT_PROPERTIES, *stamps, marks.ALLOW, marks.ON_END, marks.UNDO}
     properties = {name: value for name, value in options.items() if name not in not_properties}
     headers = options.get("headers") or {}
     request = Context({**leaf.signature, **leaf.options, **headers}, id=leaf.id, headers=headers)

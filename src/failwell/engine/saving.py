@@ -238,6 +238,8 @@ def plan_of(context: AppContext, ticket: Ticket, request: Request, message: Mess
             plan: dict[str, object] = {"by": ticket.step_key, "nodes": [first, *walk.nodes, *ends]}
             if first.task and (group := walk.leaves and walk.leaves[-1].options.get("group_id")):
                 plan |= {} if group in walk.groups else {"member": True}
+            if undoable := [one.id for one in walk.leaves if marks.UNDO in one.options]:
+                plan["undoable"] = undoable
             plans[records.PLAN + name] = dump(plan)
         ids.update(walk.ids)
         for leaf in walk.leaves:

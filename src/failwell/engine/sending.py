@@ -16,6 +16,7 @@ from failwell.core import records
 from failwell.core import ticket as tickets
 from failwell.core.attempts import AttemptRecord, changed
 from failwell.core.canvas import UNLOCK, Request
+from failwell.core.marks import UNDO
 from failwell.core.ticket import Ticket, digest, fresh
 from failwell.engine import saving
 from failwell.retention import eviction
@@ -174,6 +175,7 @@ def first_record(
         depth=int(headers.get("replaced_task_nesting") or 0),
         eta=headers.get("eta") or "",
         skip=ticket.skip,
+        undo=("auto" if tickets.ROLL_BACK in flags else "asked") if embed.get(UNDO) else "",
         linked=tickets.LINKED in flags,
         masked_repr=tickets.OWN_REPR in flags,
         redo=tickets.REDO in flags,

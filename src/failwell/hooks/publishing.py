@@ -17,7 +17,7 @@ from failwell.engine.containment import Contained
 from failwell.engine.sending import Outgoing, Sender, sender_for
 from failwell.engine.start.starter import Starter
 
-_MARKS = (marks.ON_END, marks.ALLOW)
+_MARKS = (marks.ON_END, marks.ALLOW, marks.UNDO)
 _OURS = (tickets.HEADER, outline.HEADER, *_MARKS)
 
 

@@ -131,6 +131,8 @@ class TaskHooks:
     def replace(self, sig: Signature) -> Any:
         if (attempt := _about_to_hand_on(self)) is None:
             return super().replace(sig)  # type: ignore[misc]
+        if undos := attempt.delivery.request.get(marks.UNDO):
+            sig = marks.undone_by(marks.copy_of(sig), undos)
         if scopes := attempt.delivery.scopes:
             last = sig.tasks[-1] if isinstance(sig, compat.Chain) and sig.tasks else sig
             if isinstance(last, group):

@@ -13,7 +13,7 @@ from failwell.core.report.run import jsonable
 from failwell.core.report.verdict import EXPECTED
 from failwell.core.search import texts
 from failwell.core.search.texts import Text
-from failwell.core.states import RUN_STATES, run_state
+from failwell.core.states import RUN_STATES, names_in, run_state
 from failwell.engine.stalls import judging
 from failwell.store.interface import ALL, CAUSE, STATE, TASK, UNSUCCESSFUL, CauseEntry, Store, key
 
@@ -183,7 +183,7 @@ def _listed(head: Head, own: Sequence[Text]) -> Listed:
 
 def states(typed: Sequence[str]) -> list[str]:
     """Run states as somebody typed them, perhaps with commas. Raises ``ValueError``."""
-    names = [name for text in typed for name in text.replace(",", " ").lower().split()]
+    names = [name for text in typed for name in names_in(text.lower())]
     return list(dict.fromkeys(n if n == UNSUCCESSFUL else run_state(n) for n in names))
 
 

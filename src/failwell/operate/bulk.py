@@ -1,4 +1,4 @@
-"""Resumes, cancels or dismisses runs, one after another. Repeating any of it is safe."""
+"""Acts on runs, one after another. Repeating any of it is safe."""
 
 import math
 import threading
@@ -16,13 +16,20 @@ from failwell.engine import cancel, jobs
 from failwell.engine.resume import resending, resuming
 from failwell.engine.resume.choice import Options, choose
 from failwell.engine.stalls import judging
+from failwell.engine.undo import asking
+from failwell.engine.undo.deciding import Answers
 from failwell.errors import CannotResume, FailwellError, JournalUnavailable
 from failwell.operate import dismiss
 from failwell.settings import duration
 from failwell.store.interface import CAUSE, STATE
 
-Verb = Literal["resume", "cancel", "dismiss"]
-PAST = {"resume": "resumed", "cancel": "cancelled", "dismiss": "dismissed"}
+Verb = Literal["resume", "cancel", "dismiss", "roll back"]
+PAST = {
+    "resume": "resumed",
+    "cancel": "cancelled",
+    "dismiss": "dismissed",
+    "roll back": "rolled back",
+}
 
 _PAGE = 2000
 #: Pages overlap by this much, because runs leave the index while it is being read.
@@ -33,6 +40,7 @@ _OVERLAP = 200
 class Action:
     verb: Verb
     options: Options = field(default_factory=Options)
+    answers: Answers = field(default_factory=Answers)
     terminate: bool = False
     #: Cancel an id that the journal does not know, for when a worker meets it.
     unseen: bool = False
@@ -130,11 +138,15 @@ def _why_needless(action: Action, record: Record) -> str | None:
         return f"has already ended as {state}"
     if state == "succeeded":
         return f"has succeeded, so there is nothing to {action.verb}"
+    if state == "rolled_back":
+        return "has been rolled back"
+    if state == "running" and action.verb == "roll back" and record.is_undoing:
+        return "is being rolled back"
     if action.cause and CAUSE + action.cause not in record.tags:
         return "no longer has this cause"
     if state == "running" and action.verb != "cancel":
         # Whoever was resuming it may have been killed, and another resume completes that.
-        if action.verb == "dismiss" or not (jobs.resume_under_way(record) or stalls_in(record)):
+        if action.verb != "resume" or not (jobs.resume_under_way(record) or stalls_in(record)):
             return "is still running. Wait for it to end, or cancel it first"
     if action.verb == "dismiss" and "dismissed" in record.fields:
         return "has already been dismissed"
@@ -148,10 +160,14 @@ def _act(context: AppContext, action: Action, record: Record) -> Receipt:
             changes = choose(context, record, options).actions.get("correct")
     elif action.verb == "resume" and action.dry_run and stalls_in(record):
         resending.choose(context, record, options)
+    elif action.verb == "roll back" and action.dry_run:
+        asking.choose(context, record, action.answers)
     if action.dry_run:
         pass
     elif action.verb == "resume":
         resuming.resume(context, run, options)
+    elif action.verb == "roll back":
+        asking.roll_back(context, run, action.answers)
     elif action.verb == "dismiss":
         dismiss.dismiss(context, record)
     else:

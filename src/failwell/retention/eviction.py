@@ -18,8 +18,9 @@ BATCH = 200
 SUCCEEDED, RUNNING, FAILED = (STATE + state for state in ("succeeded", "running", "failed"))
 #: What is left of erased runs.
 STUBS = STATE + records.ERASED
+ROLLED_BACK = STATE + "rolled_back"
 #: The order in which unsuccessful runs go.
-ORDER = (DISMISSED, STATE + "stopped", STATE + "cancelled", STATE + "partial", FAILED)
+ORDER = (ROLLED_BACK, DISMISSED, STATE + "stopped", STATE + "cancelled", STATE + "partial", FAILED)
 
 # Shares of the budget. Successful runs make way for the messages that wait on workers; those are
 # no longer noted before any other run has to go; and the last tenth is for what comes between
@@ -140,6 +141,8 @@ def _give_up_idle(store: Store, budget: int, tombstones_of: TombstoneMaker, dead
 def _only_waits(record: Record) -> bool:
     """Whether all that a run still needs is in its messages, as with plain Celery."""
     if record.head.state != "running" or record.cancelled or "resumed" in record.fields:
+        return False
+    if record.is_undoing or tickets.ROLL_BACK in record.flags:
         return False
     if records.HOLD in record.fields or tickets.deadline_in(record.flags):
         return False

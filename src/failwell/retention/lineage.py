@@ -112,6 +112,7 @@ class _Tree:
         """It went well, and no step that it sent will write its name again."""
         step_keys, attempt = self.record.step_states, self.record.latest(step_key)
         well = attempt.state in _WELL and not attempt.cut
+        well = well and not (attempt.undo and attempt.state == "succeeded")
         well = well and records.MESSAGE + step_key not in self.record.blobs
         return well and all(
             step_keys[one].status == records.CLOSED for one in [step_key, *self.sent[step_key]]

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from failwell.context import AppContext, logger
 from failwell.core.report import phrases
 from failwell.retention import cancels, eviction, keys
-from failwell.retention.eviction import BATCH, FAILED, RUNNING, STUBS, SUCCEEDED
+from failwell.retention.eviction import BATCH, FAILED, ROLLED_BACK, RUNNING, STUBS, SUCCEEDED
 from failwell.retention.tombstones import TombstoneMaker
 from failwell.store import spool
 from failwell.store.interface import DISMISSED, UNSUCCESSFUL, Store
@@ -100,7 +100,9 @@ def _tell(store: Store, memory: _Memory, bounds: str) -> None:
                 bounds,
             )
         memory.losses, memory.next_error = lost, now + WARN_EVERY
-    ended = sum(dropped[tag] for tag in eviction.ORDER if tag not in (DISMISSED, FAILED))
+    ended = sum(
+        dropped[tag] for tag in eviction.ORDER if tag not in (ROLLED_BACK, DISMISSED, FAILED)
+    )
     parts = [
         ended and f"{ended:,} stopped, cancelled or partial runs, which can no longer be resumed",
         dropped[RUNNING] and f"{dropped[RUNNING]:,} records of waiting runs, which still go on",

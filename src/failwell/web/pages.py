@@ -144,7 +144,7 @@ def run(id: str, refusal: str = "") -> str:
         graph=graph.draw(found.tree, numbers),
         causes=browse.cause_ids(record),
         way=bulk.way_on(context, record)
-        if found.stalled or found.state not in ("running", "succeeded")
+        if found.stalled or found.state not in ("running", "succeeded", "rolled_back")
         else None,
         did=bulk.PAST.get(request.args.get("did", "")),
         refusal=refusal,

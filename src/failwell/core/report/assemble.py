@@ -10,7 +10,7 @@ from failwell.core.canvas import UNLOCK
 from failwell.core.causes import Error
 from failwell.core.records import Record, StepState
 from failwell.core.report import audit
-from failwell.core.report.graph import Graph
+from failwell.core.report.graph import UNDO_ROOT, Graph
 from failwell.core.report.history import DAMAGE, History
 from failwell.core.report.run import AttemptReport, Branch, FailedItem, Fork, Run, Step, steps_in
 from failwell.core.report.stall import stalls_in
@@ -34,11 +34,22 @@ class Assembly:
     graph: Graph
     #: The key of each step's latest attempt.
     step_keys: dict[str, str]
+    #: The undos and what they have led to, once a roll-back has begun.
+    undos: list[Step] | None = None
+
+    @property
+    def current(self) -> list[Step]:
+        """The steps that the run's fate depends on, in the direction that it is going."""
+        return self.run.steps if self.undos is None else self.undos
 
     @property
     def verdict(self) -> RunState:
         """The state that the run has if it ends now."""
-        return worst(step.outcome for step in self.run.steps)
+        if self.undos is None:
+            return worst(step.outcome for step in self.run.steps)
+        if held_up := [step.outcome for step in self.undos if step.holds_up]:
+            return worst(held_up)
+        return "failed" if any(step.state == "pending" for step in self.undos) else "rolled_back"
 
     def _below(self, tops: set[str]) -> set[str]:
         """These steps and all that come after them."""
@@ -112,13 +123,34 @@ class _Assembler:
 
     def build(self) -> Assembly:
         steps = {name: self._step(name, task) for name, task in self.graph.tasks.items() if task}
-        tree = self.graph.tree(steps, self.history.rank)
-        if skipped := self._skipped(list(steps_in(tree)), steps):
-            tree = _with_skipped(tree, skipped)
         step_keys = {
             name: recorded[-1].step_key for name, recorded in self.recorded.items() if recorded
         }
-        return Assembly(self._run(tree), self.graph, step_keys)
+        if not self.record.is_undoing:
+            tree = self._tree(self.graph, steps, over=not self.running)
+            return Assembly(self._run(tree, []), self.graph, step_keys)
+        forward, back = self.graph.split(UNDO_ROOT)
+        self._name_the_undone(steps)
+        held_up = any(steps[name].holds_up for name in back.tasks if name in steps)
+        tree = self._tree(back, steps, over=held_up or not self.running)
+        undos = list(steps_in(tree))
+        run = self._run(self._tree(forward, steps, over=True) + tree, undos)
+        return Assembly(run, self.graph, step_keys, undos)
+
+    def _tree(self, graph: Graph, steps: dict[str, Step], over: bool) -> Branch:
+        """``over`` says that no further step of it will be sent."""
+        own = {name: steps[name] for name in graph.tasks if name in steps}
+        tree = graph.tree(own, self.history.rank)
+        skipped = self._skipped(list(steps_in(tree)), own, over)
+        return _with_skipped(tree, skipped) if skipped else tree
+
+    def _name_the_undone(self, steps: dict[str, Step]) -> None:
+        try:
+            for wave in self.record.get(records.UNDO_PLAN)["waves"]:
+                for undo, of in wave.items():
+                    steps[undo].notes.insert(0, f"Undoes {steps[of].task}[{of}].")
+        except DAMAGE:
+            self.record.note_damage()
 
     def _step(self, step_id: str, task: str) -> Step:
         try:
@@ -187,7 +219,7 @@ class _Assembler:
             notes.append("It finished late, after it had been given up; that continued nothing.")
         return notes
 
-    def _skipped(self, ordered: list[Step], steps: dict[str, Step]) -> set[str]:
+    def _skipped(self, ordered: list[Step], steps: dict[str, Step], over: bool) -> set[str]:
         """The ids of the steps that can no longer run."""
         skipped: set[str] = set()
         blocked: dict[str, bool] = {}
@@ -208,17 +240,18 @@ class _Assembler:
                 skipped.add(step.id)
                 doomed = True
             elif step.state == "pending" and not (step_state and step_state.open):
-                if doomed or not self.running:
+                if doomed or over:
                     skipped.add(step.id)
             blocked[step.id] = (
                 doomed if step.id in skipped else step.halts or (doomed and step.state == "skipped")
             )
         return skipped
 
-    def _run(self, tree: Branch) -> Run:
+    def _run(self, tree: Branch, undos: list[Step]) -> Run:
         record, head, steps = self.record, self.record.head, list(steps_in(tree))
-        verdict = worst(step.outcome for step in steps)
-        culprits = [step for step in steps if step.outcome == verdict != "succeeded"]
+        suspects = [step for step in undos if step.holds_up] or steps
+        verdict = worst(step.outcome for step in suspects)
+        culprits = [step for step in suspects if step.outcome == verdict != "succeeded"]
         resumes = record.get("resumed").get("count", 0)
         try:
             state = run_state(head.state)
@@ -234,6 +267,11 @@ class _Assembler:
         notes = [f"This report has gaps. {gap}" for gap in dict.fromkeys(self.gaps)]
         if record.cancelled and self.running:
             notes.append("No further step starts. It ends once its running steps have.")
+        if record.is_undoing and state != "rolled_back":
+            rest = "" if self.running else " A resume goes on with the undos."
+            notes.append(f"Its roll-back has begun, so nothing runs forward again.{rest}")
+        elif not self.running and (why := record.get(records.NOT_UNDONE).get("why")):
+            notes.append(f"It did not roll back by itself: {why}")
         notes += map(str, stalls[:1])
         if len(stalls) > 1:
             notes.append(f"It has {len(stalls):,} stalled steps in all.")

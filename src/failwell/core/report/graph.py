@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from failwell.core.canvas import Node
 from failwell.core.report.run import Branch, Fork, Step
 
+#: In a plan, what the first undos come after.
+UNDO_ROOT = "join undo"
+
 
 class Graph:
     def __init__(self) -> None:
@@ -61,6 +64,22 @@ class Graph:
 
     def before(self, name: str) -> list[str]:
         return [other for other in self.after.get(name, ()) if other in self.tasks]
+
+    def split(self, root: str) -> tuple["Graph", "Graph"]:
+        """What does not come after that node, and what does."""
+        later: dict[str, list[str]] = defaultdict(list)
+        for name in self.tasks:
+            for other in self.before(name):
+                later[other].append(name)
+        below, left = {root}, [root]
+        while left:
+            left += (new := set(later[left.pop()]) - below)
+            below |= new
+        parts = Graph(), Graph()
+        for name, task in self.tasks.items():
+            part = parts[name in below]
+            part.tasks[name], part.after[name] = task, self.after[name]
+        return parts
 
     def tree(self, steps: Mapping[str, Step], rank: Mapping[str, tuple[int, ...]]) -> Branch:
         """``rank`` orders the siblings that no plan lists together."""

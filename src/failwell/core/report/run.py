@@ -75,6 +75,11 @@ class Step:
         """Whether it keeps the steps after it from running."""
         return self.outcome not in ("succeeded", "partial")
 
+    @property
+    def holds_up(self) -> bool:
+        """Of an undo: whether it keeps the roll-back from going on."""
+        return self.outcome != "succeeded" and not self.allowed
+
     def as_dict(self) -> dict[str, object]:
         return asdict(self, dict_factory=jsonable)
 

@@ -23,6 +23,12 @@ from failwell.engine.start.terms import Written
 from failwell.errors import CannotResume
 from failwell.store.interface import Store
 
+_WHY_NOT = {
+    "running": "it is still running. Wait for it to end, or cancel it first.",
+    "succeeded": "it has succeeded, so there is nothing left to run.",
+    "rolled_back": "it has been rolled back, for good. Start the workflow again.",
+}
+
 
 @dataclass
 class Options:
@@ -58,21 +64,24 @@ def choose(context: AppContext, record: Record, options: Options) -> Choice:
     def refuse(why: str) -> CannotResume:
         return CannotResume(one_line(f"Run {run.id} cannot be resumed: {why}"))
 
-    if run.state == "running":
-        raise refuse("it is still running. Wait for it to end, or cancel it first.")
-    if run.state == "succeeded":
-        raise refuse("it has succeeded, so there is nothing left to run.")
+    if run.state in _WHY_NOT:
+        raise refuse(_WHY_NOT[run.state])
     if tickets.UNSAVED in record.flags:
         raise refuse("it was started with resumable=False, so the journal has no arguments of it.")
     redo = run.state == "partial"
-    steps = [s for s in run.steps if (s.failed_items and not s.allowed if redo else s.halts)]
-    if not steps:
+    steps = [s for s in assembly.current if (s.failed_items and not s.allowed if redo else s.halts)]
+    if record.is_undoing:
+        # One that was never sent has no message. It goes with the next wave.
+        steps = [step for step in steps if assembly.step_keys.get(step.id) in record.step_states]
+    elif not steps:
         raise refuse(
             "it went on past an allowed failure, and the later steps have used the default. "
             "Start the workflow again if you need that step's result."
         )
     step_keys = {assembly.step_keys.get(step.id, ""): step for step in steps}
     polling = [name for name in record.step_states if record.latest(name).state == "broken"]
+    if record.is_undoing:
+        polling = [name for name in polling if _fence(record, name) not in record.fields]
     blobs = blobs_of(context.store, record)
     try:
         context.payloads.require_keys(blobs.values())
@@ -96,6 +105,11 @@ def choose(context: AppContext, record: Record, options: Options) -> Choice:
     return chosen
 
 
+def _fence(record: Record, step_key: str) -> str:
+    """A roll-back fences every attempt that went forward."""
+    return f"{records.FENCE}{step_key}:{record.step_states[step_key].attempt_number}"
+
+
 def _correct(
     context: AppContext, record: Record, chosen: Choice, steps: dict[str, Step], options: Options
 ) -> None:
@@ -104,7 +118,7 @@ def _correct(
     kept = chosen.blobs | chosen.given
     saved = {step_key: kept[records.MESSAGE + step_key] for step_key in chosen.step_keys}
     again = {k: step for k, step in steps.items() if chosen.redo or records.VALUE + k not in kept}
-    later = [s for s in chosen.assembly.run.steps if s.state in ("skipped", "pending")]
+    later = [s for s in chosen.assembly.current if s.state in ("skipped", "pending")]
     own = {step.id for step in steps.values()}
     # A step that is still under way carries its own copy of the later ones.
     elsewhere = any(one.open for name, one in record.step_states.items() if name not in saved)

@@ -43,6 +43,7 @@ from failwell.engine.sending import flags_of, now, sending_as
 from failwell.engine.stalls import judging
 from failwell.engine.step import chords, orphans
 from failwell.engine.step.conclusion import conclude, go_on
+from failwell.engine.undo import rolling
 from failwell.errors import CannotResume, FailwellError
 from failwell.store.interface import Change, MemoMoved
 
@@ -104,7 +105,7 @@ def _decide(context: AppContext, record: Record, choice: Choice) -> tuple[Job, R
     """Writes the decision. Returns its job, the run as it is now, and what would take it back."""
     run = choice.assembly.run
     count, before = run.resumes + 1, {one: record.step_states[one] for one in choice.step_keys}
-    bad = [step for step in run.steps if step.state != "succeeded" and not choice.redo]
+    bad = [s for s in choice.assembly.current if s.state != "succeeded" and not choice.redo]
     payload = _Payload(
         token=f"resume{count}",
         turns={step_key: state.attempt_number + 1 for step_key, state in before.items()},
@@ -141,7 +142,8 @@ def _decide(context: AppContext, record: Record, choice: Choice) -> tuple[Job, R
         why = "another run has just taken its key"
         raise CannotResume(f"Run {run.id} cannot be resumed: {why}.") from None
     if updated is None:
-        raise CannotResume(f"Run {run.id} cannot be resumed: somebody else has just resumed it.")
+        why = "somebody else has just resumed it, or rolled it back"
+        raise CannotResume(f"Run {run.id} cannot be resumed: {why}.")
     step_states, fields = (
         record.step_states | change.step_states,
         record.fields | choice.terms.fields | {records.RESUMED: resumed},
@@ -160,12 +162,17 @@ def _take_over(context: AppContext, record: Record) -> Record:
             return record
         time.sleep(0.05)
         record = store.load(run) or record
-    raise CannotResume(f"Run {run} cannot be resumed: it has just been resumed, and is running.")
+    why = "is being rolled back" if record.is_undoing else "has just been resumed, and is running"
+    raise CannotResume(f"Run {run} cannot be resumed: it {why}.")
 
 
 def carry_on(context: AppContext, record: Record, job: Job) -> None:
     """Does a resume that this process has taken, from as far as its last owner had come."""
     latest = jobs.holding(record, job.name) or job
+    if latest.payload.get("undo"):
+        if rolling.send_wave(context, context.store, job):
+            finish.finish(context, context.store, job.run)
+        return
     blobs = blobs_of(context.store, record)
     with context.app.producer_or_acquire() as producer:
         _Resumer(context, record, replace(job, payload=latest.payload), blobs).carry_out(producer)
@@ -228,8 +235,8 @@ class _Resumer:
         """Takes Celery's own state back to before the failure. Never after a message has gone."""
         if self.payload["redo"]:
             return
-        first = self._message(next(iter(self.payload["turns"])))
-        with addons.schema_of(self.context, first.headers):
+        first = next(iter(self.payload["turns"]), None)  # An undo may never have been sent.
+        with addons.schema_of(self.context, self._message(first).headers if first else {}):
             self._restore_backend()
 
     @cached_property

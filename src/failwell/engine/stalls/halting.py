@@ -87,6 +87,8 @@ def require_keys(context: AppContext, run: Record) -> None:
 
 
 def carry_out(context: AppContext, run: Record, from_the_start: bool) -> None:
+    if not run.cancelled:
+        return  # It has ended since, and a resume or a roll-back has begun.
     if records.HALT in run.blobs:
         require_keys(context, run)
     store, ending = context.store, halts.ending_of(context, run.head.id)

@@ -6,6 +6,7 @@ from failwell.core import records
 from failwell.core import ticket as tickets
 from failwell.engine import addons
 from failwell.engine.step.attempt import Attempt
+from failwell.engine.undo import keeping
 from failwell.store.interface import Change
 
 
@@ -20,6 +21,7 @@ def note_finished(attempt: Attempt) -> None:
         return
     addons.unlock(delivery.task, attempt.live_request, started=False)
     change = Change(fields={name: None})
+    change.blobs.update(keeping.keep(attempt) if attempt.record.undo else {})
     attempt.tally.wind_up()
     if loops := attempt.tally.summary():
         # Not in its record, which whoever took the step may yet write.

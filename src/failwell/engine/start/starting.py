@@ -5,6 +5,7 @@ from dataclasses import replace
 from celery.canvas import Signature
 
 from failwell.adapters import compat
+from failwell.adapters.journal import HOW_TO_TURN_ON
 from failwell.context import AppContext, logger
 from failwell.core import canvas, marks, outline
 from failwell.core.redaction.redact import one_line
@@ -25,9 +26,13 @@ from failwell.store.interface import Change, MemoMoved, Store
 def start(context: AppContext, workflow: Signature, terms: Terms) -> Result:
     _check(workflow, terms)
     if context.app.conf.task_always_eager:
+        if terms.roll_back:
+            logger.warning("Eager mode has no journal, so nothing is rolled back.")
         if terms.key or terms.deadline:
             logger.warning("Eager mode has no journal, so start ignores its key and its deadline.")
         return workflow.apply_async()
+    if terms.roll_back and context.journal is None:
+        raise JournalUnavailable(f"roll_back=True needs a journal. {HOW_TO_TURN_ON}")
     # Celery lists what a task sends in that task's result, as soon as it is prepared.
     caller = context.app.current_worker_task
     trail = caller.request.children if caller else []

@@ -34,20 +34,30 @@ class Terms:
     unique_for: int = 0
     deadline: int = 0
     resumable: bool = True
+    roll_back: bool = False
 
     @classmethod
-    def of(cls, key: object, unique_for: object, deadline: object, resumable: object) -> "Terms":
-        if not isinstance(resumable, bool):
-            raise TypeError(f"resumable is {_shown(resumable)}. Pass True or False.")
+    def of(
+        cls, key: object, unique_for: object, deadline: object, resumable: object, roll_back: object
+    ) -> "Terms":
+        for name, given in (("resumable", resumable), ("roll_back", roll_back)):
+            if not isinstance(given, bool):
+                raise TypeError(f"{name} is {_shown(given)}. Pass True or False.")
+        if roll_back and not resumable:
+            raise ValueError(
+                "roll_back=True needs the steps' results, and with resumable=False the journal "
+                "holds none. Leave out one of them."
+            )
         within = 0 if deadline is None else _milliseconds("deadline", deadline)
         if deadline is not None and not within:
             raise ValueError("deadline is 0, so no step could start. Pass more, or None for none.")
         held = _milliseconds("unique_for", unique_for)
-        return cls("" if key is None else _key(key), held, within, resumable)
+        return cls("" if key is None else _key(key), held, within, bool(resumable), bool(roll_back))
 
     def flags(self, context: AppContext) -> str:
         """For every ticket of a run that starts, or is resumed, just now."""
         flags = "" if self.resumable else tickets.UNSAVED
+        flags += tickets.ROLL_BACK * self.roll_back
         if self.deadline:
             at = int(context.app.now().timestamp() * 1000) + self.deadline
             flags += f"{tickets.DEADLINE}{at}"
@@ -106,8 +116,14 @@ def _milliseconds(name: str, given: object) -> int:
 def renewed(context: AppContext, record: Record) -> Written:
     """What the resume of an ended run writes: it takes its key again, and its deadline is new."""
     run, written = record.head.id, Written({}, [])
+    if record.is_undoing:
+        return written  # Another run may have its key by now.
     if within := record.get(records.STARTED).get("within"):
-        terms = Terms(deadline=within, resumable=tickets.UNSAVED not in record.flags)
+        terms = Terms(
+            deadline=within,
+            resumable=tickets.UNSAVED not in record.flags,
+            roll_back=tickets.ROLL_BACK in record.flags,
+        )
         written = terms.written(run, terms.flags(context), record.now)
     if (hold := keys.Hold.load(record.fields.get(records.HOLD, ""))) is None:
         return written

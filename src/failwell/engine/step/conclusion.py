@@ -36,6 +36,7 @@ from failwell.engine.start import overruns
 from failwell.engine.step import deferring, passing, retrying
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.outbox import Phase
+from failwell.engine.undo import keeping
 from failwell.store.interface import CRASHED, OVERTAKEN, RELEASED
 
 
@@ -67,16 +68,14 @@ def conclude(attempt: Attempt, claimed: Outcome) -> bool:
             logger.info(text, one_line(attempt.name), one_line(attempt.id))
             attempt.abandon()
         case Late():
-            text = "Task %s[%s] finished late: it had already been ended, so it continues nothing."
-            logger.warning(text, one_line(attempt.name), one_line(attempt.id))
-            with Contained("keep the value of", attempt.name, attempt.id):
-                overruns.note_finished(attempt)
-            attempt.close("late", OVERTAKEN)
+            _late(attempt)
     return type(ended) is type(claimed)
 
 
 def _as_it_stands(attempt: Attempt, claimed: Outcome) -> Outcome:
     """What else has happened may outrank what the caller saw."""
+    if attempt.record.undo:
+        keeping.keep(attempt)
     if isinstance(claimed, Succeeded) and (error := attempt.body.join_error):
         attempt.keep_value()
         ending = outcome.failed(error, causes.format_traceback(error))
@@ -153,6 +152,16 @@ def _retry(attempt: Attempt, retry: Retried) -> None:
     deferring.close_when_sent(attempt, "retried")
     with Contained("look for an earlier ending for", attempt.name, attempt.id):
         retrying.restore_ending(attempt)
+
+
+def _late(attempt: Attempt) -> None:
+    text = "Task %s[%s] finished late: it had already been ended, so it continues nothing."
+    logger.warning(text, one_line(attempt.name), one_line(attempt.id))
+    with Contained("keep the value of", attempt.name, attempt.id):
+        overruns.note_finished(attempt)
+    attempt.close("late", OVERTAKEN)
+    with Contained("tell the run of", attempt.name, attempt.id):
+        keeping.finished_late(attempt)
 
 
 def go_on(attempt: Attempt, value: object) -> None:

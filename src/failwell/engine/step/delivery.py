@@ -69,7 +69,7 @@ class Delivery:
 
     def celery_request(self, worker: str) -> Context:
         """One like that which the task would see."""
-        hidden = (tickets.HEADER, marks.ALLOW, marks.ON_END)
+        hidden = (tickets.HEADER, marks.ALLOW, marks.ON_END, marks.UNDO)
         request = {name: value for name, value in self.request.items() if name not in hidden}
         hostname = request.get("hostname") or worker or None
         return Context(request, called_directly=False, hostname=hostname)

@@ -27,6 +27,7 @@ from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.conclusion import conclude, run_hooks
 from failwell.engine.step.outbox import Phase
 from failwell.engine.stops import Halt
+from failwell.engine.undo import keeping
 
 T = TypeVar("T")
 
@@ -71,6 +72,8 @@ def run_body(attempt: Attempt, body: Callable[[], T]) -> T:
     except BaseException as error:
         raise_instead(attempt, error)
         raise
+    if attempt.record.undo:
+        keeping.returned(attempt, value)
     insist(attempt, value)
     classify.note_value(attempt, value)
     if compat.POPS_CHAIN and attempt.live_request.chain:

@@ -156,6 +156,8 @@ class Outbox:
         delivery = self._delivery
         if scopes := delivery.request.get(marks.ALLOW):
             message.embed.setdefault(marks.ALLOW, scopes)
+        if undos := delivery.request.get(marks.UNDO):
+            message.embed.setdefault(marks.UNDO, undos)
         if message.task == delivery.name:
             masks = saving.own_reprs(delivery.context, delivery.decoded, delivery.ticket)
             message.headers.update(masks)

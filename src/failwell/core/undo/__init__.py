@@ -1,0 +1,1 @@
+"""The rules of a roll-back: what is undone, in which order, and what stands in its way."""

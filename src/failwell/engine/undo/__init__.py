@@ -1,0 +1,1 @@
+"""Rolls a run back: keeps what each undo needs, decides, and sends the undos."""
