@@ -287,6 +287,25 @@ def test_it_waits_for_handlers_and_can_be_repeated_after_an_outage(shop):
     assert shop.app.AsyncResult(result.id).state == "PENDING"
 
 
+def test_a_keys_hold_loses_its_chosen_ids_in_the_write_that_erases(shop, monkeypatch):
+    failwell.start(shop.echo.s(1).set(task_id="for-ada"), key="k").get()
+    with monkeypatch.context() as patch, suppress(ZeroDivisionError):
+        patch.setattr(shop.context.store, "swap_memos", lambda swaps: 1 / 0)
+        failwell.forget("k")
+    assert failwell.start(shop.echo.s(2), key="k").id != "for-ada"
+    shop.worker.drain()
+    assert shop.seen == [1]
+
+
+def test_a_run_whose_key_has_gone_to_a_later_one_is_erased_alone(shop):
+    first = failwell.start(shop.echo.s(1), key="k", unique_for=0)
+    first.get()
+    second = failwell.start(shop.echo.s(2), key="k")
+    failwell.forget(first)
+    assert [run.steps[0].id for run in failwell.runs(search="k")] == [second.id]
+    assert failwell.start(shop.echo.s(3), key="k").get() == 2
+
+
 @contextmanager
 def stub_in(request, kind):
     with Place(request, kind) as place:

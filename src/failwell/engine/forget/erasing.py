@@ -5,6 +5,7 @@ to it, and its closed steps refuse a late copy, also on an older worker. What is
 elsewhere is a job, written with the stub, so that a worker finishes what a caller could not.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
 from failwell import points
@@ -17,7 +18,7 @@ from failwell.engine.forget import traces
 from failwell.engine.jobs import Job
 from failwell.errors import FailwellError
 from failwell.retention import keys
-from failwell.store.interface import Change
+from failwell.store.interface import Change, MemoMoved
 
 
 def find(context: AppContext, reference: object) -> Record:
@@ -53,11 +54,13 @@ def forget(context: AppContext, record: Record) -> None:
 
 
 def _erase(context: AppContext, record: Record) -> None:
-    """Does nothing if the run has moved on since it was read."""
+    """Does nothing if the run or its key has moved on since it was read."""
     job = Job(record.head.id, "erase", ERASED, traces.of(context, record))
     change = jobs.scheduled(_emptied(record), job, context.lease)
-    if context.store.update(record.head.id, change, record.version):
-        context.store.swap_memos(keys.left_by(record, erased=True))
+    store, holds = context.store, keys.left_by(record, erased=True)
+    own = [one for one in holds if store.memo(one.kind, one.name) == one.old]
+    with suppress(MemoMoved):
+        store.update(record.head.id, replace(change, memos=own), record.version)
 
 
 def carry_on(context: AppContext, record: Record, job: Job) -> None:
