@@ -126,6 +126,11 @@ def test_the_report_has_the_first_arguments_at_once(shop, worker):
     assert failwell.report(failwell.start(shop.echo.s(137))).steps[0].arguments == "value=137"
 
 
+def test_a_search_has_the_first_stamps_at_once(shop, worker):
+    failwell.start(shop.echo.s(1).stamp(customer="ada"), key="k")
+    assert [run.key for run in failwell.runs(search="customer=ada")] == ["k"]
+
+
 @pytest.mark.parametrize("pruned", [False, True])
 def test_a_key_is_free_again_after_unique_for(shop, worker, pruned):
     first = failwell.start(shop.echo.s(1), key="k", unique_for="10ms")
@@ -474,6 +479,16 @@ def test_a_redo_that_is_cut_short_stays_partial_and_calls_no_errback(shop, worke
     assert (left_over("k"), shop.seen) == (("partial", ["2"]), [0, 1, 3, "all"])
     shop.mended, shop.midway = True, lambda: None
     assert (failwell.resume("k").get(), left_over("k")) == ("all", ("succeeded", []))
+
+
+@pytest.mark.expects_log("passed its deadline", r" items?[: ]")
+def test_the_first_result_of_a_lone_loop_does_not_spare_its_redo(shop, worker, rows):
+    failwell.start(rows.tasks[0], key="k", deadline="1m")
+    worker.drain()
+    failwell.resume("k")
+    shop.app.control.purge()
+    worker.drain()
+    assert left_over("k") == ("partial", ["2"])
 
 
 def test_a_deadline_leaves_a_run_that_has_ended(shop, worker):

@@ -100,6 +100,8 @@ def _may_yet_succeed(context: AppContext, run: Record) -> bool:
     if ending and all(ending):
         # Even with more to come, since a step that has failed is calling its own errbacks.
         return -_left(run) < _NEAR or "pending" not in assembly.run.counts
+    if any(step.redo for _, step in steps):
+        return False  # The results are those of the first time.
     finals = [step for step in flat(assembly.finals()) if step.state != "succeeded"]
     stored = (results.read(context, step.task, step.id) for step in finals)
     return bool(finals) and all(

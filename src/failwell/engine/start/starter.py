@@ -107,8 +107,9 @@ class Starter(Sender):
         with Contained("save the message of", message.task, message.id):
             record = self._children.keep(ticket, message, record)
             if shown and (task := self.context.task(message.task)):
-                arguments = saving.arguments(self.context, task, _request(message), ticket)
-                record = changed(record, arguments=arguments)
+                call = (self.context, task, request := _request(message), ticket)
+                stamps = saving.stamps(*call) if request.get("stamps") else ""
+                record = changed(record, arguments=saving.arguments(*call), stamps=stamps)
         return record.dump()
 
     def go_unrecorded(self, event: Start) -> list[Write]:
