@@ -15,7 +15,7 @@ OLD_CELERY := "celery==5.6.3" "kombu==5.6.*" "billiard==4.2.*"
 # so three processes keep two cores busy.
 PYTEST := -m pytest -n 3 --dist loadfile
 
-.PHONY: help demo test test-celery-5.6 test-versions lint format upstream bench chaos upgrade-fixtures servers
+.PHONY: help demo test test-celery-5.6 test-versions lint format upstream bench chaos chaos-undo upgrade-fixtures servers
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z].*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -66,6 +66,9 @@ bench: $(VENV)/.installed servers ## Run the benchmarks
 
 chaos: $(VENV)/.installed servers ## Run workflows while workers and servers fail
 	PYTHONPATH=tests $(VENV)/bin/python -m chaos $(ARGS)
+
+chaos-undo: $(VENV)/.installed servers ## Roll workflows back while workers are killed
+	PYTHONPATH=tests $(VENV)/bin/python -m chaos.undo $(ARGS)
 
 upgrade-fixtures: $(VENV)/.installed servers ## Record tests/upgrade/fixtures again, from the released source
 	PYTHONPATH=tests $(VENV)/bin/python -m upgrade.record

@@ -18,6 +18,10 @@ from support import Proxy, Redis, wait_for
 pytestmark = [pytest.mark.worker, pytest.mark.expects_log(r"journal at \S+ is unreachable")]
 
 
+def charge(case, name):
+    return failwell.undoable(case.step(name), undo=case.task("step", name="refund"))
+
+
 @pytest.mark.expects_log(r"is lost: \S+ died")
 @pytest.mark.parametrize(
     ("server", "fault"), [("redis", "cut"), ("redis", "freeze"), ("postgres", "freeze")]
@@ -38,6 +42,10 @@ def test_tasks_run_through_an_outage_and_the_journal_catches_up(request, servers
         fine = failwell.on_end(good.step("a") | good.step("b"), good.task("ended")).delay()
         header = [bad.step("s"), bad.step("X", "exception")]
         broken = chord(header, bad.step("b")).on_error(bad.errback()).delay()
+        paid = lab.case()
+        order = charge(paid, "a") | paid.step("X", "exception")
+        order.on_error(paid.errback()).delay()
+        paid.wait("errback")
         assert fine.get(timeout=60) == "b(a())"
         bad.wait("errback")
         wait_for(lambda: not lab.app.failwell_context.store.workers(), what="the lease to run out")
@@ -48,6 +56,11 @@ def test_tasks_run_through_an_outage_and_the_journal_catches_up(request, servers
         assert bad.states(lab.ended(broken)) == {"s": "succeeded", "X": "failed", "b": "skipped"}
         bad.mend()
         assert lab.resume(broken).get(timeout=30) == "b([s(), X()])"
+        # The spool has kept the result that its undo needs.
+        lab.seen(paid.id("a"), lambda run: run.state == "failed" and not run.gaps)
+        failwell.roll_back(paid.id("a"), app=lab.app)
+        assert lab.ended(paid.id("a")).state == "rolled_back"
+        assert paid.events("start")[-1]["inputs"] == ["a()"]
         # Once a truly lost step has been reaped, the slow one has been looked at too.
         with lab.worker(pool="solo", args=["-Q", "victim"]):
             victim = lab.case()
@@ -71,6 +84,13 @@ def test_a_run_whose_writes_were_lost_ends_with_gaps(servers, redis_server):
             far = [step.set(queue="far") for step in case.steps("bc")]
             result = (case.step("a") | far[0] | far[1]).delay()
             assert result.get(timeout=30) == "c(b(a()))"
+            paid = lab.case()
+            last = paid.step("X", "exception").on_error(paid.errback())
+            (charge(paid, "a") | charge(paid, "b").set(queue="far") | last).delay()
+            paid.wait("errback")
+        lab.ended(paid.id("a"))
+        with pytest.raises(failwell.FailwellError, match=rf"{paid.id('b')}.* journal was away"):
+            failwell.roll_back(paid.id("a"), app=lab.app)
         run = lab.ended(result)
         assert (run.state, run.counts, run.gaps) == ("succeeded", {"succeeded": 3}, True)
         assert "This report has gaps" in str(run)

@@ -22,7 +22,16 @@ WITH_EXAMPLES = [
     "README.md",
     *(
         f"docs/{name}.md"
-        for name in ("stops", "errbacks", "reports", "resuming", "loops", "starting", "searching")
+        for name in (
+            "stops",
+            "errbacks",
+            "reports",
+            "resuming",
+            "loops",
+            "starting",
+            "undo",
+            "searching",
+        )
     ),
 ]
 PAGES = sorted(

@@ -15,7 +15,7 @@ def spool_folder(app):
     return str(Site.of(app).journal.spool._folder(create=True))
 
 
-def act(app, action, *args, **options):
+def act(app, action, *args, refusable=False, **options):
     if action == "source":
         return failwell.__file__
     if action == "spool_folder":
@@ -24,6 +24,10 @@ def act(app, action, *args, **options):
         return app.signature(*args).apply_async().id
     try:
         answer = getattr(failwell, action)(*args, app=app, **options)
+    except failwell.CannotResume as refusal:
+        if not refusable:
+            raise
+        return str(refusal)
     except failwell.UnknownRun:
         if action != "report":
             raise

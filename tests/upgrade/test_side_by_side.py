@@ -92,6 +92,41 @@ def test_a_run_that_start_recorded_crosses_both_once(deploy):
     assert deploy.rig.ask(NEW, "report", "order-1")["key"] == "order-1"
 
 
+def undoable(case, name, queue, undo_on=NEW, **how):
+    undo = case.task("step", name=f"un{name}", **how).set(queue=undo_on)
+    return failwell.undoable(case.step(name, queue), undo)
+
+
+@pytest.mark.parametrize("undo_on", [NEW, OLD])
+def test_the_release_never_takes_a_roll_back_forward(deploy, undo_on):
+    case, ask = deploy.case(f"undo-{undo_on}"), deploy.rig.ask
+    case.break_down()
+    steps = undoable(case, "a", NEW, fault="raise") | undoable(case, "b", NEW, undo_on)
+    failwell.start(steps | case.step("X", NEW, fault="raise"))
+    case.ended()
+    ask(NEW, "roll_back", case.id("X"))
+    if not case.ended()["cause"]["arguments"].count("una"):
+        ask(NEW, "resume", case.id("X"))  # The release has ended the run after its own undo.
+    case.seen(lambda run: run["state"] == "failed" and "una" in run["cause"]["arguments"])
+    case.mend()
+    assert "has no saved message" in ask(OLD, "resume", case.id("X"), refusable=True)
+    ask(NEW, "resume", case.id("X"))
+    assert case.ended()["state"] == "rolled_back"
+    assert "has no saved message" in ask(OLD, "resume", case.id("X"), refusable=True)
+    assert case.names("start") == ["a", "b", "X", "unb", "una", "una"]
+
+
+def test_a_step_that_ran_on_the_release_stops_a_roll_back(deploy):
+    """With no ``start``, the journal has not even heard that it was undoable."""
+    case = deploy.case("undo-unsaved")
+    case.break_down()
+    steps = undoable(case, "a", OLD) | case.step("p", NEW) | undoable(case, "b", NEW)
+    (steps | case.step("X", NEW, fault="raise")).delay()
+    case.ended()
+    with pytest.raises(failwell.FailwellError, match=rf"\[{case.id('a')}\] ran on .* older"):
+        failwell.roll_back(case.id("X"), app=case.app)
+
+
 def chained(deploy, case, **how):
     middle = case.step("X", deploy.there, **how)
     return case.step("a", deploy.here) | middle | case.step("b", deploy.here)

@@ -4,7 +4,7 @@ from collections import Counter
 
 from failwell.demo.job import Job
 from failwell.demo.stage import Stage, expect
-from failwell.demo.world import LEDGER, Unavailable, World, bank_of, payments_of
+from failwell.demo.world import COURIER, LEDGER, Unavailable, World, bank_of, payments_of
 from failwell.errors import Stopped
 
 SOUTH = "South Bank"
@@ -91,11 +91,27 @@ def loop_goes_on(stage: Stage, job: Job, world: World) -> None:
     stage.say(f"Only accounts {', '.join(map(str, southern))} were synced again.")
 
 
+def order_rolls_back(stage: Stage, job: Job, world: World) -> None:
+    stage.scene(
+        "An order cannot be shipped: its payment is refunded, once",
+        "failwell.undoable(charge.s(7), undo=refund.s()) | ship.s()",
+    )
+    world.take_down(COURIER)
+    run, _ = stage.play(result := job.order(7).delay())
+    expect("the work", world.news(), Counter([("charge", "payment-7")]))
+    run = stage.roll_back(run, result, "The customer will not wait.")
+    expect("the run", run.state, "rolled_back")
+    world.mend()
+    expect("a resume's refusal", "rolled back" in str(stage.refusal_to_resume(run)), True)
+    expect("the work", world.news(), Counter([("refund", "payment-7")]))
+    stage.say("The courier is back, but a resume is refused: a refunded order is never shipped.")
+
+
 def _downloads(world: World) -> list[int | str]:
     return [detail for event, detail in world.news().elements() if event == "download"]
 
 
-SCENES = (chain_succeeds, chain_fails, chain_stops, chord_resumes, loop_goes_on)
+SCENES = (chain_succeeds, chain_fails, chain_stops, chord_resumes, loop_goes_on, order_rolls_back)
 
 
 def leave_work_to_resume(stage: Stage, job: Job, world: World) -> None:

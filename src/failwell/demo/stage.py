@@ -17,7 +17,7 @@ from failwell.core.report.run import Run
 from failwell.core.states import RUN_STATES, STEP_STATES
 from failwell.demo.signals import Signals
 from failwell.demo.worker import Worker
-from failwell.errors import UnknownRun
+from failwell.errors import CannotResume, UnknownRun
 
 T = TypeVar("T")
 
@@ -90,6 +90,19 @@ class Stage:
         self._console.print()
         self.say(Text.assemble(f"{why} ", ("failwell.resume(run.id)", "dim")))
         return self.play(api.resume(run.id, app=self._app), show_value)
+
+    def roll_back(self, run: Run, result: AsyncResult, why: str) -> Run:
+        self._console.print()
+        self.say(Text.assemble(f"{why} ", ("failwell.roll_back(run.id)", "dim")))
+        api.roll_back(run.id, app=self._app)
+        return self.play(result, show_value=False)[0]
+
+    def refusal_to_resume(self, run: Run) -> str | None:
+        try:
+            api.resume(run.id, app=self._app)
+        except CannotResume as refusal:
+            return str(refusal)
+        return None
 
     def _wait(self, look: Callable[[], T | None], failure: str) -> T:
         deadline = time.monotonic() + PATIENCE

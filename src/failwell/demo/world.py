@@ -8,7 +8,7 @@ import json
 from collections import Counter
 from pathlib import Path
 
-LEDGER = "the ledger"
+LEDGER, COURIER = "the ledger", "the courier"
 
 
 class Unavailable(Exception):
@@ -48,6 +48,14 @@ class World:
         self._reach(LEDGER)
         self.note("book", sum(payments))
         return sum(payments)
+
+    def charge(self, order: int) -> str:
+        self.note("charge", payment := f"payment-{order}")
+        return payment
+
+    def ship(self, payment: str) -> None:
+        self._reach(COURIER)
+        self.note("ship", payment)
 
     def note(self, event: str, detail: int | str) -> None:
         with self._diary.open("a") as diary:

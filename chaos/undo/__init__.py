@@ -1,0 +1,1 @@
+"""Rolls random workflows back while workers are killed, and checks a ledger."""
