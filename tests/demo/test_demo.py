@@ -66,7 +66,7 @@ def test_it_tells_the_whole_story_whatever_celery_variables_are_set(tmp_path):
         assert demo.finish() == 0, demo.log()
     states = re.findall(r"^ +run \S+ (\w+)", demo.log(), re.MULTILINE)
     story = ["succeeded", "failed", "stopped", "failed", "succeeded", "partial", "succeeded"]
-    assert states == story
+    assert states == [*story, "failed", "rolled_back"]
     assert "item 213: Unavailable: South Bank does not answer" in demo.log()
     assert ALL_RIGHT in demo.log()
 

@@ -13,7 +13,10 @@ from apps.in_memory import build
 from failwell import CannotResume, FailwellError, allow_failure, points, undoable
 from failwell.context import AppContext
 from failwell.core import records
+from failwell.engine.stalls import halting
 from failwell.engine.start import deadlines
+from failwell.engine.step import orphans
+from failwell.engine.step.attempt import Attempt
 from failwell.maintenance.upkeep import Upkeep
 from failwell.retention import pruner
 from failwell.store.interface import Change
@@ -207,6 +210,7 @@ SHAPES = {
         lambda s: replaced(s, group(unnamed(s, "b"), s.book.s(name="c"))),
         "['b',_'c'] b",
     ),
+    "replaced by an empty group": (lambda s: replaced(s, group(app=s.app)), "[]"),
     "retried": (retried, "a"),
     "link": (lambda s: s.step("a").set(link=[unnamed(s, "b")]), "b a"),
     "allowed failure": (lambda s: s.step("a") | allow_failure(broken(s, "b")) | s.step("c"), "c a"),
@@ -299,13 +303,74 @@ def test_an_undo_that_cannot_be_sent_fails_and_is_sent_by_a_resume(shop, worker,
     assert (shop.report().state, shop.undone) == ("rolled_back", ["b", "a"])
 
 
-def test_a_cancel_holds_a_roll_back_and_a_resume_goes_on_with_it(shop, worker):
-    shop.during["unb"] = lambda task: failwell.cancel("a", app=shop.app)
+def test_a_repeated_cancel_does_not_stop_the_undos_of_the_first(shop, worker):
+    def cancel(task):
+        answers.append(failwell.cancel("a", app=shop.app))
+
+    answers, shop.during["b"], shop.during["unb"] = [], cancel, cancel
     play(worker, shop.order(), roll_back=True)
-    assert (shop.report().state, shop.undone) == ("cancelled", ["b"])
+    assert (answers, shop.report().state, shop.undone) == ([True, False], "rolled_back", ["b", "a"])
+
+
+@pytest.mark.parametrize("halt", [halting.halt, deadlines.end])
+def test_a_halt_that_read_the_run_before_it_turned_round_spares_the_undos(shop, worker, halt):
+    failwell.start(shop.order(), roll_back=True, deadline="1h")
+    stale = record(shop)
+    while worker.step().task != "ship":
+        pass
+    halt(shop.context, stale)
+    worker.drain()
+    assert (shop.report().state, shop.undone) == ("rolled_back", ["b", "a"])
+
+
+def test_a_stalled_undo_can_be_cancelled_and_resumed(shop, worker):
+    shop.app.control.cancel_consumer("refunds")
+    step = undoable(shop.plain("b"), undo=shop.unbook.s().set(queue="refunds"))
+    play(worker, shop.step("a") | step | shop.ship.s(), roll_back=True)
+    assert shop.report().stalled.task == "unbook"
+    assert failwell.cancel("a", app=shop.app)
+    assert (shop.report().state, shop.undone) == ("cancelled", [])
+    shop.app.control.add_consumer("refunds")
     shop.resume()
     worker.drain()
     assert (shop.report().state, shop.undone) == ("rolled_back", ["b", "a"])
+
+
+def test_the_first_copy_of_a_stalled_step_does_not_run_after_a_roll_back(shop, worker):
+    shop.app.control.cancel_consumer("far")
+    play(worker, shop.step("a") | shop.step("b").set(queue="far"), roll_back=True)
+    assert shop.report().stalled
+    failwell.cancel("a", app=shop.app)
+    shop.app.control.add_consumer("far")
+    worker.drain()
+    assert (shop.report().state, worker.ran) == ("rolled_back", ["book", "unbook"])
+
+
+@pytest.mark.expects_log("finished late", "has done its work, after")
+def test_a_step_that_finishes_after_it_was_given_as_not_done_is_reported(shop, worker):
+    def stand_still(task):
+        shop.context.store.beat(shop.context.worker.id, "{}", 0)
+        run = record(shop)
+        [held] = [key for key, state in run.step_states.items() if state.busy]
+        orphans.rescue(orphans.revive(shop.context, run, held), run)
+        shop.roll_back(not_done=["b"])
+        Attempt.current().doubt()
+
+    shop.during["b"] = stand_still
+    play(worker, shop.order())
+    run = shop.report()
+    assert (run.state, shop.undone, "ship" in worker.ran) == ("rolled_back", ["a"], False)
+    assert run.notes == ["book[b] finished after it was given up, and has not been undone."]
+
+
+def test_a_result_is_saved_in_the_format_of_its_message():
+    shop = build_shop(
+        accept_content=["pickle"], task_serializer="pickle", result_serializer="pickle"
+    )
+    step = undoable(shop.task(lambda: {1}).s().set(task_id="a"), shop.unbook)
+    with Worker(shop.app) as worker:
+        play(worker, step | shop.ship.s(), roll_back=True)
+        assert (shop.report().state, shop.undone) == ("rolled_back", ["{1}"])
 
 
 def kill(shop):
@@ -518,6 +583,7 @@ def test_bad_input_is_refused_at_once(shop):
             "one of",
             lambda: failwell.start(shop.order(), roll_back=True, resumable=False),
         ),
+        (ValueError, "protocol 2", lambda: build_shop(task_protocol=1).step("a")),
         (TypeError, "done must", lambda: shop.roll_back(done=["a"])),
     ]:
         with pytest.raises(error, match=match):

@@ -220,7 +220,7 @@ def _advise(
         return
     out.line()
     advice: list[tuple[str, list[str]]] = []
-    if run.state == "running":
+    if run.state == "running" and (run.stalled or not record.is_undoing):
         advice.append(("Start no further step", ["cancel", run.id]))
     if run.stalled and run.stalled.reason == "no_consumer":
         out.line(one_line(f"It goes on by itself once a worker consumes {run.stalled.queue!r}."))

@@ -91,6 +91,8 @@ def undoable(signature: Workflow, undo: Signature | Task) -> Workflow:
     call = undo.s() if hasattr(undo, "s") else _checked(undo, "undoable's undo")
     if call.subtask_type in canvas.COMPOSITE:
         raise TypeError("undo must be a single task. For several steps, let it replace itself.")
+    if copy.app.conf.task_protocol == 1:
+        raise ValueError("undoable needs task_protocol 2, since protocol 1 would lose its undo.")
     if needs_arguments_for(_unsaved_tasks(call), call):
         raise ValueError(
             "undoable keeps its undo's arguments in the journal, which holds none of a task with "
@@ -109,15 +111,18 @@ def _each_undone_by(signature: Signature, undo: canvas.Sig) -> Signature:
 def undone_by(copy: Signature, outer: list[canvas.Sig]) -> Signature:
     """Marks the step whose result is that of the whole. It changes what it is given."""
     steps = [one for one in canvas.nested(copy) if one.get("subtask_type") not in canvas.COMPOSITE]
-    if not steps or (copy.subtask_type == "chord" and copy.body is None):
+    if ((kind := copy.subtask_type) == "chord" and copy.body is None) or (
+        kind == "chain" and not steps
+    ):
         raise ValueError("undoable got an empty workflow, or a chord with no body.")
     last: Signature = copy
     while last is not None and last.subtask_type in ("chain", "chord"):
         last = last.body if last.subtask_type == "chord" else (last.tasks or [None])[-1]
-    everywhere = set.intersection(*({scope.id for scope in scopes(s["options"])} for s in steps))
-    allowed = scopes(steps[-1]["options"])
+    allowed = scopes(steps[-1]["options"]) if steps else []
+    ids = [{scope.id for scope in scopes(step["options"])} for step in steps]
+    everywhere = {scope.id for scope in allowed}.intersection(*ids)
     # A group has no last step; and one that may fail alone would leave the others not undone.
-    if last is not steps[-1] or any(scope.id not in everywhere for scope in allowed):
+    if not steps or last is not steps[-1] or len(everywhere) < len(allowed):
         end = copy.app.signature("celery.accumulate", kwargs={"index": 0})
         if around := [list(one._replace(first=False)) for one in allowed if one.id in everywhere]:
             end.options[ALLOW] = around

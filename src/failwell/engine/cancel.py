@@ -8,6 +8,7 @@ from failwell.core import outcome
 from failwell.core.records import Record
 from failwell.core.report import audit
 from failwell.core.report.assemble import assemble
+from failwell.core.report.stall import stalls_in
 from failwell.engine import finding, results
 from failwell.engine.stalls import halting
 from failwell.retention import cancels
@@ -21,6 +22,8 @@ def cancel(context: AppContext, reference: Any, terminate: bool = False) -> bool
         return None
     if record.head.state != "running":
         return False
+    if record.is_undoing and not (record.cancelled or stalls_in(record)):
+        return False  # Or a cancel that is repeated would stop the undos of the first.
     entry = audit.fields_for(record, cancel="terminating its running steps" * terminate)
     record = halting.halt(context, record, fields=entry)
     if record is None:

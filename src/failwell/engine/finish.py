@@ -125,7 +125,7 @@ def _end(
     change = Change(state=state, summary=dump(summary), fields=fields, due=-1)
     if state == "rolled_back":
         change.blobs.update(dict.fromkeys(record.blobs))
-    elif record.is_undoing:
+    elif record.is_undoing and state != "partial":
         rolling.fail_unsent(context, assembly)
     elif state not in ("succeeded", "partial") and UNSAVED not in record.flags:
         change.blobs.update(_final_results(context, assembly))

@@ -130,11 +130,16 @@ class _Assembler:
             tree = self._tree(self.graph, steps, over=not self.running)
             return Assembly(self._run(tree, []), self.graph, step_keys)
         forward, back = self.graph.split(UNDO_ROOT)
-        self._name_the_undone(steps)
+        undone = self._name_the_undone(steps)
         held_up = any(steps[name].holds_up for name in back.tasks if name in steps)
         tree = self._tree(back, steps, over=held_up or not self.running)
         undos = list(steps_in(tree))
         run = self._run(self._tree(forward, steps, over=True) + tree, undos)
+        run.notes.extend(
+            f"{step.task}[{step.id}] finished after it was given up, and has not been undone."
+            for step in run.steps
+            if step.id in forward.tasks and step.id not in undone and self._is_owed_an_undo(step)
+        )
         return Assembly(run, self.graph, step_keys, undos)
 
     def _tree(self, graph: Graph, steps: dict[str, Step], over: bool) -> Branch:
@@ -144,13 +149,23 @@ class _Assembler:
         skipped = self._skipped(list(steps_in(tree)), own, over)
         return _with_skipped(tree, skipped) if skipped else tree
 
-    def _name_the_undone(self, steps: dict[str, Step]) -> None:
+    def _is_owed_an_undo(self, step: Step) -> bool:
+        given_up = self.recorded.get(step.id, ()) if step.state in ("lost", "cancelled") else ()
+        late = (
+            f"{records.LATE}{one.step_key}:{one.attempt_number}" for one in given_up if one.undo
+        )
+        return any(name in self.record.fields for name in late)
+
+    def _name_the_undone(self, steps: dict[str, Step]) -> set[str]:
+        undone = set()
         try:
             for wave in self.record.get(records.UNDO_PLAN)["waves"]:
                 for undo, of in wave.items():
                     steps[undo].notes.insert(0, f"Undoes {steps[of].task}[{of}].")
+                    undone.add(of)
         except DAMAGE:
             self.record.note_damage()
+        return undone
 
     def _step(self, step_id: str, task: str) -> Step:
         try:

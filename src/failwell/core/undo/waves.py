@@ -10,6 +10,7 @@ from failwell.core.records import Record, dump
 from failwell.core.report.assemble import Assembly
 from failwell.core.report.graph import UNDO_ROOT
 from failwell.core.report.run import Branch, Step
+from failwell.core.ticket import digest
 
 
 class Undo(NamedTuple):
@@ -46,11 +47,16 @@ def plan(waves: Sequence[Sequence[Undo]]) -> str:
     return dump({"nodes": nodes, "waves": [{one.id: one.of for one in wave} for wave in waves]})
 
 
+def step_key(undo_id: str) -> str:
+    return digest("undo", undo_id)
+
+
 def due(record: Record, assembly: Assembly) -> list[Step]:
     """The undos that may start, and that the journal has no word of."""
     steps = {step.id: step for step in assembly.current}
     if not any(step.holds_up for step in steps.values()):
         for wave in record.get(records.UNDO_PLAN).get("waves", ()):
             if left := [steps[one] for one in wave if steps[one].state in ("pending", "running")]:
-                return [step for step in left if step.id not in assembly.step_keys]
+                unseen = (step for step in left if step.id not in assembly.step_keys)
+                return [step for step in unseen if step_key(step.id) not in record.step_states]
     return []

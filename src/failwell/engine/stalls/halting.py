@@ -51,7 +51,13 @@ def halt(
     context.store.update(run.head.id, change)
     points.reach("after halting")
     # Read again: any step that starts from here on sees the flag.
-    if (halted := context.store.load(run.head.id)) and halted.head.state == "running":
+    halted = context.store.load(run.head.id)
+    if halted and halted.is_undoing and not run.is_undoing:
+        # It has just ended by itself and turned round. The halt was not meant for its undos.
+        owed: dict[str, str | None] = {records.ERRBACKS_OWED: None}
+        context.store.update(run.head.id, Change(cancelled=False, fields=owed))
+        return replace(halted, cancelled=False)
+    if halted and halted.head.state == "running":
         with suppress(MissingKey):  # The decision stands, and a sweep carries it out.
             carry_out(context, halted, from_the_start=not run.cancelled)
     return halted

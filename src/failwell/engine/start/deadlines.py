@@ -74,7 +74,7 @@ def end(context: AppContext, seen: Record, but: str = "") -> bool:
     halting.require_keys(context, seen)
     store, until = context.store, time.monotonic() + _PATIENCE
     run: Record | None = seen
-    while run and run.head.state == "running" and not run.cancelled:
+    while run and run.head.state == "running" and not (run.cancelled or run.is_undoing):
         if not run.open and finish.finish(context, store, run.head.id, run):
             break
         if not but and (time.monotonic() > until or _may_yet_succeed(context, run)):

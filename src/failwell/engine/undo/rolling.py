@@ -79,7 +79,7 @@ class _Sender(Sender):
 
     @property
     def step_key(self) -> str:
-        return digest("undo", self.undo)
+        return waves.step_key(self.undo)
 
     def ticket_for(self, message: Outgoing) -> Ticket:
         if message.id != self.undo:
