@@ -14,7 +14,10 @@ from lab import Lab
 from support import wait_for
 from support.processes import Process, clean_environment
 
-pytestmark = [pytest.mark.worker, pytest.mark.expects_log("died part-way")]
+pytestmark = [
+    pytest.mark.worker,
+    pytest.mark.expects_log("died part-way", "unlock.* finished late"),
+]
 
 SETTINGS = {"failwell_lease": "1s", "failwell_stalled_after": "16s"}
 
@@ -64,7 +67,8 @@ def test_a_dead_publishers_run_fails_and_a_slow_ones_does_not(lab):
 
 
 def test_a_dead_publishers_poll_ends(servers):
-    with Lab(*servers("sqlite"), **SETTINGS) as lab:
+    """It polls without a pause, so its run never stands still."""
+    with Lab(*servers("sqlite"), **SETTINGS, result_chord_retry_interval=0.01) as lab:
         lab.worker(pool="threads", args=["-Q", "celery"])
         [case] = publish(lab, "chord:exit")
         ends_as_lost(case, "b", errbacks=1)

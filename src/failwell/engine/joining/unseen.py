@@ -25,11 +25,13 @@ from failwell.settings import LEASES_OF_DOUBT
 from failwell.store.interface import Change
 
 _DIED = "The process that was sending the workflow died part-way; members may be missing."
+#: A poll is closed so many attempts ahead, which refuses whichever is on its way.
+_POLLS_AHEAD = 1000
 
 
 def settle(context: AppContext, lookout: Lookout, run: Record) -> bool:
     """True if it has changed the run."""
-    if run.cancelled or any(one.busy or step.task != UNLOCK for one, step in run.open_attempts()):
+    if run.cancelled or any(step.task != UNLOCK for _, step in run.open_attempts()):
         return False
     silent = next((one for one in run.attempts.values() if one.is_publisher and one.gap), None)
     if silent and _had_sent_all(run, silent):
@@ -80,14 +82,23 @@ def _is_drained(
 
 
 def _rewrite(context: AppContext, run: Record, publisher: AttemptRecord, change: Change) -> bool:
-    change.fields[records.attempt_field(publisher.step_key, 0)] = publisher.dump()
-    return bool(context.store.update(run.head.id, replace(change, due=0), run.version))
+    """Unless the run has moved since it was judged. A poll, which always moves, does not count."""
+    latest, name = context.store.load(run.head.id), records.attempt_field(publisher.step_key, 0)
+    if latest is None or _steps(latest) != _steps(run) or latest.fields[name] != run.fields[name]:
+        return False
+    change = replace(change, fields={name: publisher.dump()}, due=0)
+    return bool(context.store.update(run.head.id, change, None if run.open else latest.version))
+
+
+def _steps(run: Record) -> dict[str, StepState]:
+    return {name: one for name, one in run.step_states.items() if run.latest(name).task != UNLOCK}
 
 
 def _give_up(context: AppContext, run: Record, publisher: AttemptRecord) -> bool:
     """Opens its step again, so that a rescuer goes on if this process dies. Polls end here."""
     states = {
-        step.step_key: state._replace(status=records.CLOSED) for state, step in run.open_attempts()
+        poll.step_key: StepState(state.attempt_number + _POLLS_AHEAD, records.CLOSED)
+        for state, poll in run.open_attempts()
     }
     states[publisher.step_key] = StepState(0, records.ENDING, context.temporary_owner())
     lost = changed(publisher, state="lost", gap="", unsaved="all", notes=[_DIED])
