@@ -9,6 +9,7 @@ import pytest
 import redis
 from celery import Celery
 
+from failwell.adapters.brokers import broker_on
 from failwell.adapters.brokers.redis_line import keep_a_producer
 from support import Redis
 
@@ -79,6 +80,23 @@ def test_the_queues_hold_the_same(redis_server, transport):
 def test_it_steps_aside(redis_server, settings):
     with sender(redis_server.fresh(), True, **settings) as app, app.producer_or_acquire() as one:
         assert not hasattr(one.channel, "failwell_line")
+
+
+def test_a_message_whose_tag_is_a_number_is_taken_and_acknowledged(redis_server):
+    with sender(url := redis_server.fresh(), False) as app, app.connection() as connection:
+        client, channel, taken = redis.Redis.from_url(url), connection.default_channel, []
+        message = json.loads(client.lpop("warm"))
+        message["properties"]["delivery_tag"] = 1
+        client.lpush("php", json.dumps(message))
+        broker_on(connection).unacked("line", "worker").watch(channel, set())
+        channel.basic_consume("php", False, taken.append, "consumer")
+        connection.drain_events(timeout=30)
+        assert (client.hkeys("unacked"), client.hkeys("unacked.failwell.worker")) == (
+            [b"1"],
+            [b"1"],
+        )
+        taken[0].ack()
+        assert client.keys("unacked*") == []
 
 
 def test_a_connection_that_the_server_closed_loses_no_message():

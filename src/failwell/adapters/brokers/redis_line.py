@@ -65,8 +65,10 @@ class _Line:
 
     def send(self, commands: Sequence[Command]) -> None:
         pool, prefix = self._channel.pool, self._channel.global_keyprefix
+        # Another language's client may give a message a number for its tag.
         packed = [
-            pack([*map(str.encode, (name, prefix + key, *rest))]) for name, key, *rest in commands
+            pack([str(part).encode() for part in (name, prefix + key, *rest)])
+            for name, key, *rest in commands
         ]
         if len(packed) > 1:
             packed = [_MULTI, *packed, _EXEC]
