@@ -9,11 +9,13 @@ from support import wait_for
 
 pytestmark = pytest.mark.worker
 
+LIMITED = {"task_annotations": {"lab.unsaved": {"rate_limit": "1/h"}}}
+
 
 @pytest.fixture(scope="module")
 def lab(servers):
     with Lab(*servers("redis"), worker_prefetch_multiplier=700) as lab:
-        lab.main = lab.worker(concurrency=1, args=["-Q", "celery"])
+        lab.main = lab.worker(concurrency=1, args=["-Q", "celery"], settings=LIMITED)
         yield lab
 
 
@@ -77,10 +79,9 @@ def test_a_revoke_outlasts_the_workers_that_heard_it_but_not_a_resume(lab):
 @pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
 def test_cancelled_steps_take_nothing_from_a_rate_limit(lab, pool):
     case = lab.case()
-    worker = lab.main if pool == "prefork" else lab.worker(pool=pool, args=["-Q", pool])
+    own = {"pool": pool, "args": ["-Q", pool], "settings": LIMITED}
+    worker = lab.main if pool == "prefork" else lab.worker(**own)
     options = {"queue": "celery" if pool == "prefork" else pool}
-    asking = {"destination": [worker.name], "reply": True, "timeout": 30}
-    lab.app.control.rate_limit("lab.unsaved", "1/h", **asking)
     # The one token of this hour is the first member's, which is refused like the others.
     members = group(case.step(str(number), task="unsaved") for number in range(12))
     lab.cancel(members.freeze().id)
@@ -93,3 +94,17 @@ def test_cancelled_steps_take_nothing_from_a_rate_limit(lab, pool):
     assert case.names("start") == ["next", "unlimited"]
     if worker is not lab.main:
         worker.kill()
+
+
+def test_cancelled_steps_that_wait_for_a_token_hold_up_no_other_task(lab):
+    case = lab.case()
+    limit = {"task_annotations": {"lab.step": {"rate_limit": "1/h"}}}
+    own = limit | {"worker_prefetch_multiplier": 4}
+    with lab.worker(pool="threads", concurrency=1, args=["-Q", case.name], settings=own) as worker:
+        result = group(case.steps(map(str, range(12)))).apply_async(queue=case.name)
+        case.wait("done")
+        wait_for(lambda: f"{case.id('4')}] received" in worker.log())
+        lab.cancel(result)
+        case.step("too soon").apply_async(queue=case.name)
+        case.step("unlimited", task="unsaved").apply_async(queue=case.name).get(timeout=30)
+        assert case.names("start") == ["0", "unlimited"]

@@ -55,7 +55,23 @@ class ConsumerOverrides:
                 bucket._tokens = bucket.capacity
                 self._schedule_bucket_request(bucket)
 
-        self.hub.call_soon(refund) if self.hub else self.timer.call_after(0, refund)
+        self._failwell_soon(refund)
+
+    def failwell_skip_limit(self, request: Any) -> None:
+        """From any thread, for one that waits for a token and will be refused anyway."""
+        move_to_pool = super()._limit_move_to_pool  # type: ignore[misc]
+
+        def skip() -> None:
+            try:
+                self.task_buckets[request.task.name].contents.remove((request, 1))
+            except (AttributeError, ValueError):
+                return  # It has had its token, or the limit has changed.
+            move_to_pool(request)
+
+        self._failwell_soon(skip)
+
+    def _failwell_soon(self, work: Callable[[], None]) -> None:
+        self.hub.call_soon(work) if self.hub else self.timer.call_after(0, work)
 
 
 def _falls_due(request: Any) -> bool:

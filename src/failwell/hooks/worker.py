@@ -25,11 +25,15 @@ from failwell.adapters.journal import HOW_TO_TURN_ON
 from failwell.adapters.mixing import mix_into
 from failwell.adapters.transactions import fresh_connections
 from failwell.context import AppContext, logger
+from failwell.core.ticket import Ticket
 from failwell.engine import arrival
 from failwell.engine.containment import Contained
 from failwell.errors import JournalUnavailable
 from failwell.maintenance.keeper import Keeper
 from failwell.store import interface, spool
+
+#: Of the requests that wait for a rate limit, how many are checked for a cancel in each round.
+_CHECKED = 500
 
 
 class WorkerStep(bootsteps.StartStopStep):
@@ -179,3 +183,15 @@ def _note_prefetched(context: AppContext, worker: WorkController, min_age: float
                 age = time.monotonic() - request.failwell_received
                 if not request.failwell_noted and age > min_age:
                     request.failwell_note()
+        _release_cancelled(context, worker.consumer, limited)
+
+
+def _release_cancelled(context: AppContext, consumer: Consumer, limited: list[Any]) -> None:
+    """Until a token came, they would fill the worker's prefetch, and keep every other task out."""
+    own = [one for one in limited if getattr(one, "failwell_context", None) is context]
+    runs = {one: Ticket.unpack(one._failwell_delivery[0]).run for one in own[:_CHECKED]}
+    heads = context.store.heads([*{*runs.values()}]) if runs else []
+    cancelled = {head.id for head in heads if head.state == "cancelled"}
+    for request, run in runs.items():
+        if run in cancelled:
+            consumer.failwell_skip_limit(request)
