@@ -4,7 +4,7 @@ import itertools
 import logging
 import re
 from collections import deque
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager
 from functools import cached_property
 from weakref import WeakValueDictionary
@@ -46,6 +46,8 @@ class WorkerState:
         #: The queue whose message the worker is taking in just now.
         self.delivering = ""
         self._deliveries = itertools.count()
+        #: No message that came before this delivery waits here any more.
+        self.first_held = 0
         #: What it may still be at work on, by the number of the delivery.
         self._in_hand: WeakValueDictionary[int, object] = WeakValueDictionary()
         self._cut_off: deque[object] = deque(maxlen=10_000)
@@ -69,6 +71,10 @@ class WorkerState:
 
     def note_queue(self, queue: str) -> None:
         self.delivering = queue
+
+    def note_connected(self, kept: Iterable[str]) -> None:
+        """Celery drops the messages that came by an earlier connection, but for these owners'."""
+        self.first_held = min(map(delivery_of, kept), default=next(self._deliveries))
 
     def new_owner(self, work: object) -> str:
         """Names one delivery to this worker, which is in hand for as long as ``work`` lives."""

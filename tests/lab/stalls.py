@@ -6,10 +6,14 @@ from failwell import signals
 from lab import tasks
 from lab.app import app
 from lab.diary import Diary
+from support import wait_for
 
 tasks.FAULTS["requeue"] = lambda task, _: tasks.throw(Reject("not now", requeue=True))
 
 
 @signals.cause_opened.connect
 def note_alert(cause, run_id, **_):
-    Diary(app.conf.lab_folder).write("alerts", "alert", name=cause["place"], kind=cause["kind"])
+    diary = Diary(app.conf.lab_folder)
+    diary.write("alerts", "alert", name=cause["place"], about=f"{cause['task']} {cause['type']}")
+    if cause["place"] == "slow-pager":
+        wait_for(lambda: diary.read("alerts", "paged"))

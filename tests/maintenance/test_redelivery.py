@@ -7,11 +7,13 @@ import pytest
 import redis
 
 from lab import Lab
+from lab.fleet import start_together
 from support import Redis, wait_for
 
 pytestmark = [pytest.mark.worker, pytest.mark.expects_log(r"is lost: \S+ died")]
 
 ROOMY = {"worker_prefetch_multiplier": 10, "failwell_lease": "1s"}
+RESCUER = {"pool": "solo", "args": ["-Q", "idle"]}
 
 
 @pytest.fixture
@@ -21,13 +23,19 @@ def broker(redis_server):
         yield client
 
 
+def etas(lab, worker):
+    inspect = lab.app.control.inspect([worker.name], timeout=30)
+    return [one["eta"] for one in inspect.scheduled()[worker.name]]
+
+
 def test_a_dead_workers_messages_come_back_once_and_as_they_were(broker):
     """With a key prefix, a topic exchange and a journal on another server."""
     prefix = {"broker_transport_options": {"global_keyprefix": "shop:"}}
     with Lab(broker.url, "sqlite", lab_topic=True, **prefix, **ROOMY) as lab:
         lab.settings["failwell_backend"] = f"sqlite:///{lab.folder}/journal.db"
         lab.app.conf.update(lab.settings)
-        case, victim = lab.case(), lab.worker(args=["-Q", "celery,left"])
+        case = lab.case()
+        victim, rescuer = start_together(lab, {"args": ["-Q", "celery,left"]}, RESCUER)
         started = case.step("started", gate="go").delay()
         case.step("late", task="late", gate="go").delay()
         case.wait("start", 2)
@@ -40,13 +48,10 @@ def test_a_dead_workers_messages_come_back_once_and_as_they_were(broker):
             "topic": {"exchange": right.exchange, "routing_key": "news.both", "declare": [right]},
             "tomorrow": {"countdown": 86_400},
         }
-        rescuer = lab.worker(pool="solo", args=["-Q", "idle"])
         for count, (name, options) in enumerate(sent.items(), 2):
             case.step(name).apply_async(**options)
             wait_for(lambda count=count: broker.hlen("shop:unacked") == count)
-        [eta] = [
-            one["eta"] for one in lab.app.control.inspect([victim.name]).scheduled()[victim.name]
-        ]
+        [eta] = etas(lab, victim)
         victim.kill()
 
         wait_for(lambda: "Put 6 messages of a dead worker back" in rescuer.log())
@@ -57,8 +62,7 @@ def test_a_dead_workers_messages_come_back_once_and_as_they_were(broker):
             lab.app.control.add_consumer(queue, destination=[rescuer.name])
         done = [one["name"] for one in case.wait("done", 5)]
         assert [name for name in done if name != "topic"] == ["late", "first", "second", "low"]
-        [waiting] = lab.app.control.inspect([rescuer.name]).scheduled()[rescuer.name]
-        assert (waiting["eta"], lab.ended(started).cause.state) == (eta, "lost")
+        assert (etas(lab, rescuer), lab.ended(started).cause.state) == ([eta], "lost")
         assert case.names("start").count("started") == 1
         wait_for(lambda: [broker.hlen(key) for key in broker.keys("shop:unacked.*")] == [1])
 
@@ -70,12 +74,11 @@ def pubsub_calls(broker):
 
 def test_nothing_is_taken_from_a_frozen_worker_or_from_a_later_holder(broker):
     with Lab(broker.url, broker.url, **ROOMY) as lab:
-        case, victim = lab.case(), lab.worker(concurrency=1)
+        case, (victim, rescuer) = lab.case(), start_together(lab, {"concurrency": 1}, RESCUER)
         started = case.step("started", gate="go").delay()
         case.wait_started("started")
         lab.seen(case.step("tomorrow").apply_async(countdown=86_400))
         wait_for(lambda: broker.hlen("unacked") == 1)
-        rescuer = lab.worker(pool="solo", args=["-Q", "idle"])
         victim.signal(signal.SIGSTOP, group=True)
         plain = lab.worker(install=False, pool="solo")
         assert lab.ended(started).cause.state == "lost"
@@ -95,10 +98,11 @@ def test_nothing_is_taken_from_a_frozen_worker_or_from_a_later_holder(broker):
 @pytest.mark.expects_log(r"journal at \S+ is unreachable")
 def test_a_worker_outlives_a_restart_of_redis_and_runs_what_it_held():
     with Redis(persistent=True) as server, Lab(server.url, **ROOMY) as lab:
-        case, worker = lab.case(), lab.worker()
+        case, worker = lab.case(), lab.worker(concurrency=1)
         case.step("late", task="late", gate="go").delay()
         case.wait_started("late")
-        lab.seen(case.step("soon").apply_async(countdown=3))
+        # It cannot start before the restart, since the one process is busy.
+        lab.seen(case.step("soon").apply_async(countdown=0.1))
         server.stop()
         wait_for(lambda: re.search("Cannot connect|Unrecoverable", worker.log()))
         server.start()

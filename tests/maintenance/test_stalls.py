@@ -2,27 +2,31 @@
 
 import threading
 from contextlib import suppress
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
 import redis
-from celery import chord, group
+from celery import chord, group, signals
 
 import failwell
 from apps.front_ends.desk import Desk
 from failwell.context import AppContext
 from failwell.core.canvas import Node
-from failwell.core.records import SWEEP, Head, Record, StepState, dump
+from failwell.core.records import SWEEP, WAITING, Head, Record, StepState, dump
+from failwell.engine.stalls.judging import Judge
 from failwell.engine.stalls.queues import Lookout, note_consumed
 from failwell.operate import browse, bulk, doctor
 from failwell.operate.bulk import Action
 from lab import Lab
+from lab.fleet import start_together
 from support import Proxy, Redis, wait_for
 from support.journals import claim, close, row
 
 pytestmark = pytest.mark.worker
 
 QUICK = {"failwell_lease": "1s", "failwell_stalled_after": "1.5s"}
+RABBITMQ = "rabbitmq+postgres"
 
 
 def stalled(lab, result, reason):
@@ -39,6 +43,11 @@ def purge(lab, queue):
 
 def consume(lab, queue):
     lab.app.control.add_consumer(queue, destination=[lab.main.name])
+
+
+def look(lab, queue):
+    with Lookout(AppContext.of(lab.app)) as lookout:
+        return lookout.log(queue)
 
 
 def stalled_queues(lab):
@@ -85,24 +94,38 @@ def begin_all(lab):
     return cases
 
 
-@pytest.fixture(scope="module", params=["redis", "rabbitmq+postgres"])
+def begin_on_rabbitmq(lab, cases):
+    cases.dropped = [
+        begin(lab, lambda case: case.step("b", "requeue", "late").set(queue="limited"))
+        for _ in range(2)
+    ]
+    cases.expired = begin(lab, to("expiring", "silent", expires=0.5))
+    cases.unknown = begin(lab, lambda case: lab.app.signature("golang.mail").set(queue="go"))
+    purge(lab, "go")
+
+
+def writing_alerts(lab, **settings):
+    return {"imports": ["lab.stalls"], "lab_folder": str(lab.folder), **settings}
+
+
+@pytest.fixture(scope="module", params=[RABBITMQ, "redis"])
 def lab(request, servers):
-    with Lab(*servers(request.param), **QUICK) as lab:
-        limited = {"lab.class_based": {"rate_limit": "1/h"}}
-        own = {"imports": ["lab.stalls"], "lab_folder": str(lab.folder)}
-        lab.main = lab.worker(
-            pool="threads",
-            concurrency=8,
-            args=["-Q", "celery"],
-            settings=own | {"task_annotations": limited},
+    quorum = {"lab_delivery_limit": 1} if request.param == RABBITMQ else {}
+    with Lab(*servers(request.param), **QUICK, **quorum) as lab:
+        limited = writing_alerts(lab, task_annotations={"lab.class_based": {"rate_limit": "1/h"}})
+        roomy = writing_alerts(lab, worker_prefetch_multiplier=2)
+        main = ["-Q", "celery,limited"]
+        lab.main, lab.busy, *_ = start_together(
+            lab,
+            {"pool": "threads", "concurrency": 8, "args": main, "settings": limited},
+            {"concurrency": 1, "args": ["-Q", "busy"], "settings": roomy},
+            {"pool": "solo", "args": ["-Q", "solo"], "settings": writing_alerts(lab)},
+            {"pool": "threads", "args": ["-Q", "plain,shared"], "install": False},
         )
-        lab.busy = lab.worker(
-            concurrency=1, args=["-Q", "busy"], settings=own | {"worker_prefetch_multiplier": 2}
-        )
-        lab.worker(pool="solo", args=["-Q", "solo"], settings=own)
-        lab.worker(install=False, pool="threads", args=["-Q", "plain,shared"])
         note_consumed(AppContext.of(lab.app), ["shared"])  # As by a worker that has gone since.
         lab.cases = begin_all(lab)
+        if quorum:
+            begin_on_rabbitmq(lab, lab.cases)
         yield lab
         lab.cases.slow.open()
         lab.cases.blocker.open()
@@ -176,7 +199,8 @@ def test_a_backlog_a_prefetch_a_rate_limit_and_an_eta_are_no_stall(lab):
     waiting = [case for case in lab.cases.backlog if case.names("start") == ["a"]]
     assert len(waiting) >= 8
     assert [lab.report(case.sent).stalled for case in waiting] == [None] * len(waiting)
-    assert not {"busy", "solo", "celery", "later"} & {*lab.diary.names("alerts", "alert")}
+    alerts = lab.diary.read("alerts", "alert")
+    assert [one for one in alerts if one["name"] in ("busy", "solo", "celery", "later")] == []
 
 
 def test_a_step_that_another_service_is_running_keeps_its_run_open(lab):
@@ -194,6 +218,26 @@ def test_a_step_that_a_plain_worker_may_have_run_is_not_resent_unasked(lab):
     assert case.names("done") == ["a", "b"]
 
 
+@pytest.mark.parametrize("lab", [RABBITMQ], indirect=True, scope="module")
+class TestOnRabbitMQ:
+    def test_a_step_that_a_delivery_limit_drops_can_be_resumed_or_cancelled(self, lab):
+        resumed, cancelled = lab.cases.dropped
+        for case in lab.cases.dropped:
+            assert stalled(lab, case.sent, "message_gone").queue == "limited"
+        resumed.mend()
+        assert lab.resume(resumed.sent).get(timeout=30) == "c(b(a()))"
+        lab.cancel(cancelled.sent)
+        assert lab.report(cancelled.sent).state == "cancelled"
+
+    def test_an_expired_step_that_stores_no_result_ends_its_run(self, lab):
+        run = lab.ended(lab.cases.expired.sent, 30)
+        assert (run.state, run.cause.error.message[:7]) == ("failed", "expired")
+        assert len(lab.cases.expired.events("errback")) == 1
+
+    def test_a_task_that_the_app_lacks_is_no_sign_of_another_service(self, lab):
+        assert stalled(lab, lab.cases.unknown.sent, "message_gone").queue == "go"
+
+
 @pytest.mark.expects_log("is lost")
 def test_what_a_killed_worker_had_prefetched_stalls_with_the_rest_of_its_queue(lab):
     lab.busy.kill()
@@ -206,60 +250,40 @@ def test_what_a_killed_worker_had_prefetched_stalls_with_the_rest_of_its_queue(l
         assert (case.sent.get(timeout=30), case.names("start")) == ("c(b(a()))", ["a", "b", "c"])
 
 
-class TestOnRabbitMQ:
-    @pytest.fixture(scope="class")
-    @classmethod
-    def lab(cls, servers):
-        with Lab(*servers("rabbitmq+sqlite"), **QUICK, lab_delivery_limit=1) as lab:
-            settings = {"imports": ["lab.stalls"], "lab_folder": str(lab.folder)}
-            lab.main = lab.worker(pool="threads", concurrency=4, settings=settings)
-            lab.dropped = [
-                begin(lab, lambda case: case.step("b", "requeue", "late").set(queue="limited"))
-                for _ in range(2)
-            ]
-            lab.expired = begin(lab, to("nobody", "silent", expires=0.5))
-            yield lab
-
-    def test_a_step_that_a_delivery_limit_drops_can_be_resumed_or_cancelled(self, lab):
-        resumed, cancelled = lab.dropped
-        for case in lab.dropped:
-            assert stalled(lab, case.sent, "message_gone").queue == "limited"
-        resumed.mend()
-        assert lab.resume(resumed.sent).get(timeout=30) == "c(b(a()))"
-        lab.cancel(cancelled.sent)
-        assert lab.report(cancelled.sent).state == "cancelled"
-
-    def test_an_expired_step_that_stores_no_result_ends_its_run(self, lab):
-        run = lab.ended(lab.expired.sent, 30)
-        assert (run.state, run.cause.error.message[:7]) == ("failed", "expired")
-        assert len(lab.expired.events("errback")) == 1
-
-
 class TestOnARedisOfItsOwn:
     @pytest.fixture(scope="class")
     @classmethod
     def lab(cls):
         with Redis() as server, Lab(server.url, server.url, **QUICK) as lab:
             lab.client = lab.enter_context(redis.Redis.from_url(server.url))
-            lab.main = lab.worker(
-                args=["-Q", "celery,flowing"],
-                settings={"task_annotations": {"lab.class_based": {"rate_limit": "20/s"}}},
-            )
+            limits = {
+                "lab.class_based": {"rate_limit": "20/s"},
+                "lab.silent": {"rate_limit": "1/h"},
+            }
+            settings = writing_alerts(lab, task_annotations=limits)
+            lab.main = lab.worker(args=["-Q", "celery,flowing"], settings=settings)
+            lab.case().step("this hour's", task="silent").delay()
+
+            lab.lost = case = lab.case()
+            case.app = lab.new_app(failwell_backend=f"sqlite:///{lab.folder}/lost.db")
+            failwell.on_end(group(case.steps("st"), app=case.app), case.task("ended")).delay()
+
+            store = AppContext.of(lab.app).store
+            plan = {"by": "a", "nodes": [Node("a", "shop.pay", []), Node("b", "shop.ship", ["a"])]}
+            store.claim(claim("gappy", fields={"p:a": dump(plan)}, finish_by=SWEEP, lease=1000))
+            store.close(close("gappy"))
+
+            foreign = lab.app.signature("golang.mail").set(queue="go")
+            lab.foreign = (lab.case().step("a") | foreign).delay()
+            assert lab.client.brpop("go", 30)
             yield lab
 
     def test_a_group_whose_senders_record_is_lost_ends_with_gaps(self, lab):
-        case = lab.case()
-        case.app = lab.new_app(failwell_backend=f"sqlite:///{lab.folder}/lost.db")
-        failwell.on_end(group(case.steps("st"), app=case.app), case.task("ended")).delay()
-        [ended] = case.wait("ended")
+        [ended] = lab.lost.wait("ended")
         run = lab.report(ended["summary"]["id"])
         assert (run.state, run.counts, run.gaps) == ("succeeded", {"succeeded": 2}, True)
 
     def test_a_step_whose_sending_went_unrecorded_stalls_and_can_be_cancelled(self, lab):
-        store = AppContext.of(lab.app).store
-        plan = {"by": "a", "nodes": [Node("a", "shop.pay", []), Node("b", "shop.ship", ["a"])]}
-        store.claim(claim("gappy", fields={"p:a": dump(plan)}, finish_by=SWEEP, lease=1000))
-        store.close(close("gappy"))
         assert stalled(lab, "gappy", "unrecorded").step == "b"
         with pytest.raises(failwell.CannotResume, match="no saved message"):
             lab.resume("gappy")
@@ -267,19 +291,42 @@ class TestOnARedisOfItsOwn:
         assert lab.report("gappy").state == "cancelled"
 
     def test_a_task_that_the_app_lacks_goes_to_a_service_that_redis_cannot_show(self, lab):
-        case = lab.case()
-        result = (case.step("a") | lab.app.signature("golang.mail").set(queue="go")).delay()
-        assert lab.client.brpop("go", 30)
-        run = lab.ended(result, 30)
+        run = lab.ended(lab.foreign, 30)
         assert (run.state, run.gaps) == ("succeeded", True)
+
+    def test_a_prefetch_is_no_stall_though_its_worker_is_too_busy_to_record_it(self, lab):
+        context = AppContext.of(lab.app)
+        failwell.start(lab.case().step("a").set(queue="slow-pager"), app=lab.app)
+        wait_for(lambda: "slow-pager" in lab.diary.names("alerts", "alert"))
+        held = failwell.start(lab.case().step("b", task="silent"), app=lab.app)
+        run = context.store.load(lab.report(held).id)
+        wait_for(lambda: (log := look(lab, "celery")).has_left(run.now + 100, log.looked - 1500))
+        with Lookout(context) as lookout:
+            fates = Judge(context, lookout, context.store.load(run.head.id)).judge().fates
+        lab.diary.write("alerts", "paged")
+        assert fates == {}
+
+        # Once it is recorded, the worker loses its connection, and the broker the message.
+        wait_for(lambda: context.store.load(run.head.id).open_attempts()[0][0].status == WAITING)
+        lab.client.delete("unacked", "unacked_index")
+
+        def cut_off():
+            """Between two polls, redis-py connects again by itself."""
+            for client in lab.client.client_list():
+                if client["cmd"] == "brpop":
+                    lab.client.client_kill_filter(client["id"])
+            return "Connection to broker lost" in lab.main.log()
+
+        wait_for(cut_off)
+        assert stalled(lab, held, "message_gone").queue == "celery"
 
     def test_a_message_is_missed_in_a_queue_that_is_never_empty(self, lab):
         traffic, case = lab.case(), lab.case()
         other = traffic.task("class_based", name="t", gate="go").set(queue="flowing")
 
-        def log():
-            with Lookout(AppContext.of(lab.app)) as lookout:
-                return lookout.log("flowing")
+        def top_up():
+            for _ in range(50 - lab.client.llen("flowing")):
+                other.delay()
 
         for _ in range(10):
             other.delay()
@@ -287,12 +334,11 @@ class TestOnARedisOfItsOwn:
         low = failwell.start(case.step("low").set(queue="flowing", priority=9), app=lab.app)
         lost = failwell.start(case.step("b").set(queue="flowing"), app=lab.app)
         assert case.id("b").encode() in lab.client.lpop("flowing")
-        wait_for(lambda: log().mark)
-        for _ in range(700):
-            other.delay()
+        top_up()
+        emptied = look(lab, "flowing").emptied[-1:]
         traffic.open()
-        stalled(lab, lost, "message_gone")
-        assert (log().depth > 0, lab.report(low).stalled) == (True, None)
+        assert wait_for(lambda: top_up() or lab.report(lost).stalled).reason == "message_gone"
+        assert (look(lab, "flowing").emptied[-1:], lab.report(low).stalled) == (emptied, None)
         purge(lab, "flowing")
 
     def test_many_runs_cost_the_broker_no_more_calls_than_one(self, lab):
@@ -301,7 +347,7 @@ class TestOnARedisOfItsOwn:
             return calls // 4, AppContext.of(lab.app).store.now()
 
         context, case = AppContext.of(lab.app), lab.case()
-        (before, began), step = looks(), case.task("step", name="b").set(queue="crowded")
+        (before, began), step = looks(), case.task("silent", name="b").set(queue="crowded")
         for _ in range(300):
             failwell.start(step.clone(), app=lab.app)
         wait_for(
@@ -312,9 +358,62 @@ class TestOnARedisOfItsOwn:
         assert 0 < after - before <= min(150, queues * ((ended - began) / interval + 1))
 
         # They leave the cause as soon as it is a backlog, though none of them has moved.
-        lab.worker(pool="solo", args=["-Q", "crowded"], settings={"task_default_rate_limit": "1/h"})
+        consume(lab, "crowded")
         wait_for(lambda: "crowded" not in stalled_queues(lab))
         assert len(case.names("start")) <= 1
+
+
+class TestLooking:
+    """With no worker, since only what a look makes of a queue is in question."""
+
+    @pytest.fixture
+    def lab(self, servers):
+        with Lab(*servers("redis"), **QUICK, worker_enable_remote_control=False) as lab:
+            lab.client = lab.enter_context(redis.Redis.from_url(lab.settings["broker_url"]))
+            lab.client.lpush("celery", "one", "two")
+            yield lab
+
+    def test_it_fails_over_to_the_brokers_next_server(self, lab):
+        with Redis() as gone:
+            urls = f"{gone.url};{lab.settings['broker_url']}"
+        lab.app = lab.new_app(name="failing-over", broker_url=urls)
+        assert look(lab, "celery").depth == 2
+
+    def test_a_message_may_wait_at_the_server_that_it_was_sent_to(self, lab, redis_server):
+        lab.app = lab.new_app(broker_read_url=redis_server.fresh())
+        assert look(lab, "celery").depth == 2
+
+    def test_a_queue_that_cannot_be_read_hides_no_other(self, lab):
+        lab.client.set("refused", "no list")
+        lab.app = lab.new_app(name="refused")
+        assert (look(lab, "refused"), look(lab, "celery").depth) == (None, 2)
+
+    def test_no_message_has_left_while_a_busy_solo_worker_may_have_it_unread(self, lab):
+        store, taken = AppContext.of(lab.app).store, count()
+
+        def passed():
+            about = {"name": "solo", "queues": {"celery": next(taken)}, "deaf_at": 1}
+            store.beat("solo", dump(about), 60_000)
+            return look(lab, "celery")
+
+        store.claim(claim("long", owner="solo.1", lease=60_000))
+        assert (
+            wait_for(lambda: (log := passed()) and (log.owed <= 0 or log.passed) and log).passed
+            == []
+        )
+        store.close(close("long", owner="solo.1"))
+        wait_for(lambda: passed().passed)
+
+    def test_a_wide_group_has_not_left_a_queue_that_was_empty_while_start_sent_it(self, lab):
+        def before_the_first(**_):
+            signals.before_task_publish.disconnect(before_the_first)
+            recorded = AppContext.of(lab.app).store.now()
+            wait_for(lambda: look(lab, "wide").emptied[-1][0] > recorded)
+
+        members = [one.set(queue="wide") for one in lab.case().steps(map(str, range(300)))]
+        signals.before_task_publish.connect(before_the_first)
+        result = failwell.start(group(members, app=lab.app), app=lab.app)
+        assert lab.seen(result, lambda run: run.stalled).stalled.reason == "no_consumer"
 
 
 def test_with_no_worker_alive_whoever_asks_sees_the_stall(servers):

@@ -97,6 +97,8 @@ class ConsumerStep(bootsteps.StartStopStep):
         channel, journal = consumer.task_consumer.channel, self.context.journal
         with Contained("prepare the connection of", "worker", consumer.hostname):
             consumers.after_connecting(consumer)
+            kept = [one._failwell_owner for one in consumers.scheduled if one.app is consumer.app]
+            self.context.worker.note_connected(kept)
             broker_on(consumer.connection).tolerate_outages(channel, self.earlier)
             if revokes := journal and journal.ask(lambda store: store.revokes()):
                 consumers.recall_revokes(revokes)

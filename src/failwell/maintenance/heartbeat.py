@@ -40,12 +40,12 @@ class Heartbeat:
         store.beat(self.worker_id, info, 0 if last else int(self.lease * 1000))
         return True
 
-    def note_queues(self, queues: dict[str, int], helper: "subprocess.Popen[bytes] | None") -> None:
-        if self.about.get("queues") != queues:
-            self.about["queues"] = queues
+    def note(self, news: dict[str, object], helper: "subprocess.Popen[bytes] | None") -> None:
+        if any(self.about.get(name) != value for name, value in news.items()):
+            self.about.update(news)
             if helper and helper.stdin:
                 with suppress(OSError, ValueError):  # It has died, or is being stopped.
-                    helper.stdin.write(pickle.dumps(queues))
+                    helper.stdin.write(pickle.dumps(news))
                     helper.stdin.flush()
 
     def spawn_helper(self) -> "subprocess.Popen[bytes]":
@@ -87,6 +87,6 @@ def serve() -> None:
         due = time.monotonic() + heartbeat.interval
         while select.select([news], [], [], max(0, due - time.monotonic()))[0]:
             try:
-                heartbeat.note_queues(pickle.load(news), None)
+                heartbeat.note(pickle.load(news), None)
             except (EOFError, pickle.UnpicklingError):
                 return

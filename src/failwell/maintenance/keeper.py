@@ -65,6 +65,10 @@ class Keeper:
         self.forks = ForkGuard()
         self.healthy_since: float | None = None
         self.beaten = 0.0
+        #: In seconds: between two rounds of upkeep.
+        self._rest = min(self.heartbeat.interval, 1)
+        #: When it last began to record its prefetched messages, and got through them.
+        self._noted = time.monotonic()
         self.helper: Popen[bytes] | None = None
         self.pid = os.getpid()
         self.threads = [
@@ -100,8 +104,13 @@ class Keeper:
 
     def _beat_once(self) -> None:
         started = time.monotonic()
+        behind = started - self._noted > max(
+            self.context.settings.stalled_after / 2, 2 * self._rest
+        )
+        news: dict[str, object] = {"first_held": self.context.worker.first_held, "behind": behind}
         with suppress(RuntimeError):  # The main thread changed them; the next beat will do.
-            self.heartbeat.note_queues(self._queues(), self.helper)
+            news["queues"] = self._queues()
+        self.heartbeat.note(news, self.helper)
         if not self.journal.ask(self.heartbeat.beat, probe=True):
             self.healthy_since = None
         elif self.healthy_since is None or started - self.beaten > self.heartbeat.lease * 2 / 3:
@@ -109,9 +118,7 @@ class Keeper:
         self.beaten = started
 
     def _beat(self) -> None:
-        while not self.stopping.wait(
-            min(self.heartbeat.interval, 1) if self.journal.down else self.heartbeat.interval
-        ):
+        while not self.stopping.wait(self._rest if self.journal.down else self.heartbeat.interval):
             points.reach("before beating")
             try:
                 with self.forks.beat:
@@ -146,13 +153,15 @@ class Keeper:
             self.context, self.unacked, self.presence, self.presences[-1]
         )
         self.context.app.set_current()
-        while not self.stopping.wait(min(self.heartbeat.interval, 1)):
+        while not self.stopping.wait(self._rest):
             if self.journal.down:
                 self.healthy_since = None
                 continue
             try:
                 with self.forks.upkeep, fresh_connections(), self.journal.in_background():
+                    began = time.monotonic()
                     self._note_prefetched(self.heartbeat.interval / 10)
+                    self._noted = began
                     upkeep.run(self._trusted, self._must_pause)
                     if redelivery and self.journal.replay(self._must_pause):
                         redelivery.run(self._trusted, self._must_pause)

@@ -17,12 +17,15 @@ def broker_on(connection: Connection) -> Broker:
     return _KINDS.get(connection.transport.driver_type, Broker)(connection)
 
 
-def impatient_connection(app: Celery) -> Connection:
-    """A new one, which raises within seconds if the broker does not answer."""
+def impatient_connection(app: Celery, url: str | None = None) -> Connection:
+    """A new one, which tries each server once, and gives each only seconds to answer."""
     limits = dict.fromkeys(("socket_timeout", "socket_connect_timeout", "read_timeout"), 5)
     connection: Connection = app.connection_for_read(
-        connect_timeout=5, transport_options=limits | {"max_retries": 0}
+        url, connect_timeout=5, transport_options=limits
     )
+    others = 0 if connection.transport_cls == "sentinel" else len(connection.alt[1:])
+    retries = {"max_retries": others, "interval_start": 0, "interval_step": 0}
+    connection.transport_options = (connection.transport_options or {}) | retries
     return connection
 
 

@@ -28,6 +28,8 @@ class Glance(NamedTuple):
 class Broker:
     #: It drops a message at its ``expires``, and tells nobody.
     drops_expired = False
+    #: It says how many consumers a queue has, of whatever kind.
+    shows_consumers = False
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection

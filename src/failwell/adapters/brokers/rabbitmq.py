@@ -14,7 +14,7 @@ _DELAYING = re.compile(r"(.*celery_delayed_)(?:27|delivery)")
 
 
 class RabbitMQ(Broker):
-    drops_expired = True
+    drops_expired = shows_consumers = True
 
     def glance(self, queue: str) -> Glance:
         channel: Any = self.connection.channel()  # A refusal closes it.

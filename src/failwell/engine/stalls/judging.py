@@ -23,6 +23,8 @@ from failwell.store.interface import CAUSE, Change
 _OURS_FOR = 86_400_000
 #: In milliseconds: what each run that waits in a queue adds to the longest pause of the others.
 _PAUSE_A_RUN = 100
+#: In milliseconds: what ``start`` is given to send each message, which it has recorded first.
+_TO_SEND = 10
 
 #: A step that went to another service, or that the broker dropped at its ``expires``, is no stall.
 Fate = Reason | Literal["elsewhere", "expired"]
@@ -61,8 +63,8 @@ class Judge:
             if state.busy or not step.destination:
                 continue
             eta = int(1000 * (moment(step.eta) or 0))
-            with_worker = records.worker_of(state.owner) in self._lookout.workers
-            if eta > run.now or (state.status == records.WAITING and with_worker):
+            noted = state.status == records.WAITING
+            if eta > run.now or (noted and self._lookout.is_with_a_worker(state.owner)):
                 self._again(max(0, eta - run.now), 0)
             elif log := self._lookout.log(step.destination):
                 since = max(eta, self._since(state, step, alone=len(waiting) == 1))
@@ -105,7 +107,7 @@ class Judge:
         unheard = 0 < log.unheard <= long_ago and (log.depth or log.stuck > since)
         if (state.owner and log.unheard and log.depth) or not self._has_left(step, log, since):
             return "no_consumer" if unheard else None
-        if self._lookout.is_full and step.step_key not in self._stalls:
+        if self._lookout.may_be_prefetched(step.destination) and step.step_key not in self._stalls:
             return None
         if self._lookout.is_at_a_stranger(step.id):
             return None
@@ -114,7 +116,8 @@ class Judge:
         if expired and not (shared or step.start or self._run.finish_by == records.SWEEP):
             return "expired"
         # Redis does not show a consumer that is no Celery worker, but this app has not its task.
-        foreign = shared or (self._context.task(step.task) is None and log.stuck < since)
+        unseen = not self._lookout.shows_consumers and self._context.task(step.task) is None
+        foreign = shared or (unseen and log.stuck < since)
         if foreign and not state.owner and log.ours < since - _OURS_FOR:
             older = any(one.queues is None for one in self._lookout.workers.values())
             return None if older else "elsewhere"
@@ -122,7 +125,9 @@ class Judge:
         return "message_gone"
 
     def _has_left(self, step: AttemptRecord, log: QueueLog, since: int) -> bool:
-        long_ago, context = log.looked - self._after, self._context
+        long_ago, context, run = log.looked - self._after, self._context, self._run
+        if run.latest(step.sender.partition(":")[0]).task == "failwell.start":
+            since = max(since, run.head.created + _TO_SEND * len(run.step_states))
         if log.has_left(since, long_ago, any_priority=True):
             return True
         if log.has_left(since, long_ago):
@@ -149,7 +154,7 @@ class Judge:
         ):
             return
         pending = [step for step in assemble(run).run.steps if step.state == "pending"]
-        if lookout.is_full or any(lookout.is_at_a_stranger(step.id) for step in pending):
+        if lookout.may_be_prefetched() or any(lookout.is_at_a_stranger(one.id) for one in pending):
             return
         # What follows a step that went to another service is that service's to send.
         left_by = (logs.get(one.destination) for one in run.attempts.values() if one.gap)

@@ -14,11 +14,12 @@ from functools import cached_property
 from typing import Any
 
 from kombu.connection import Connection
+from kombu.exceptions import OperationalError
 
 from failwell.adapters.brokers import broker_on, impatient_connection
 from failwell.adapters.brokers.base import Glance
-from failwell.context import AppContext, logger
-from failwell.core.records import dump
+from failwell.context import AppContext, delivery_of, logger
+from failwell.core.records import dump, worker_of
 from failwell.retention.eviction import FOR_WAITING
 from failwell.store.interface import STATE, Swap, key
 
@@ -42,12 +43,17 @@ class Worker:
     queues: dict[str, int] | None
     #: While it runs so many steps, it reads no message that the broker has sent it. 0 for never.
     deaf_at: int = 0
+    #: The messages before this delivery came by a connection that it has lost, and went with it.
+    first_held: int = 0
+    #: It may have messages that it has long been too busy to tell the journal of.
+    behind: bool = False
 
     @classmethod
     def load(cls, info: str) -> "Worker":
         with suppress(ValueError, TypeError, KeyError, AttributeError):
             about = json.loads(info)
-            return cls(about["name"], about.get("queues"), about.get("deaf_at", 0))
+            more = {name: about.get(name, 0) for name in ("deaf_at", "first_held", "behind")}
+            return cls(about["name"], about.get("queues"), **more)
         return cls("", None)
 
 
@@ -114,18 +120,37 @@ class Lookout(ExitStack):
     def running(self) -> int:
         return self._store.count([STATE + "running"])[0][0]
 
+    def is_with_a_worker(self, owner: str) -> bool:
+        """Of a message that this owner has told the journal of."""
+        worker = self.workers.get(worker_of(owner))
+        return bool(worker and delivery_of(owner) >= worker.first_held)
+
+    def may_be_prefetched(self, queue: str | None = None) -> bool:
+        """Whether a worker may have messages of the queue, or of any, and be unable to say so."""
+        behind = (one for one in self.workers.values() if one.behind)
+        return self._is_full or any(not queue or queue in (one.queues or ()) for one in behind)
+
+    @property
+    def shows_consumers(self) -> bool:
+        return broker_on(self._connection).shows_consumers
+
     @cached_property
-    def is_full(self) -> bool:
-        """Then workers cannot say which messages they have prefetched."""
+    def _is_full(self) -> bool:
         usage = self._store.usage()
         budget = self._context.settings.byte_budget(usage.maxmemory or 0)
         return usage.maxmemory is not None and usage.bytes > FOR_WAITING * budget
 
     @cached_property
+    def _connections(self) -> list[Connection]:
+        """If messages are sent to one server and taken from another, they may wait in either."""
+        app = self._context.app
+        read, write = app.conf.broker_read_url, app.conf.broker_write_url
+        urls = [read] if read == write else [read, write]
+        return [self.enter_context(impatient_connection(app, url)) for url in urls]
+
+    @property
     def _connection(self) -> Connection:
-        connection = impatient_connection(self._context.app)
-        self.callback(connection.release)
-        return connection
+        return self._connections[0]
 
     def log(self, queue: str, max_age: int | None = None) -> QueueLog | None:
         """``None`` if the broker cannot say, now or ever. ``max_age`` asks for an earlier look."""
@@ -145,14 +170,23 @@ class Lookout(ExitStack):
         return log
 
     def _glance(self, queue: str) -> Glance | None:
-        if time.monotonic() < _away_until.get(self._context.namespace, 0):
+        namespace, seen = self._context.namespace, []
+        if any(time.monotonic() < _away_until.get((namespace, one), 0) for one in ("", queue)):
             return None
-        try:
-            return broker_on(self._connection).glance(queue)
-        except Exception:  # Each transport has its own.
-            logger.debug("Could not look at the queue %r", queue, exc_info=True)
-            _away_until[self._context.namespace] = time.monotonic() + interval(self._context) / 1000
-            return None
+        for connection in self._connections:
+            try:
+                if (glance := broker_on(connection).glance(queue)) is None:
+                    return None
+            except Exception as error:  # Each transport has its own.
+                logger.debug("Could not look at the queue %r", queue, exc_info=True)
+                # One queue that is forbidden must not hide the others.
+                away = isinstance(error, (OperationalError, *connection.connection_errors))
+                until = time.monotonic() + interval(self._context) / 1000
+                _away_until[namespace, "" if away else queue] = until
+                return None
+            seen.append(glance)
+        consumers = max((one.consumers for one in seen if one.consumers is not None), default=None)
+        return Glance(sum(one.depth for one in seen), consumers, "".join(o.oldest for o in seen))
 
     def _after_look(self, queue: str, log: QueueLog, glance: Glance, now: int) -> QueueLog:
         own = {
@@ -187,11 +221,11 @@ class Lookout(ExitStack):
             stuck=now if glance.depth and 0 < unheard <= now - self._after else log.stuck,
             taken=taken,
         )
-        empty = not glance.depth and not any(map(self._is_deaf, own))
-        emptied = _recent(log.emptied + [[now, now]] * empty, now - self._after)
-        return replace(self._counted(log, seen), emptied=emptied)
+        deaf = any(map(self._is_deaf, own))
+        emptied = log.emptied + [[now, now]] * (not glance.depth and not deaf)
+        return replace(self._counted(log, seen, deaf), emptied=_recent(emptied, now - self._after))
 
-    def _counted(self, before: QueueLog, log: QueueLog) -> QueueLog:
+    def _counted(self, before: QueueLog, log: QueueLog, deaf: bool) -> QueueLog:
         """For a queue that is never found empty."""
         now, owed, passed = log.looked, log.owed, log.passed
         # Heartbeats lag, so the counts of the first interval may be of earlier messages.
@@ -199,7 +233,7 @@ class Lookout(ExitStack):
             owed -= sum(n - min(n, before.taken.get(name, n)) for name, n in log.taken.items())
         if not log.ours:
             owed -= max(0, before.depth - log.depth)
-        if log.mark and owed > 0 and log.depth:
+        if log.mark and (owed > 0 or deaf) and log.depth:
             return replace(log, owed=owed)
         if log.mark and log.depth:
             passed = _recent([*passed, [now, log.mark]], now - self._after)
@@ -257,7 +291,8 @@ def _entries(reply: object) -> Iterator[dict[str, Any]]:
 
 
 _strangers: dict[str, _Strangers] = {}
-_away_until: dict[str, float] = {}
+#: By namespace and queue; with no queue for the whole broker.
+_away_until: dict[tuple[str, str], float] = {}
 
 
 def _save(context: AppContext, queue: str, stored: str, log: QueueLog) -> None:
