@@ -1,7 +1,6 @@
 """``resume``, ``cancel`` and ``dismiss``."""
 
 import signal
-import threading
 import time
 
 import pytest
@@ -30,7 +29,7 @@ def test_a_bulk_action_says_what_it_will_do_and_asks(desk):
     assert resumes(desk, outage) == [0, 0, 0]
 
     agreed = desk.type(*words, input="y\n", terminal=True)
-    assert "Resumed 3 runs" in agreed.stdout
+    assert ": 3 succeeded, 0 failed again." in agreed.stdout
     assert "3/3" in agreed.stderr
     desk.wait_until_gone(outage.cause)
     assert outage.names("done") == [0, 1, 2]
@@ -48,7 +47,7 @@ def test_it_goes_on_past_a_run_that_refuses(desk):
         assert {one["id"]: one["result"] for one in outcomes} == expected
     outage.wait("done", 2)
     again = desk.type("resume", *outage.runs, "--yes", code=1)
-    assert "Resumed 0 runs. Skipped 2 with nothing to resume now. 1 refused." in again.stdout
+    assert "0 succeeded, 0 failed again, 1 refused, 2 had nothing to resume." in again.stdout
     assert f"Run {bad} cannot be resumed" in again.stderr
 
 
@@ -76,7 +75,8 @@ def test_it_can_be_interrupted_and_repeated(desk):
         wait_for(lambda: not command.alive(), what="the command to end")
         assert command.returncode == 130
         assert "Interrupted with 3 runs left" in command.log()
-    assert "Resumed 3 runs" in desk.type("resume", "--cause", outage.cause, "-y").stdout
+    again = desk.type("resume", "--cause", outage.cause, "-y", "--no-wait")
+    assert "3 still running" in again.stdout
     outage.open()
     desk.wait_until_gone(outage.cause)
     assert outage.names("start") == [0, 1, 2, 3]
@@ -93,18 +93,9 @@ def test_the_rate_spaces_the_runs_out(desk):
 def test_a_run_dismissed_while_it_waits_its_turn_is_left_alone(desk):
     outage = desk.outage(2)
     action = bulk.Action("resume", cause=outage.cause)
-    outcomes = bulk.carry_out(AppContext.of(desk.app), action, outage.runs, threading.Event())
-    assert next(outcomes).result == "done"
     desk.type("dismiss", outage.runs[1])
-    assert next(outcomes).result == "skipped"
-
-
-def test_a_cause_larger_than_a_page_is_taken_whole(desk, monkeypatch):
-    monkeypatch.setattr(bulk, "_PAGE", 3)
-    monkeypatch.setattr(bulk, "_OVERLAP", 1)
-    outage = desk.outage(8)
-    assert "Dismissed 8 runs" in desk.type("dismiss", "--cause", outage.cause, "-y").stdout
-    assert outage.cause not in desk.causes()
+    receipts = [bulk.apply(AppContext.of(desk.app), action, run) for run in outage.runs]
+    assert [receipt.result for receipt in receipts] == ["done", "skipped"]
 
 
 @pytest.mark.expects_log(r"is lost: \S+ died")
@@ -141,7 +132,7 @@ def test_cancel_lets_no_further_step_start(desk):
     case.wait_started("a")
     desk.seen(result)
     assert "still running" in desk.type("dismiss", result.id, code=1).stderr
-    desk.type("cancel", result.id)
+    desk.type("cancel", result.id, "--no-wait")
     case.open()
     assert desk.ended(result).state == "cancelled"
     assert case.names("start") == ["a"]
@@ -152,10 +143,10 @@ def test_cancel_takes_back_the_resume_of_a_cause(desk):
     outage = desk.outage(2, gate="never")
     assert "nothing to cancel" in desk.type("cancel", "--cause", outage.cause).stdout
     outage.mend()
-    desk.type("resume", outage.runs[0])
+    desk.type("resume", outage.runs[0], "--no-wait")
     outage.wait("start")
     done = desk.type("cancel", "--cause", outage.cause, "--terminate", "--yes")
-    assert "Cancelled 1 run " in done.stdout
+    assert ": 1 cancelled." in done.stdout
     assert [desk.ended(run).state for run in outage.runs] == ["cancelled", "failed"]
 
 

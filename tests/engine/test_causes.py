@@ -101,12 +101,12 @@ def test_a_run_with_two_causes_is_in_both(desk):
 
 def test_a_cause_stays_until_its_resumed_runs_have_succeeded(desk):
     outage = desk.outage(2, gate="go")
-    desk.type("resume", "--cause", outage.cause, "--yes")
+    desk.type("resume", "--cause", outage.cause, "--yes", code=1)
     for run in outage.runs:
         desk.seen(run, lambda run: run.resumes == 1 and run.state == "failed")
     assert desk.causes()[outage.cause]["runs"] == 2
     outage.mend()
-    desk.type("resume", "--cause", outage.cause, "--yes")
+    desk.type("resume", "--cause", outage.cause, "--yes", "--no-wait")
     outage.wait("start")
     assert desk.causes()[outage.cause]["runs"] == 2
     outage.open()
@@ -126,7 +126,7 @@ def test_dismiss_ends_a_cause_but_keeps_the_run(desk):
     desk.type("dismiss", second)
     assert outage.cause not in desk.causes()
 
-    desk.type("resume", first)
+    desk.type("resume", first, code=1)
     assert not desk.seen(first, lambda run: run.resumes and run.state == "failed").dismissed
     assert desk.causes()[outage.cause]["runs"] == 1
 

@@ -52,6 +52,7 @@ def again(shop, run):
 
 
 def type_in(shop, *words, code=0):
+    words += ("--no-wait",) * (words[0] == "resume")  # The test's worker runs only when asked.
     result = CliRunner().invoke(command, words, obj=SimpleNamespace(app=shop.app))
     assert result.exit_code == code, result.output
     return result.output

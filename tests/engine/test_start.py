@@ -180,7 +180,7 @@ def test_the_command_line_and_the_dashboard_take_a_key(lab):
     assert (lab.json("show", key)["id"], lab.json("show", key)["key"]) == (run.id, key)
     page = lab.client().get("/search", query_string={"id": key}, follow_redirects=True)
     assert run.id in page.text
-    lab.type("resume", key)
+    lab.type("resume", key, "--no-wait")
     assert lab.ended(key).resumes == 1
 
 

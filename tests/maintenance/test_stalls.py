@@ -1,6 +1,5 @@
 """A run that cannot advance says so. The cases of one fleet are all begun at once."""
 
-import threading
 from contextlib import suppress
 from itertools import count
 from types import SimpleNamespace
@@ -17,6 +16,7 @@ from failwell.core.records import SWEEP, WAITING, Head, Record, StepState, dump
 from failwell.engine.stalls.judging import Judge
 from failwell.engine.stalls.queues import Lookout, note_consumed
 from failwell.operate import browse, bulk, doctor
+from failwell.operate.batch import choosing
 from failwell.operate.bulk import Action
 from lab import Lab
 from lab.fleet import start_together
@@ -160,8 +160,8 @@ def test_a_purged_step_is_sent_again_only_by_a_resume_of_its_cause(lab):
     [listed] = browse.runs(context, browse.Filter(cause=cause.id))
     assert listed.why == "MessageGone: its message is gone from the queue 'purged'"
     assert case.names("start") == ["a"]
-    runs = bulk.runs_of(context, cause.id, "resume")
-    receipts = bulk.carry_out(context, Action("resume", cause=cause.id), runs, threading.Event())
+    runs = choosing.runs_of(context, cause.id, "resume")
+    receipts = [bulk.apply(context, Action("resume", cause=cause.id), run) for run in runs]
     assert [receipt.result for receipt in receipts] == ["done"]
     assert case.sent.get(timeout=30) == "c(b(a()))"
     assert (lab.ended(case.sent).resumes, case.events("errback")) == (1, [])
@@ -431,8 +431,11 @@ def test_with_no_worker_alive_whoever_asks_sees_the_stall(servers):
         for page in ("/", f"/causes/{cause['id']}", f"/runs/{desk.report(first).id}"):
             assert "nothing consumes the queue" in client.get(page).text
         assert "Would resume run" in desk.type("resume", first.id, "--dry-run").stdout
-        assert "Cancelled run" in desk.type("cancel", second.id).stdout
-        assert "Resumed 1 run" in desk.type("resume", "--cause", cause["id"], "--yes").stdout
+        assert "Cancelling run" in desk.type("cancel", second.id).stdout
+        page = f"/runs/{desk.report(first).id}"
+        assert f'action="{page}/resume"' in client.get(page).text
+        resumed = desk.type("resume", "--cause", cause["id"], "--yes")
+        assert ("Resume of 1 run" in resumed.stdout, "No worker" in resumed.stderr) == (True, True)
         assert "'celery' holds 3 messages" in desk.type("doctor", code=1).stdout
 
 

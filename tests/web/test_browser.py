@@ -52,7 +52,7 @@ def tab_to(browser, label):
 
 
 def wait_to_see(browser, text):
-    script = "return document.querySelector('main')?.innerText ?? ''"
+    script = "return document.body?.innerText ?? ''"
     wait_for(lambda: text in browser.execute_script(script), what=repr(text))
 
 
@@ -64,19 +64,17 @@ def test_an_outage_is_put_right_by_keyboard(desk, browser):
     press(browser, Keys.ENTER)
     wait_to_see(browser, "Resume 5 runs?")
     press(browser, Keys.ESCAPE)
-    assert not browser.find_element(By.ID, f"resume-{outage.cause}").is_displayed()
+    wait_for(lambda: browser.switch_to.active_element.text == "Resume all", what="the button")
     press(browser, Keys.ENTER)
-    browser.find_element(By.ID, f"resume-{outage.cause}").find_element(By.NAME, "rate").send_keys(
-        "8/s"
-    )
+    wait_for(lambda: browser.find_elements(By.NAME, "rate"), what="the dialog")[0].send_keys("8/s")
     tab_to(browser, "Resume 5 runs")
     press(browser, Keys.ENTER)
-    wait_to_see(browser, "Resumed 5 runs")
+    wait_to_see(browser, "all succeeded")
     desk.wait_until_gone(outage.cause)
     tab_to(browser, "Back to the causes")
     press(browser, Keys.ENTER)
     wait_to_see(browser, "Latest runs")
-    assert outage.name not in browser.page_source
+    assert outage.cause not in browser.page_source
     assert outage.names("done") == [0, 1, 2, 3, 4]
 
 

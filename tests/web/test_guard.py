@@ -88,7 +88,7 @@ def test_actions_are_post_only_and_refuse_other_sites(desk, link):
     outage = desk.outage(1)
     own = f"http://127.0.0.1:{link.port}"
     for path in (f"/runs/{outage.runs[0]}/dismiss", f"/causes/{outage.cause}/dismiss"):
-        assert ask(link, path, **bearer(link)).status == 405
+        assert ask(link, path, **bearer(link)).status == 200  # It only asks.
         assert ask(link, path, "POST", Origin=own).status == 401
         for source in (
             {"Sec_Fetch_Site": "cross-site"},
@@ -100,6 +100,7 @@ def test_actions_are_post_only_and_refuse_other_sites(desk, link):
         ):
             assert ask(link, path, "POST", **source, **bearer(link)).status == 403
     assert outage.cause in desk.causes()
+    path = f"/runs/{outage.runs[0]}/dismiss"
     assert ask(link, path, "POST", Origin=own, **bearer(link)).status == 303
     desk.wait_until_gone(outage.cause)
 

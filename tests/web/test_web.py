@@ -8,6 +8,7 @@ from celery import chain, chord, group
 from prometheus_client.parser import text_string_to_metric_families
 
 from apps.front_ends import HOSTILE, Desk
+from apps.front_ends.pressing import confirm, finished, read
 from failwell.web import pages
 from support import Redis, wait_for
 
@@ -19,28 +20,12 @@ def client(desk):
     return desk.client()
 
 
-def read(response, status=200):
-    """The page's text."""
-    assert response.status_code == status, response.text
-    return " ".join(unescape(re.sub("<[^>]*>", " ", response.text)).split())
-
-
 def linked_runs(response):
     return re.findall(r'href="/runs/([\w-]+)"', response.text)
 
 
 def nodes(response):
     return re.findall(r'<g class="node (\w+)"', response.text)
-
-
-def finished(client, response):
-    assert response.status_code == 303
-
-    def look():
-        page = client.get(response.location)
-        return "data-live" not in page.text and read(page)
-
-    return wait_for(look, what="the bulk action")
 
 
 def samples(client):
@@ -96,7 +81,7 @@ def test_causes_and_runs_come_in_pages(desk, client, monkeypatch):
         ("/search?id=nope", 404, "no run with the id nope"),
         ("/no-such-page", 404, "Not Found"),
         ("/causes/zz", 404, "No open cause"),
-        ("/causes/zz/jobs/forgotten", 200, "no runs left"),
+        ("/actions/forgotten", 404, "kept for a day"),
     ],
 )
 def test_a_mistake_gets_a_page_that_explains(client, path, status, message):
@@ -155,16 +140,19 @@ def test_a_run_can_be_dismissed_resumed_and_cancelled(desk, client):
     [run] = outage.runs
 
     def press(verb, **form):
-        assert f'action="/runs/{run}/{verb}"' in client.get(f"/runs/{run}").text
+        assert f'"/runs/{run}/{verb}"' in client.get(f"/runs/{run}").text
         return read(client.post(f"/runs/{run}/{verb}", data=form, follow_redirects=True))
 
-    assert "was dismissed" in press("dismiss")
+    assert "off the list of causes" in press("dismiss")
+    press("restore")
+    assert outage.cause in desk.causes()
+    press("dismiss")
     assert outage.cause not in desk.causes()
     outage.mend()
-    assert "was resumed" in press("resume")
+    assert "It is running again" in press("resume")
     outage.wait("start")
-    assert "still running" in read(client.post(f"/runs/{run}/resume"), 409)
-    assert "was cancelled" in press("cancel", terminate="yes")
+    assert "still running" in read(client.post(f"/runs/{run}/resume"), 422)
+    assert "asked to cancel it" in press("cancel", terminate="yes")
     assert desk.ended(run).state == "cancelled"
 
 
@@ -174,10 +162,10 @@ def test_a_lost_step_is_run_again_only_when_ticked(desk, client):
     run = desk.end(case.step("a", "kill_child")).id
     case.mend()
     path = f"/causes/{desk.cause_of(run)}/resume"
-    result = finished(client, client.post(path))
+    result = finished(client, confirm(client, path))
     assert "Refused 1" in result
     assert "Tick “Run lost steps again”" in result
-    assert "Resumed 1 run" in finished(client, client.post(path, data={"rerun_lost": "yes"}))
+    assert "Succeeded 1" in finished(client, confirm(client, path, rerun_lost="yes"))
     assert desk.ended(run).state == "succeeded"
 
 
@@ -185,16 +173,16 @@ def test_a_bulk_action_shows_its_progress_and_can_be_stopped_and_repeated(desk, 
     outage = desk.outage(4, gate="go")
     outage.mend()
     path = f"/causes/{outage.cause}/resume"
-    assert "not a rate" in read(client.post(path, data={"rate": "fast"}), 422)
-    job = client.post(path, data={"rate": "1/h"}).location
-    wait_for(lambda: "Handled 1 of 4" in read(client.get(job)), what="the first run")
-    assert client.post(path).location == job
-    assert job in client.get("/runs").text
-    assert "4 runs left in this cause" in read(desk.client().get(job))
+    assert "not a rate" in read(confirm(client, path, rate="fast"), 422)
+    job = confirm(client, path, rate="1/h").location
+    wait_for(lambda: "Still running 1 To go 3" in read(client.get(job)), what="the first run")
+    assert job in client.get("/actions").text
 
-    assert "stopped with 3 runs left" in finished(client, client.post(f"{job}/stop"))
-    assert "Resumed 3 runs" in finished(client, client.post(path))
+    desk.client().post(f"{job}/stop")
+    assert "It has not touched 3 runs" in read(client.get(job))
+    rest = confirm(client, path)
     outage.open()
+    assert "Succeeded 3" in finished(client, rest)
     desk.wait_until_gone(outage.cause)
     assert outage.names("start") == [0, 1, 2, 3]
 
@@ -207,8 +195,8 @@ def test_a_causes_resume_can_be_cancelled(desk, client):
     client.post(f"/runs/{outage.runs[0]}/resume")
     outage.wait("start")
     assert f"{page}/cancel" in client.get(page).text
-    cancelling = client.post(f"{page}/cancel", data={"terminate": "yes"})
-    assert "Cancelled 1 run" in finished(client, cancelling)
+    cancelling = confirm(client, f"{page}/cancel", terminate="yes")
+    assert "Cancelled 1" in finished(client, cancelling)
     assert [desk.ended(run).state for run in outage.runs] == ["cancelled", "failed"]
 
 
@@ -221,7 +209,9 @@ def test_users_text_stays_text_and_secrets_stay_hidden(desk, client):
         client.get(path, query_string={"task": HOSTILE, "id": HOSTILE})
         for path in ("/runs", "/search")
     ]
-    shown.append(client.post(f"/causes/{outage.cause}/dismiss", follow_redirects=True))
+    shown += [client.get(f"{path}/resume") for path in paths[2:]]
+    shown.append(client.get(confirm(client, f"/causes/{outage.cause}/dismiss").location))
+    shown.append(client.get("/actions"))
     for page in shown:
         assert "&lt;img src=x" in page.text
         assert not [bad for bad in ("<img src=x", "\x1b", "\u202e", "hunter2") if bad in page.text]

@@ -1,35 +1,38 @@
 """The commands that change runs: ``resume``, ``roll-back``, ``cancel`` and ``dismiss``."""
 
-import json
-import signal
 import sys
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import click
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from failwell.cli import shell
+from failwell.cli import batches, shell
 from failwell.cli.output import Output
 from failwell.cli.shell import Problem, command_line, parsed, reworded, with_context
 from failwell.context import AppContext
 from failwell.core.redaction.redact import one_line
 from failwell.core.report import phrases
+from failwell.core.ticket import fresh
 from failwell.engine import finding
 from failwell.engine.resume.choice import Options
-from failwell.engine.resume.typed import Typed
 from failwell.engine.undo.deciding import Answers
 from failwell.errors import UnknownRun
 from failwell.hooks.install import install
-from failwell.operate import bulk, lookup
+from failwell.operate import bulk, lookup, values
+from failwell.operate.batch import choosing, record, steering, words
+from failwell.operate.batch.record import Batch
+from failwell.operate.browse import Cause
 from failwell.operate.bulk import PAST, Action, Receipt
 
-#: A whole cause often refuses for one reason, which a few lines are enough to tell.
-_REFUSALS_SHOWN = 10
+_BEGAN = PAST | {"cancel": "cancelling", "roll back": "rolling back"}
+_wait_option = click.option(
+    "--wait/--no-wait", default=True, help="Whether to stay until the runs have ended."
+)
+_keep_going_option = click.option(
+    "--keep-going", is_flag=True, help=f"Do not stop if the first {record.TRIAL} runs all fail."
+)
 
 
 def _acting(command: Callable[..., None]) -> click.Command:
@@ -41,6 +44,9 @@ def _acting(command: Callable[..., None]) -> click.Command:
         click.option(
             "--rate", metavar="N/s", callback=parsed(bulk.rate), help="Such as 20/s or 500/m."
         ),
+        click.option(
+            "--replace", "take_over", is_flag=True, help="Stop another action on the cause."
+        ),
         shell.json_option,
     )
     for parameter in reversed(shared):
@@ -49,18 +55,13 @@ def _acting(command: Callable[..., None]) -> click.Command:
 
 
 def _values(pairs: Sequence[str]) -> dict[str, object]:
-    values = {}
+    found = {}
     for pair in pairs:
         step, equals, text = pair.partition("=")
         if not equals:
             raise ValueError(f"{pair!r} has no value. Write STEP=VALUE, or STEP=null for none.")
-        try:
-            values[step] = json.loads(text)
-        except ValueError as error:
-            if text.lstrip().startswith(("{", "[", '"')):
-                raise ValueError(f"{text!r} is not valid JSON ({error}).") from None
-            values[step] = text
-    return values
+        found[step] = values.result(text)
+    return found
 
 
 def _corrections(pairs: Sequence[str]) -> dict[str | None, dict[str, object]]:
@@ -70,14 +71,8 @@ def _corrections(pairs: Sequence[str]) -> dict[str | None, dict[str, object]]:
         step, _, name = target.removesuffix(":").strip().rpartition(".")
         if not (equals and name):
             raise ValueError(f"{pair!r} is not NAME=VALUE, such as currency=EUR.")
-        exact = target.endswith(":")
-        try:
-            value = json.loads(text, parse_constant=str)
-        except (ValueError, RecursionError) as error:
-            if exact:
-                raise ValueError(f"what follows {target}= is not valid JSON ({error}).") from None
-            value = text
-        found.setdefault(step or None, {})[name] = value if exact else Typed(text, value)
+        value = values.argument(name, text, exact=target.endswith(":"))
+        found.setdefault(step or None, {})[name] = value
     return found
 
 
@@ -99,6 +94,8 @@ def _corrections(pairs: Sequence[str]) -> dict[str | None, dict[str, object]]:
     callback=parsed(_values),
     help="Use this JSON or text as the step's result, and do not run it. Repeatable.",
 )
+@_keep_going_option
+@_wait_option
 @with_context
 def resume(
     context: AppContext,
@@ -116,8 +113,8 @@ def resume(
         run = finding.view(context, lookup.record(context, shared["ids"][0]))
         done = {lookup.step_id(run, step): value for step, value in done.items()}
         given, arguments = arguments, {}
-        for step, values in given.items():
-            arguments.setdefault(step and lookup.step_or_task(run, step), {}).update(values)
+        for step, named in given.items():
+            arguments.setdefault(step and lookup.step_or_task(run, step), {}).update(named)
     options = Options(rerun_lost, rerun_expired, done, arguments)
     _perform(context, Action("resume", options), **shared)
 
@@ -131,6 +128,8 @@ def resume(
     help="A step in doubt has done its work, with this JSON or text as its result. Repeatable.",
 )
 @click.option("--not-done", multiple=True, metavar="STEP", help="It has not. Repeatable.")
+@_keep_going_option
+@_wait_option
 @with_context
 def roll_back(
     context: AppContext, done: dict[str, object], not_done: Sequence[str], **shared: Any
@@ -151,6 +150,7 @@ def roll_back(
 @click.option(
     "--unseen", is_flag=True, help="The ids are complete, and no worker may have seen them yet."
 )
+@_wait_option
 @with_context
 def cancel(context: AppContext, terminate: bool, unseen: bool, **shared: Any) -> None:
     """Let no further step of a run start."""
@@ -158,10 +158,13 @@ def cancel(context: AppContext, terminate: bool, unseen: bool, **shared: Any) ->
 
 
 @_acting
+@click.option("--undo", is_flag=True, help="Put back these runs, or those of an earlier dismissal.")
 @with_context
-def dismiss(context: AppContext, **shared: Any) -> None:
+def dismiss(context: AppContext, undo: bool, **shared: Any) -> None:
     """Take runs off the list of causes. They can still be resumed."""
-    _perform(context, Action("dismiss"), **shared)
+    if undo and shared["cause"]:
+        raise Problem("--undo takes the id that dismiss printed, or those of runs.", shell.USAGE)
+    _perform(context, Action("restore" if undo else "dismiss"), **shared)
 
 
 def _perform(
@@ -173,41 +176,67 @@ def _perform(
     yes: bool,
     dry_run: bool,
     rate: float | None,
+    take_over: bool,
     as_json: bool,
+    wait: bool = True,
+    keep_going: bool = False,
 ) -> None:
     if bool(ids) == (cause is not None):
         raise Problem("Give either the ids of runs, or --cause ID.", shell.USAGE)
     install(context.app)
-    out, about = Output(), ""
-    action = replace(action, dry_run=dry_run, rate=rate)
-    if cause is None:
-        runs = list(dict.fromkeys(_run_id(context, action, typed) for typed in ids))
+    action = replace(action, dry_run=dry_run, rate=rate, keep_going=keep_going, id=fresh(8))
+    about: Cause | Batch | None = None
+    if cause is not None:
+        about = lookup.cause(context, cause)
+        action, until = replace(action, cause=about.id), choosing.extent(context, about.id).until
+        runs = choosing.runs_of(context, about.id, action.verb, until)
+    elif about := _dismissal(context, action, ids):
+        action, runs = replace(action, undoes=about.id), steering.dismissed_by(context, about)
     else:
-        found = lookup.cause(context, cause)
-        action = replace(action, cause=found.id)
-        runs = bulk.runs_of(context, found.id, action.verb)
-        about = one_line(f" of cause {found.id} ({found.type} in {found.task})")
-    many = cause is not None or len(ids) > 1
-    if many and runs and not dry_run:
-        out.aside(_intention(action, len(runs), about), "")
-        if not yes:
-            shell.confirm()
-    receipts: list[Receipt] = []
-    try:
-        _work(out, context, action, runs, receipts, many)
-    finally:
-        # Also after an outage, since some runs may have been changed by then.
-        if as_json:
-            out.json([receipt._asdict() for receipt in receipts])
-        elif many and (receipts or not runs):
-            out.line(_summary(action, receipts, about))
-    if len(receipts) < len(runs):
-        left = phrases.count(len(runs) - len(receipts), "run")
-        raise Problem(f"Interrupted with {left} left. Repeat it to go on.", shell.INTERRUPTED)
-    if not many:
-        _report_one(out, action, receipts[0], as_json)
-    elif any(receipt.result == "refused" for receipt in receipts):
-        sys.exit(shell.REFUSED)
+        runs = list(dict.fromkeys(_run_id(context, action, typed) for typed in ids))
+        if len(ids) == 1:
+            return _on_one(context, action, runs[0], wait, as_json)
+    out, rival = Output(), steering.rival(context, action.cause or "")
+    if dry_run:
+        return _rehearse(context, action, runs, as_json)
+    if not (runs or rival):
+        nothing = f"No run{_of(about)} is running, so there is nothing to cancel."
+        nothing = nothing if action.verb == "cancel" else f"There is nothing to {action.verb}."
+        return out.json([]) if as_json else out.line(one_line(nothing))
+    if rival and not (take_over or action.verb == "cancel"):
+        raise Problem(f"{words.under_way(rival)} Pass --replace to stop it.", shell.REFUSED)
+    _announce(context, action, len(runs), about, rival)
+    if not yes:
+        shell.confirm()
+    if rival:
+        steering.give_way(context, rival, action)
+        if action.verb == "cancel":  # With those that it has resumed meanwhile.
+            runs = choosing.runs_of(context, rival.cause, "cancel", until)
+    return batches.carry_out(context, action, runs, about, wait, as_json)
+
+
+def _announce(
+    context: AppContext, action: Action, runs: int, about: Cause | Batch | None, rival: Batch | None
+) -> None:
+    out = Output()
+    out.aside(one_line(_intention(action, runs, _of(about))), "")
+    for other, shared in choosing.others(context, about) if isinstance(about, Cause) else ():
+        also = f"{shared:,} of the {phrases.count(other.runs, 'run')}{_of(other)}"
+        out.aside(one_line(f"That includes {also}."), "yellow")
+    if rival:
+        out.aside(one_line(f"{words.under_way(rival)} This stops it."), "yellow")
+
+
+def _dismissal(context: AppContext, action: Action, ids: Sequence[str]) -> Batch | None:
+    typed = ids[0].strip().lower()
+    named = action.verb == "restore" and len(ids) == 1 and typed.isalnum()
+    return record.read(context.store, typed) if named else None
+
+
+def _of(about: Cause | Batch | None) -> str:
+    if isinstance(about, Cause):
+        return f" of cause {about.id} ({about.type} in {about.task})"
+    return ""
 
 
 def _run_id(context: AppContext, action: Action, typed: str) -> str:
@@ -221,98 +250,68 @@ def _run_id(context: AppContext, action: Action, typed: str) -> str:
         raise Problem(f"{error}{hint}", shell.NOT_FOUND) from None
     if not isinstance(found, str):
         better = command_line(action.verb.replace(" ", "-"), "--cause", found.id)
+        if action.verb == "restore":
+            better = command_line("dismiss", "--undo", "RUN")
         raise Problem(f"{found.id} is a cause, not a run. Type: {better}", shell.USAGE)
     return found
 
 
 def _intention(action: Action, number: int, about: str) -> str:
-    names = ", ".join(name for values in action.options.arguments.values() for name in values)
+    names = ", ".join(name for named in action.options.arguments.values() for name in named)
     extras = [
         names and one_line(f"giving each the same {names}"),
         action.options.rerun_lost and "running lost steps again",
         action.options.rerun_expired and "running expired steps",
-        action.verb == "dismiss" and "whatever other causes they have",
+        action.verb == "dismiss" and not action.cause and "whatever other causes they have",
         action.verb == "roll back" and "after which none can go forward again",
         action.terminate and "killing their running steps",
-        action.rate and f"at most {action.rate:.3g} a second",
+        action.rate and f"at most {words.rate(action.rate)}",
     ]
     details = "".join(f", {extra}" for extra in extras if extra)
     return f"This will {action.verb} {phrases.count(number, 'run')}{about}{details}."
 
 
-@contextmanager
-def _interruptible() -> Iterator[threading.Event]:
-    """The first signal lets the run in hand finish. A second acts as usual."""
-    stop = threading.Event()
-    before: dict[int, Any] = {}
-
-    def restore() -> None:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-    def handle(*_: object) -> None:
-        restore()
-        # From another thread: this one may be holding the event's lock.
-        threading.Thread(target=stop.set).start()
-
-    if threading.current_thread() is threading.main_thread():
-        before.update({n: signal.signal(n, handle) for n in (signal.SIGINT, signal.SIGTERM)})
-    try:
-        yield stop
-    finally:
-        restore()
-
-
-def _work(
-    out: Output,
-    context: AppContext,
-    action: Action,
-    runs: list[str],
-    receipts: list[Receipt],
-    many: bool,
-) -> None:
-    columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    hidden = not (many and out.err.is_terminal)
-    refused = 0
-    with _interruptible() as stop, Progress(*columns, console=out.err, disable=hidden) as progress:
-        bar = progress.add_task(action.verb, total=len(runs))
-        for receipt in bulk.carry_out(context, action, runs, stop):
-            receipts.append(receipt._replace(reason=reworded(receipt.reason)))
-            progress.advance(bar)
-            if many and receipt.result == "refused":
-                refused += 1
-                if refused <= _REFUSALS_SHOWN:
-                    out.aside(receipts[-1].reason, "yellow")
-    if refused > _REFUSALS_SHOWN:
-        out.aside(f"And {refused - _REFUSALS_SHOWN:,} more refused. --json lists them all.")
-
-
-def _did(action: Action) -> str:
-    return f"Would {action.verb}" if action.dry_run else PAST[action.verb].capitalize()
-
-
-def _summary(action: Action, receipts: list[Receipt], about: str) -> str:
-    if not receipts and action.verb == "cancel":
-        return f"No run{about} is running, so there is nothing to cancel."
+def _rehearse(context: AppContext, action: Action, runs: Sequence[str], as_json: bool) -> None:
+    out, receipts = Output(), [_apply(context, action, run) for run in runs]
     results = Counter(receipt.result for receipt in receipts)
+    refusals = [one.reason for one in receipts if one.result == "refused"]
+    batches.tell_refusals(out, refusals, len(refusals))
     parts = [
-        f"{_did(action)} {phrases.count(results['done'], 'run')}{about}.",
+        f"Would {action.verb} {phrases.count(results['done'], 'run')}.",
         results["skipped"] and f"Skipped {results['skipped']:,} with nothing to {action.verb} now.",
         results["unconfirmed"]
         and f"{results['unconfirmed']:,} unconfirmed: mistyped, or not yet seen by a worker.",
         results["refused"] and f"{results['refused']:,} refused.",
     ]
-    return " ".join(str(part) for part in parts if part)
+    if as_json:
+        out.json([receipt._asdict() | {"outcome": None} for receipt in receipts])
+    else:
+        out.line(" ".join(str(part) for part in parts if part))
+    if refusals:
+        sys.exit(shell.REFUSED)
 
 
-def _report_one(out: Output, action: Action, receipt: Receipt, as_json: bool) -> None:
-    if receipt.result == "unconfirmed":
-        if not as_json:
-            out.line(one_line(receipt.reason))
-        return
-    if receipt.result != "done":
+def _apply(context: AppContext, action: Action, run: str) -> Receipt:
+    receipt = bulk.apply(context, action, run)
+    return receipt._replace(reason=reworded(receipt.reason))
+
+
+def _on_one(context: AppContext, action: Action, run: str, wait: bool, as_json: bool) -> None:
+    out, receipt = Output(), _apply(context, action, run)
+    acted = receipt.result == "done" and not action.dry_run
+    outcome = "done" if acted else None
+    if receipt.result == "unconfirmed" and not as_json:
+        out.line(receipt.reason)
+    elif receipt.result == "done" and not as_json:
+        did = f"Would {action.verb}" if action.dry_run else _BEGAN[action.verb].capitalize()
+        out.line(one_line(f"{did} run {run}. {receipt.reason}".strip()))
+    if acted and action.verb in bulk.GOES_ON:
+        outcome = batches.outcome_of(out, context, action, run, wait)
+    elif acted and action.verb == "dismiss":
+        out.aside(f"To undo it: {command_line('dismiss', '--undo', run)}")
+    if as_json:
+        out.json([receipt._asdict() | {"outcome": outcome}])
+    if receipt.result in ("skipped", "refused"):
         raise Problem(receipt.reason, shell.REFUSED)
-    if not as_json:
-        out.line(one_line(f"{_did(action)} run {receipt.id}. {receipt.reason}".strip()))
-        if action.verb in ("resume", "roll back") and not action.dry_run:
-            out.aside(f"See how it goes: {command_line('show', receipt.id)}")
+    if outcome == "failed" and wait:
+        sys.exit(shell.REFUSED)

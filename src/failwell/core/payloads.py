@@ -174,6 +174,13 @@ class Payloads:
         signature: Sig = self._decode(base64.b64decode(text))
         return signature
 
+    def encode_corrections(self, rows: Sequence[Sequence[object]]) -> str:
+        """Text, since the arguments that a batch gives its runs are kept in a memo."""
+        return base64.b64encode(self._seal(json.dumps(rows).encode())).decode()
+
+    def decode_corrections(self, text: str) -> list[tuple[str | None, str, str | None, object]]:
+        return list(json.loads(self._open(base64.b64decode(text))))
+
     def encode_checkpoints(self, done: Mapping[str, list[ItemKey]]) -> bytes:
         """The items that are done, by the names of their loops."""
         return self._seal(dump(done).encode())

@@ -49,6 +49,7 @@ HISTORY = "did:"  # + number:nonce; something that a person did to the run
 RESUMED = "resumed"  # how often and when the run was resumed
 ANNOUNCED = "announced"  # the last ending that its on_end handlers were due for
 ERRBACKS_OWED = "halting"  # it was failed from outside, and its errbacks are still to be called
+RESTORED = "restored"  # when a run that is no longer dismissed had ended
 STALLED = "stalled"  # the steps that cannot advance, and since when others have waited
 PARTLY_SENT = "broken"  # publishing its group or chord raised half-way
 STARTED = "started"  # ``start`` wrote the run; its deadline, and the flags of its tickets

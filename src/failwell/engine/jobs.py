@@ -24,10 +24,11 @@ from failwell.store.interface import Change, Close, Orphan, Store, Swap, Verdict
 
 #: ``ending``, ``value``, ``retry`` and ``call`` are what an outage kept an attempt from passing on.
 Kind = Literal[
-    "on_end", "erase", "resume", "ending", "value", "retry", "call", "send", "deadline", "alert"
-]
-#: These have a time of their own.
-_TIMED: tuple[Kind, ...] = ("send", "deadline", "alert")
+    "on_end", "erase", "resume", "ending", "value", "retry", "call",
+    "send", "deadline", "alert", "batch",
+]  # fmt: skip
+#: These have a time of their own. A batch belongs to no run.
+_TIMED: tuple[Kind, ...] = ("send", "deadline", "alert", "batch")
 _MEMO = "job"
 #: In milliseconds. A resume that is silent for longer is taken over.
 LEASE = 4000

@@ -21,6 +21,7 @@ from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.conclusion import conclude, go_on
 from failwell.engine.step.outbox import Phase
 from failwell.maintenance.complaints import Complaints
+from failwell.operate.batch import driving
 
 #: How many timed jobs are taken at once, and for how many seconds in one round.
 _BATCH, _PATIENCE = 20, 2.0
@@ -44,9 +45,9 @@ def run_timed(context: AppContext, complaints: Complaints, stopping: Callable[[]
     while time.monotonic() < until and (due := jobs.timed_and_due(store, _BATCH)):
         swaps = []
         for job in takewhile(lambda _: not stopping(), due):
-            with complaints.about(job.run):
+            with complaints.about(job.run or job.name):
                 try:
-                    run(context, job)
+                    (driving.as_a_job if job.kind == "batch" else run)(context, job)
                     swaps.append(jobs.put_off(job, None))
                 except jobs.NotYet as wait:
                     swaps.append(jobs.put_off(job, *wait.args))

@@ -1,9 +1,6 @@
-"""Acts on runs, one after another. Repeating any of it is safe."""
+"""An action, and what it does to one run. ``batch`` takes it through many."""
 
 import math
-import threading
-import time
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -21,19 +18,18 @@ from failwell.engine.undo.deciding import Answers
 from failwell.errors import CannotResume, FailwellError, JournalUnavailable
 from failwell.operate import dismiss
 from failwell.settings import duration
-from failwell.store.interface import CAUSE, STATE
+from failwell.store.interface import CAUSE
 
-Verb = Literal["resume", "cancel", "dismiss", "roll back"]
+Verb = Literal["resume", "cancel", "dismiss", "restore", "roll back"]
 PAST = {
     "resume": "resumed",
     "cancel": "cancelled",
     "dismiss": "dismissed",
+    "restore": "restored",
     "roll back": "rolled back",
 }
-
-_PAGE = 2000
-#: Pages overlap by this much, because runs leave the index while it is being read.
-_OVERLAP = 200
+#: After these a run goes on, so their outcome comes later.
+GOES_ON = ("resume", "cancel", "roll back")
 
 
 @dataclass(frozen=True)
@@ -51,6 +47,12 @@ class Action:
     rate: float | None = None
     #: Who is signed in. The runs' history otherwise names the system's user.
     by: str = ""
+    #: With one, it is done to a run once, however often it is asked for.
+    id: str = ""
+    #: Of a restore: the id of the dismissal that it takes back, if only that one.
+    undoes: str = ""
+    #: Of many runs: the rest do not wait to see how the first ones fare.
+    keep_going: bool = False
 
 
 class Receipt(NamedTuple):
@@ -79,38 +81,24 @@ def is_outage(error: BaseException) -> bool:
     return isinstance(error, JournalUnavailable) or outages.is_outage(error)
 
 
-def runs_of(context: AppContext, cause: str, verb: Verb) -> list[str]:
-    """Oldest first. Of a cause's runs, only the stalled and the resumed can be cancelled."""
-    tags = [STATE + "running"] * (verb == "cancel") + [CAUSE + cause]
-    found: dict[str, None] = {}
-    offset = 0
-    while True:
-        page = context.store.tagged(tags, limit=_PAGE, offset=offset)
-        found.update(dict.fromkeys(head.id for head in page))
-        if len(page) < _PAGE:
-            return list(reversed(found))
-        offset += _PAGE - _OVERLAP
-
-
-def carry_out(
-    context: AppContext, action: Action, runs: Sequence[str], stop: threading.Event
-) -> Iterator[Receipt]:
-    """Goes on past a run that refuses. An outage ends it, since every other run would refuse."""
-    gap = 1 / action.rate if action.rate and not action.dry_run else 0.0
-    due = 0.0
-    for run in runs:
-        if stop.wait(min(max(0.0, due - time.monotonic()), threading.TIMEOUT_MAX)):
-            return
-        began = time.monotonic()
-        receipt = apply(context, action, run)
-        if receipt.result in ("done", "unconfirmed"):
-            due = began + gap
-        yield receipt
-
-
 def apply(context: AppContext, action: Action, run: str) -> Receipt:
+    """Raises only for an outage."""
+    receipt = _apply(context, action, run)
+    # A second click may have lost a race with the first.
+    if receipt.result == "refused" and action.id and _is_done(action, context.store.load(run)):
+        return Receipt(run, "done")
+    return receipt
+
+
+def _is_done(action: Action, record: Record | None) -> bool:
+    return bool(action.id and record and action.id in audit.action_ids(record))
+
+
+def _apply(context: AppContext, action: Action, run: str) -> Receipt:
     try:
         record = context.store.load(run)
+        if _is_done(action, record):
+            return Receipt(run, "done")
         if record and action.verb == "resume" and judging.without_workers(context, record):
             record = context.store.load(run)
         if record is None and action.unseen:
@@ -119,7 +107,7 @@ def apply(context: AppContext, action: Action, run: str) -> Receipt:
             return Receipt(run, "skipped", f"Run {run} has been pruned from the journal.")
         if needless := _why_needless(action, record):
             return Receipt(run, "skipped", f"Run {run} {needless}.")
-        with audit.acting_as(action.by):
+        with audit.acting_as(action.by, action.id):
             return _act(context, action, record)
     except Exception as error:
         if is_outage(error):
@@ -142,8 +130,13 @@ def _why_needless(action: Action, record: Record) -> str | None:
         return "has been rolled back"
     if state == "running" and action.verb == "roll back" and record.is_undoing:
         return "is being rolled back"
+    if action.verb == "restore":
+        if state == "running" or "dismissed" not in record.fields:
+            return "is not dismissed"
+        since = action.undoes and audit.action_ids(record)[-1:] != [action.undoes]
+        return "has been acted on since, and stays dismissed" if since else None
     if action.cause and CAUSE + action.cause not in record.tags:
-        return "no longer has this cause"
+        return "has been dismissed" if "dismissed" in record.fields else "no longer has this cause"
     if state == "running" and action.verb != "cancel":
         # Whoever was resuming it may have been killed, and another resume completes that.
         if action.verb != "resume" or not (jobs.resume_under_way(record) or stalls_in(record)):
@@ -170,6 +163,8 @@ def _act(context: AppContext, action: Action, record: Record) -> Receipt:
         asking.roll_back(context, run, action.answers)
     elif action.verb == "dismiss":
         dismiss.dismiss(context, record)
+    elif action.verb == "restore":
+        dismiss.restore(context, record)
     else:
         return _cancel(context, action, run)
     return Receipt(run, "done", f"It changes {changes}." if changes else "")

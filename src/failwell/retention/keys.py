@@ -13,6 +13,7 @@ from uuid import UUID
 
 from failwell.core import records
 from failwell.core.records import Record, dump
+from failwell.core.report import audit
 from failwell.core.ticket import digest, run_id
 from failwell.store.interface import Store, Swap
 
@@ -81,18 +82,12 @@ def holder(store: Store, name: str) -> Holder:
             return Holder(stored)
         if (record := store.load(hold.run)) and record.head.state != records.ERASED:
             running = record.head.state == "running"
-            left = _ended(record) + hold.unique_for - record.now
+            left = audit.ended_at(record) + hold.unique_for - record.now
             return Holder(stored, hold, record, _CHECK_EVERY if running else left)
         if hold.until:
             return Holder(stored, hold, None, hold.until - store.now())
         # Redis evicted the run, or an older worker pruned it. It may have ended only just now.
         store.swap_memos([_ending(name, stored, hold, now := store.now(), now)])
-
-
-def _ended(record: Record) -> int:
-    """Dismissing a run updates it, and notes when it had ended."""
-    noted = record.get("dismissed").get("ended")
-    return noted if isinstance(noted, int) else record.head.updated
 
 
 def _ending(name: str, stored: str, hold: Hold, ended: int, now: int) -> Swap:
@@ -108,7 +103,7 @@ def left_by(record: Record, erased: bool = False) -> list[Swap]:
         return []
     if erased:
         hold = replace(hold, result=[(_nameless(id), *rest) for id, *rest in hold.result])  # type: ignore[misc]
-    ended = record.now if record.head.state == "running" else _ended(record)
+    ended = record.now if record.head.state == "running" else audit.ended_at(record)
     return [_ending(name_of(record.fields.get(records.KEY, "")), stored, hold, ended, record.now)]
 
 

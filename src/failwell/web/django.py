@@ -1,11 +1,13 @@
 """The dashboard in Django: ``path("failwell/", include("failwell.web.django"))``."""
 
+import hmac
 from functools import cache
 from io import BytesIO
 
 from celery import Celery, current_app
 from django.apps import AppConfig, apps
 from django.apps.registry import Apps
+from django.conf import settings
 from django.contrib.auth import REDIRECT_FIELD_NAME
 from django.core.exceptions import ImproperlyConfigured, PermissionDenied
 from django.db import router
@@ -96,7 +98,6 @@ def _environ(request: HttpRequest, rest: str) -> dict[str, object]:
         "SCRIPT_NAME": native(request.path.removesuffix(rest).rstrip("/")),
         "PATH_INFO": native(f"/{rest}"),
         "QUERY_STRING": request.GET.urlencode(),
-        "REMOTE_USER": request.user.get_username(),
         "HTTP_HOST": request.get_host(),
         "SERVER_NAME": request.get_host(),
         "SERVER_PORT": request.get_port(),
@@ -119,10 +120,40 @@ def dashboard(request: HttpRequest, rest: str = "") -> HttpResponse:
     lacks = [name for name in _PERMISSIONS if not request.user.has_perm(f"{app_name}.{name}")]
     if not rest or _LOOK in lacks:
         _create_permissions()  # For a project that has not run migrate since.
-    environ = _environ(request, rest) | {_LACKS: lacks, READ_ONLY: _ACT in lacks}
+    return _answer(request, rest, lacks, request.user.get_username())
+
+
+@csrf_exempt
+def metrics(request: HttpRequest) -> HttpResponse:
+    """For Prometheus, which cannot sign in. Its token opens nothing else."""
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() != "bearer":
+        return dashboard(request, "metrics")
+    token = str(getattr(settings, "FAILWELL_METRICS_TOKEN", None) or "").strip()
+    if len(token) < 16:
+        problem = "Set FAILWELL_METRICS_TOKEN, of 16 characters or more, in Django's settings."
+    elif not hmac.compare_digest(given.strip().encode(errors="replace"), token.encode()):
+        problem = "The token is not that of FAILWELL_METRICS_TOKEN."
+    else:
+        return _answer(request, "metrics", [_ACT], "")
+    headers = {"WWW-Authenticate": "Bearer"}
+    return HttpResponse(f"{problem}\n", "text/plain", status=401, headers=headers)
+
+
+# Or LoginRequiredMiddleware would send Prometheus to the login page.
+metrics.login_required = False
+
+
+def _answer(request: HttpRequest, rest: str, lacks: list[str], user: str) -> HttpResponse:
+    own = {"REMOTE_USER": user, _LACKS: lacks, READ_ONLY: _ACT in lacks}
+    environ = _environ(request, rest) | own
     web = _dashboard(compat.unproxied(current_app))
     body, status, headers = run_wsgi_app(web, environ, buffered=True)
     return HttpResponse(b"".join(body), status=int(status[:3]), headers=dict(headers))
 
 
-urlpatterns = [path("", dashboard, name="dashboard"), path("<path:rest>", dashboard)]
+urlpatterns = [
+    path("", dashboard, name="dashboard"),
+    path("metrics", metrics),
+    path("<path:rest>", dashboard),
+]

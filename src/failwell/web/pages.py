@@ -130,7 +130,7 @@ def search() -> ResponseReturnValue:
 
 
 @routes.get("/runs/<id>")
-def run(id: str, refusal: str = "") -> str:
+def run(id: str) -> str:
     context = dashboard().context
     record = lookup.record(context, id)
     found = finding.view(context, record)
@@ -146,8 +146,6 @@ def run(id: str, refusal: str = "") -> str:
         way=bulk.way_on(context, record)
         if found.stalled or found.state not in ("running", "succeeded", "rolled_back")
         else None,
-        did=bulk.PAST.get(request.args.get("did", "")),
-        refusal=refusal,
     )
 
 

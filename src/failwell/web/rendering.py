@@ -1,5 +1,6 @@
 """What every page shares: the app's context, the templates' helpers and the error pages."""
 
+import re
 from typing import NamedTuple
 
 from celery.exceptions import ImproperlyConfigured
@@ -13,7 +14,6 @@ from failwell.core.redaction.redact import Redactor, one_line, shorten
 from failwell.core.report import phrases
 from failwell.errors import FailwellError, JournalTooNew, JournalUnavailable
 from failwell.operate import bulk
-from failwell.web.jobs import BulkJobs
 
 #: In the WSGI environment: this visitor may not act, so the pages offer no buttons.
 READ_ONLY = "failwell.read_only"
@@ -22,14 +22,17 @@ READ_ONLY = "failwell.read_only"
 _AS_CONTROLS = {
     "Pass rerun_lost=True": "Tick “Run lost steps again”",
     "Pass rerun_expired=True": "Tick “Run expired steps”",
-    "pass done={id: value}": "use failwell resume --done",
-    "done={id: value}": "use failwell resume --done",
+    "pass rerun_lost=True": "tick “Run lost steps again”",
+    "pass done={id: value}": "give its result by hand",
+    "done={id: value}": "give its result by hand",
+    "pass done={id: result} or not_done=[id]": "say so when you roll this run back",
+    "pass done={id: result}": "give its result",
+    "pass not_done=[id]": "say so when you roll this run back",
 }
 
 
 class Dashboard(NamedTuple):
     context: AppContext
-    jobs: BulkJobs
 
 
 def dashboard() -> Dashboard:
@@ -38,8 +41,7 @@ def dashboard() -> Dashboard:
 
 
 def page(template: str, **values: object) -> str:
-    context, jobs = dashboard()
-    return render_template(template, namespace=context.namespace, jobs=jobs.running(), **values)
+    return render_template(template, namespace=dashboard().context.namespace, **values)
 
 
 def may_act() -> bool:
@@ -50,7 +52,7 @@ def reworded(message: object) -> str:
     text = one_line(message)
     for argument, control in _AS_CONTROLS.items():
         text = text.replace(argument, control)
-    return text
+    return re.sub(r"write \S+:=JSON", "tick “Read new values as JSON”", text)
 
 
 def _printable(value: object) -> object:
@@ -71,7 +73,7 @@ def set_up(web: Flask) -> None:
     web.jinja_env.filters.update({helper.__name__: helper for helper in helpers})
     web.jinja_env.filters.update(shorten=shorten, reworded=reworded)
     web.jinja_env.filters.update(counted=phrases.count, number="{:,}".format)
-    web.jinja_env.globals.update(took=phrases.took, PAST=bulk.PAST, may_act=may_act)
+    web.jinja_env.globals.update(took=phrases.took, may_act=may_act)
     web.register_error_handler(HTTPException, _http_error)
     web.register_error_handler(Exception, _error)
 
@@ -83,7 +85,7 @@ def _error_page(status: int, title: str, message: object) -> Response:
         return Response(f"{one_line(message)}\n", status, mimetype="text/plain")
     # Whoever is turned away learns nothing about the app, and cannot load the style sheet.
     template = "closed.html" if status in (400, 401, 403) else "error.html"
-    values = {"title": title, "message": reworded(message), "namespace": "", "jobs": ()}
+    values = {"title": title, "message": reworded(message), "namespace": ""}
     return make_response(render_template(template, **values), status)
 
 

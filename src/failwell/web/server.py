@@ -4,6 +4,7 @@ import logging
 import re
 import secrets
 import socket
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -17,22 +18,21 @@ from failwell.adapters import compat
 from failwell.context import AppContext
 from failwell.errors import FailwellError
 from failwell.hooks.install import install
-from failwell.web import acting, guard, metrics, pages, rendering
-from failwell.web.jobs import BulkJobs
+from failwell.web import acting, guard, jobs, metrics, pages, rendering
 
 
 def _build(app: Celery, check: Callable[[], None]) -> Flask:
     install(app)
     web = Flask("failwell.web")
     web.config["MAX_CONTENT_LENGTH"] = 64 * 1024
-    web.extensions["failwell"] = rendering.Dashboard(
-        AppContext.of(compat.unproxied(app)), BulkJobs()
-    )
+    context = AppContext.of(compat.unproxied(app))
+    web.extensions["failwell"] = rendering.Dashboard(context)
+    web.extensions["failwell.drivers"] = jobs.Drivers(context)
     web.before_request(check)
     web.before_request(guard.refuse_cross_site)
     web.after_request(guard.add_headers)
     rendering.set_up(web)
-    for part in (pages, acting, metrics):
+    for part in (pages, acting, jobs, metrics):
         web.register_blueprint(part.routes)
     return web
 
@@ -83,9 +83,10 @@ def serve(
         if not gate.local:
             say("Other machines can reach it over plain HTTP. Put a TLS proxy in front of it.")
         say("Press Ctrl-C to stop it.")
+        threading.Thread(target=web.extensions["failwell.drivers"].watch, daemon=True).start()
         with suppress(KeyboardInterrupt):
             server.run()
-        web.extensions["failwell"].jobs.stop_all()
+        web.extensions["failwell.drivers"].leave()
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -62,15 +62,16 @@ ann.user_permissions.set([Permission.objects.get(codename="view_run")])
 cause = f"/failwell/causes/{sys.argv[2]}"
 pages = ("/failwell/", run, cause)
 for page in map(client.get, pages):
-    assert (page.status_code, 'method="post"' in page.text) == (200, False)
-for address in (f"{run}/resume", f"{run}/cancel", f"{cause}/dismiss", f"{cause}/jobs/1/stop"):
+    assert (page.status_code, "/resume" in page.text) == (200, False)
+assert client.get(f"{run}/resume").status_code == 403
+for address in (f"{run}/resume", f"{run}/cancel", f"{cause}/dismiss", "/failwell/actions/1/stop"):
     refused = client.post(address)
     assert (refused.status_code, "failwell.change_run" in refused.text) == (403, True)
 
 boss = Client()
 boss.force_login(User.objects.create_superuser("boss"))
 ann.user_permissions.add(Permission.objects.get(codename="change_run"))
-assert all('method="post"' in one.get(page).text for one in (client, boss) for page in pages)
+assert all("/resume" in one.get(page).text for one in (client, boss) for page in pages)
 assert f'href="{run}"' in client.get("/failwell/").text
 assert run not in client.get("/failwell/runs?state=stopped").text
 assert "--accent" in client.get("/failwell/static/base.css").text
@@ -81,4 +82,17 @@ assert client.post(f"{run}/dismiss", headers={"Origin": "http://other.example"})
 under_asgi = AsyncClient(enforce_csrf_checks=True)
 under_asgi.cookies = client.cookies
 done = async_to_sync(under_asgi.post)(f"{run}/dismiss", headers={"Origin": "http://testserver"})
-assert (done.status_code, done["Location"]) == (303, f"{run}?did=dismiss")
+assert (done.status_code, done["Location"]) == (303, run)
+
+
+def scrape(token, address="/failwell/metrics"):
+    return Client().get(address, headers={"Authorization": f"Bearer {token}"})
+
+
+token = "a-token-for-prometheus"
+assert scrape("").status_code == scrape(token).status_code == 401
+settings.FAILWELL_METRICS_TOKEN = token
+assert (scrape(token + "é").status_code, scrape(token, run).status_code) == (401, 302)
+settings.MIDDLEWARE += ["django.contrib.auth.middleware.LoginRequiredMiddleware"]
+assert "failwell_workers" in scrape(token).text
+assert "failwell_workers" in client.get("/failwell/metrics").text

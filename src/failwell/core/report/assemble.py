@@ -273,8 +273,6 @@ class _Assembler:
         except ValueError:
             state = verdict
             record.note_damage()
-        # Dismissing a run updates it, so it notes when the run had ended.
-        ended = record.get("dismissed").get("ended")
         history = audit.entries(record)
         stalls = list(stalls_in(record).values())
         if record.damaged:
@@ -282,6 +280,8 @@ class _Assembler:
         notes = [f"This report has gaps. {gap}" for gap in dict.fromkeys(self.gaps)]
         if record.cancelled and self.running:
             notes.append("No further step starts. It ends once its running steps have.")
+        elif state in ("succeeded", "partial") and history and history[-1].action == "cancel":
+            notes.append("A cancel came too late: its last step had begun.")
         if record.is_undoing and state != "rolled_back":
             rest = "" if self.running else " A resume goes on with the undos."
             notes.append(f"Its roll-back has begun, so nothing runs forward again.{rest}")
@@ -297,7 +297,7 @@ class _Assembler:
             cause=min(culprits, key=_ended, default=None),
             tree=tree,
             started=when(head.created) or datetime.now(timezone.utc),
-            ended=None if self.running else when(ended if isinstance(ended, int) else head.updated),
+            ended=None if self.running else when(audit.ended_at(record)),
             parent=record.fields.get("parent"),
             key=record.fields.get(records.KEY),
             resumes=resumes if isinstance(resumes, int) else 0,

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime, timezone
 
-from failwell.core.records import HISTORY, Record, dump
+from failwell.core.records import HISTORY, RESTORED, Record, dump
 from failwell.core.redaction.redact import shorten
 from failwell.core.report.history import DAMAGE
 from failwell.core.report.run import HistoryEntry
@@ -21,20 +21,20 @@ from failwell.core.ticket import fresh
 KEPT = 100
 DETAIL_LENGTH = 1000
 
-_person = ContextVar("failwell_person", default="")
+_acting = ContextVar("failwell_acting", default=("", ""))
 
 
 @contextmanager
-def acting_as(person: str) -> Iterator[None]:
-    """For a front end that knows who is signed in."""
-    reset = _person.set(person)
+def acting_as(person: str, action_id: str = "") -> Iterator[None]:
+    """For a front end that knows who is signed in, or that must not repeat an action."""
+    reset = _acting.set((person, action_id))
     try:
         yield
     finally:
-        _person.reset(reset)
+        _acting.reset(reset)
 
 
-def _system_user() -> str:
+def system_user() -> str:
     try:
         user = getpass.getuser()
     except (ImportError, KeyError, OSError):  # A container's user may have no name.
@@ -44,8 +44,15 @@ def _system_user() -> str:
 
 def entry(at: int, action: str, detail: str) -> str:
     """As it is stored. The detail must be redacted already."""
-    by = shorten(_person.get() or _system_user(), 200)
-    return dump({"action": action, "at": at, "by": by, "detail": shorten(detail, DETAIL_LENGTH)})
+    person, action_id = _acting.get()
+    by, detail = shorten(person or system_user(), 200), shorten(detail, DETAIL_LENGTH)
+    of = {"of": action_id} if action_id else {}
+    return dump({"action": action, "at": at, "by": by, "detail": detail, **of})
+
+
+def action_ids(record: Record) -> list[object]:
+    """That of each entry, oldest first."""
+    return [record.get(name).get("of") for name in _names(record)]
 
 
 def fields_for(record: Record, **actions: str) -> dict[str, str | None]:
@@ -71,6 +78,13 @@ def entries(record: Record) -> list[HistoryEntry]:
         except DAMAGE:
             record.note_damage()
     return found
+
+
+def ended_at(record: Record) -> int:
+    """Dismissing and restoring a run update it, so they note when it had ended."""
+    restored = record.get(RESTORED)
+    note = restored if restored.get("version") == record.version else record.get("dismissed")
+    return ended if isinstance(ended := note.get("ended"), int) else record.head.updated
 
 
 def _names(record: Record) -> list[str]:

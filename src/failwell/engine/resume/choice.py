@@ -133,10 +133,14 @@ def _remarks(steps: list[Step], options: Options, done: dict[str, object]) -> It
     for step in steps:
         if step.id in done:
             yield f"{step.task}[{step.id}] was given its result by hand"
-        elif step.state == "lost" and options.rerun_lost:
-            yield f"{step.task}[{step.id}] was lost, and is run again"
+        elif step.was_cut_off and options.rerun_lost:
+            yield f"{step.task}[{step.id}] was {_how(step)}, and is run again"
     if options.rerun_expired:
         yield "expired steps are run"
+
+
+def _how(step: Step) -> str:
+    return "lost" if step.state == "lost" else "killed"
 
 
 def blobs_of(store: Store, record: Record) -> dict[str, bytes]:
@@ -203,10 +207,10 @@ def _problem(
             "was running at the deadline, and is not known to have finished. Wait for it; or pass "
             "rerun_lost=True to run it again, or done={id: value} if it has done its work."
         )
-    if runs_again and step.state == "lost" and not (options.rerun_lost or attempt.repeatable):
+    if runs_again and step.was_cut_off and not (options.rerun_lost or attempt.repeatable):
         return (
-            "was lost, so it may already have done its work. Pass rerun_lost=True to run it again, "
-            "or done={id: value} if it has."
+            f"was {_how(step)}, so it may already have done its work. Pass rerun_lost=True to run "
+            "it again, or done={id: value} if it has."
         )
     expires = moment(message.headers.get("expires"))
     expired = expires and expires <= context.app.now().timestamp()

@@ -1,0 +1,55 @@
+"""Which runs an action on a cause would touch, and what else they belong to."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from failwell.context import AppContext
+from failwell.operate import browse
+from failwell.operate.browse import Cause
+from failwell.operate.bulk import Verb
+from failwell.store.interface import CAUSE, STATE, Place, Store
+
+_PAGE = 5000
+
+
+class Extent(NamedTuple):
+    """A cause's runs at one moment. A run that joins it later, or again, has a later time."""
+
+    until: int
+    runs: int
+
+
+def _walk(store: Store, tags: Sequence[str], until: int | None) -> Iterator[Place]:
+    after = None if until is None else Place(until + 1, "")
+    while page := store.walk(tags, 0, after, _PAGE):
+        yield from page
+        after = page[-1]
+
+
+def extent(context: AppContext, cause: str, until: int | None = None) -> Extent:
+    if until is None:
+        newest = context.store.walk([CAUSE + cause], 0, None, 1)
+        until = newest[0].at if newest else 0
+    return Extent(until, context.store.count([CAUSE + cause], [0, until + 1])[0][0])
+
+
+def runs_of(context: AppContext, cause: str, verb: Verb, until: int | None = None) -> list[str]:
+    """Oldest first. Of a cause's runs, only the stalled and the resumed can be cancelled."""
+    tags = [CAUSE + cause] + [STATE + "running"] * (verb == "cancel")
+    return [place.run for place in _walk(context.store, tags, until)][::-1]
+
+
+def others(context: AppContext, cause: Cause) -> list[tuple[Cause, int]]:
+    """The other causes of its runs, each with the number of runs that they share."""
+    found = []
+    for other in browse.causes(context):
+        if other.id != cause.id and not (_precedes(other, cause) or _precedes(cause, other)):
+            tags = [CAUSE + one.id for one in sorted((cause, other), key=lambda one: one.runs)]
+            if shared := sum(1 for _ in _walk(context.store, tags, None)):
+                found.append((other, shared))
+    return sorted(found, key=lambda pair: -pair[1])
+
+
+def _precedes(one: Cause, other: Cause) -> bool:
+    """A run joins all its causes in one write, so two that share a run overlap in time."""
+    return bool(one.last and other.first and (other.first - one.last).total_seconds() > 1)

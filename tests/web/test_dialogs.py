@@ -1,0 +1,227 @@
+"""Acting from Chromium: on the dashboard's own server with Redis, and in Django with PostgreSQL."""
+
+import re
+import sys
+from urllib.parse import urlsplit
+
+import pytest
+from celery import chain
+from selenium import webdriver
+from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver.common.by import By
+
+import failwell
+from apps.front_ends import Desk
+from support import wait_for
+from support.processes import Process
+
+pytestmark = pytest.mark.worker
+
+
+class Operator:
+    def __init__(self, desk, browser, in_django):
+        self.desk, self.browser, self.in_django, self.port = desk, browser, in_django, 0
+
+    def start(self):
+        if self.in_django:
+            line = [sys.executable, "-m", "apps.front_ends.django_site", self.port]
+            self.server = Process("django", line, env=self.desk.shell_environment())
+        else:
+            self.server = self.desk.start("web", "--port", self.port)
+        self.server.wait_until_ready("Ctrl-C")
+        self.browser.get(link := re.search(r"http://\S+", self.server.log())[0])
+        self.port = urlsplit(link).port
+
+    def visit(self, path):
+        self.browser.get(f"http://127.0.0.1:{self.port}{'/ops' * self.in_django}{path}")
+
+    def text(self):
+        script = "return (document.querySelector('dialog') ?? document.body)?.innerText ?? ''"
+        return " ".join(self.browser.execute_script(script).split())
+
+    def sees(self, *texts):
+        wait_for(lambda: all(one in self.text() for one in texts), what=repr(texts))
+
+    def control(self, label):
+        named = f"//*[self::a or self::button][normalize-space()='{label}']"
+        return self.browser.find_elements(By.XPATH, named)[-1]
+
+    def open(self, label):
+        self.control(label).click()
+        wait_for(lambda: self.browser.find_elements(By.TAG_NAME, "dialog"), what="a dialog")
+
+    def field(self, selector):
+        return self.browser.find_element(By.CSS_SELECTOR, f"dialog input{selector}")
+
+    def agree(self):
+        button = self.browser.find_element(By.CSS_SELECTOR, "dialog button")
+        ActionChains(self.browser).double_click(button).perform()
+
+    def resize(self, width, height):
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+
+
+@pytest.fixture(scope="module")
+def browser(chromium):
+    options = webdriver.ChromeOptions()
+    options.binary_location = str(chromium.binary)
+    for argument in chromium.args:
+        options.add_argument(argument)
+    with webdriver.Chrome(options, webdriver.ChromeService(str(chromium.driver))) as browser:
+        yield browser
+
+
+#: For what is the same wherever the dashboard runs.
+once = pytest.mark.parametrize("at_work", ["redis"], indirect=True)
+
+
+@pytest.fixture(scope="module", params=["redis", "postgres"])
+def at_work(request, servers, browser):
+    with Desk(*servers(request.param)) as desk:
+        operator = Operator(desk, browser, in_django=request.param == "postgres")
+        operator.worker = desk.worker()
+        operator.start()
+        yield operator
+        operator.server.kill()
+
+
+@pytest.fixture
+def me(at_work):
+    at_work.resize(1200, 800)
+    yield at_work
+    # Chromium logs whatever the policy blocks, and every script error.
+    assert [one for one in at_work.browser.get_log("browser") if one["source"] != "network"] == []
+
+
+def test_a_resume_that_fails_again_says_so_and_stops(me):
+    outage = me.desk.outage(23)
+    me.visit(f"/causes/{outage.cause}")
+    me.open("Resume all")
+    me.field("[name=rate]").send_keys("fast", Keys.ENTER)
+    me.sees("Resume 23 runs?", "'fast' is not a rate")
+    me.field("[name=rate]").clear()
+    me.field("[name=rate]").send_keys("100/s")
+    me.agree()
+    me.sees("first 20 runs have all failed again", "Failed again 20", "at most 100 a second")
+    assert sorted(me.desk.report(run).resumes for run in outage.runs) == [0] * 3 + [1] * 20
+
+    outage.mend()
+    me.control("Open the cause (23 runs)").click()
+    me.open("Resume all")
+    me.agree()
+    me.sees("all succeeded", "Succeeded 23 Failed again 0", "Back to the causes")
+    assert outage.names("done") == list(range(23))
+
+
+def test_a_dismissal_takes_the_runs_that_were_confirmed_and_can_be_undone(me):
+    outage = me.desk.outage(2)
+    me.visit(f"/causes/{outage.cause}")
+    me.open("Dismiss")
+    me.sees("Dismiss 2 runs?")
+    later = me.desk.more(outage, 3)
+    me.agree()
+    me.sees("Dismissed 2", "Open the cause (3 runs)", "Undo")
+    assert not any(me.desk.report(run).dismissed for run in later)
+    me.control("Undo").click()
+    me.sees("Restored 2", "Open the cause (5 runs)")
+    # They are no longer the first to go from a full journal.
+    me.desk.store.trim("dismissed", 0, None, 100)
+    assert me.desk.causes()[outage.cause]["runs"] == 5
+
+
+@once
+@pytest.mark.expects_log(r"is lost: \S+ died")
+def test_a_lost_steps_result_is_given_by_keyboard_on_a_small_screen(me):
+    case = me.desk.case()
+    run = me.desk.end(chain(case.step("a", "kill_child"), case.step("b")))
+    me.resize(360, 380)
+    me.visit(f"/runs/{run.id}")
+    me.sees("may already have done its work")
+    me.open("Decide and resume")
+    for _ in range(12):
+        ActionChains(me.browser).send_keys(Keys.TAB).perform()
+        assert me.browser.execute_script("return !!document.activeElement.closest('dialog')")
+    fits = """const [box, list] = ['dialog', '.answers'].map((one) => document.querySelector(one));
+        const {top, bottom, right} = box.getBoundingClientRect();
+        return top >= 0 && bottom <= 380 && right <= 360 && list.scrollHeight > list.clientHeight"""
+    assert me.browser.execute_script(fits)
+    ActionChains(me.browser).send_keys(Keys.ESCAPE).perform()
+    wait_for(lambda: me.browser.switch_to.active_element.text == "Decide and resume", what="focus")
+
+    me.open("Decide and resume")
+    me.agree()
+    me.sees("Tick “Run lost steps again”")
+    me.field("[name^=done]").send_keys('{"paid": 5}', Keys.ENTER)
+    me.sees("It succeeded.")
+    assert [(one["name"], one["inputs"]) for one in case.events("start")] == [
+        ("a", []),
+        ("b", [{"paid": 5}]),
+    ]
+
+
+def test_a_run_fails_again_is_corrected_and_is_forgotten(me):
+    outage = me.desk.outage(1, password="hunter2-hunter2")
+    [run] = outage.runs
+    me.visit(f"/runs/{run}")
+    ActionChains(me.browser).double_click(me.control("Resume")).perform()
+    me.sees("It failed again.", "Resume with changes")
+    assert me.desk.report(run).resumes == 1
+
+    outage.mend()
+    me.open("Resume with changes")
+    assert me.field("[name$=':password']").get_property("type") == "password"
+    assert "hunter2" not in me.browser.page_source
+    me.field("[name$=':number']").send_keys("seven", Keys.ENTER)
+    me.sees("takes number as int")
+    me.field("[name$=':number']").clear()
+    me.field("[name$=':number']").send_keys("7", Keys.ENTER)
+    me.sees("It succeeded.", "Forget")
+    assert outage.names("done") == [7]
+
+    me.open("Forget")
+    me.agree()
+    me.sees("The run has been erased")
+    with pytest.raises(failwell.UnknownRun):
+        me.desk.report(run)
+
+
+@once
+@pytest.mark.expects_log(r"is lost: \S+ died")
+def test_a_roll_back_asks_about_a_lost_step(me):
+    case = me.desk.case()
+    first = failwell.undoable(case.step("a"), undo=case.step("undo-a"))
+    lost = failwell.undoable(case.step("b", "kill_child"), undo=case.step("undo-b"))
+    run = me.desk.end(first | lost)
+    me.visit(f"/runs/{run.id}")
+    me.open("Roll back")
+    me.field("[value=yes]").click()
+    me.agree()
+    me.sees("Give a result")
+    me.field("[name^=done]").send_keys("receipt", Keys.ENTER)
+    me.sees("It ended as rolled back.")
+    assert [(one["name"], one["inputs"]) for one in case.events("start")[2:]] == [
+        ("undo-b", ["receipt"]),
+        ("undo-a", ["a()"]),
+    ]
+
+
+def test_with_no_worker_a_resume_outlives_the_dashboard(me):
+    outage = me.desk.outage(6)
+    outage.mend()
+    me.worker.stop()
+    me.visit(f"/causes/{outage.cause}")
+    me.open("Resume all")
+    me.sees("No worker is alive")
+    me.field("[name=rate]").send_keys("2/s", Keys.ENTER)
+    me.sees("No worker is alive", "To go")
+    page = me.browser.current_url
+    me.server.kill()
+    assert 0 in [me.desk.report(run).resumes for run in outage.runs]
+
+    me.start()
+    me.browser.get(page)
+    me.sees("Still running 6")
+    me.worker = me.desk.worker()
+    me.sees("all succeeded")
+    assert outage.names("start") == list(range(6))
