@@ -17,6 +17,21 @@ _killed: WeakSet[Any] = WeakSet()
 
 
 def watch_kills(pool: Any) -> None:
+    """Once the pool has started, which a worker may have it do before or after our own step."""
+    start = pool.start
+
+    def start_watched() -> None:
+        start()
+        watch_kills(pool)
+
+    if pool.active:
+        _note_kills(pool)
+        _keep_running_jobs(pool)
+    else:
+        vars(pool)["start"] = start_watched
+
+
+def _note_kills(pool: Any) -> None:
     """A green pool ends a task with the same ``GreenletExit`` that the task could raise."""
     if (running := getattr(pool, "_pool_map", None)) is None:
         return
@@ -28,6 +43,20 @@ def watch_kills(pool: Any) -> None:
         return terminate(pid, *args, **options)
 
     vars(pool)["terminate_job"] = terminate_job
+
+
+def _keep_running_jobs(pool: Any) -> None:
+    """Or nothing would acknowledge them, time them out or notice that their process has died."""
+    jobs = getattr(getattr(pool, "_pool", None), "_cache", None)
+    if not compat.FORGETS_JOBS or jobs is None or not hasattr(pool._pool, "flush"):
+        return
+
+    def flush() -> None:
+        running = {number: job for number, job in jobs.items() if job._accepted}
+        pool._pool.flush()
+        jobs.update({number: job for number, job in running.items() if not job.ready()})
+
+    vars(pool)["flush"] = flush
 
 
 def is_theirs(error: BaseException) -> bool:

@@ -78,6 +78,8 @@ def _app_name() -> object:
 def command_line(*words: str) -> str:
     """A command to type next, begun as this one was."""
     root, app = click.get_current_context().find_root(), _app_name()
+    if isinstance(app, Celery):  # Before 5.5, Celery keeps only what the name has led to.
+        app = root.command.make_parser(root).parse_args(sys.argv[1:])[0].get("app")
     before = ["--workdir", str(root.params["workdir"])] if root.params.get("workdir") else []
     before += ["-A", app] if isinstance(app, str) else []
     start = ["celery", *before, "failwell"] if _under_celery() else ["failwell", *before]

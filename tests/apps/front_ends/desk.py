@@ -1,5 +1,6 @@
 """A lab with a command line, a dashboard and outages to look at."""
 
+import io
 import json
 import os
 import re
@@ -19,6 +20,14 @@ from support.processes import Process
 
 #: Before 8.2, click has to be asked to keep stderr apart.
 _APART = {"mix_stderr": False} if hasattr(CliRunner(), "mix_stderr") else {}
+
+
+class _Ended(io.BytesIO):
+    """Before 8.2, click's runner takes the end of the input for an empty line."""
+
+    def read1(self, *_):
+        raise EOFError
+
 
 #: HTML, rich markup, an emoji code, terminal escapes, a line break and a direction override.
 HOSTILE = '"><img src=x onerror=alert(1)>[bold red]x[/nope]:fire:\x1b[2J\x1b]0;t\x07\n\u202e'
@@ -61,7 +70,7 @@ class Desk(Lab):
         result = CliRunner(**_APART).invoke(
             command,
             [str(word) for word in words],
-            input,
+            _Ended() if input == "" else input,
             env={"FORCE_COLOR": "1" if terminal else None, "NO_COLOR": None, "TERM": "xterm"},
             catch_exceptions=False,
             obj=SimpleNamespace(app=app or self.app),
