@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 from celery import chord
 
+import failwell
 from lab import Lab
 from support import wait_for
 
@@ -69,6 +70,15 @@ class TestATopicExchange:
         wait_for(lambda: worker.log().count("is dropped") == 3, what="the duplicates")
         both.wait("done", 2)
         assert (one.names("start"), both.names("start")) == (["a"], ["a", "a"])
+
+    @pytest.mark.parametrize("lab", ["redis"], indirect=True)
+    def test_no_copy_of_a_run_that_is_not_resumable_shows_its_arguments(self, lab):
+        news, case = lab.app.amqp.queues["left"].exchange, lab.case()
+        route = {"exchange": news, "routing_key": "news.both", "declare": [news]}
+        failwell.start(case.step("a").set(**route, exchange_type="topic"), resumable=False)
+        lab.worker(pool="solo")
+        case.wait("done", 2)
+        assert [run.steps[0].arguments for run in failwell.runs(app=lab.app)] == ["***"] * 2
 
     def test_a_chain_that_is_in_one_queue_twice_runs_once(self, lab):
         case = lab.case()

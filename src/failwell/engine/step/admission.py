@@ -100,7 +100,8 @@ def ticket_of_copy(attempt: Attempt) -> Ticket | None:
     if attempt.journal.ask(lambda store: _is_a_copy(store, attempt)) is False:
         return None
     seed = (ticket.run, ticket.key, queue)
-    flags = tickets.PLAN + (tickets.OWN_REPR if tickets.OWN_REPR in ticket.flags else "")
+    private = (flag for flag in (tickets.OWN_REPR, tickets.UNSAVED) if flag in ticket.flags)
+    flags = tickets.PLAN + "".join(private)
     return Ticket(tickets.run_id(*seed), digest(*seed), 0, ticket.nonce, "", flags, ticket.run)
 
 
