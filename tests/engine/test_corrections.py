@@ -253,6 +253,8 @@ ID = UUID(int=7)
         ),
         ([1], "value=[2, 3]", [2, 3]),
         (None, "value=137", 137),
+        ("eur", "value = EUR", "EUR"),
+        ("eur", "value= EUR", " EUR"),
         (None, "value=NaN", "NaN"),
         (None, "postcode=75001", "75001"),
         (None, "rate=2", 2.0),
@@ -279,7 +281,7 @@ def test_a_typed_value_keeps_its_parameters_type(shop, old, typed, new):
         assert ("value:=JSON" in said, again(shop, run).resumes) == (True, 0)
     else:
         again(shop, run)
-        assert repr(shop.seen[0][typed.partition("=")[0].rstrip(":")]) == repr(new)
+        assert repr(shop.seen[0][typed.partition("=")[0].rstrip(": ")]) == repr(new)
 
 
 def test_the_command_names_a_step_by_its_task_or_the_start_of_its_id(shop):

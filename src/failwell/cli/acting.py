@@ -71,6 +71,7 @@ def _corrections(pairs: Sequence[str]) -> dict[str | None, dict[str, object]]:
         step, _, name = target.removesuffix(":").strip().rpartition(".")
         if not (equals and name):
             raise ValueError(f"{pair!r} is not NAME=VALUE, such as currency=EUR.")
+        text = text.lstrip() if target.endswith(" ") else text  # As in "currency = EUR".
         value = values.argument(name, text, exact=target.endswith(":"))
         found.setdefault(step or None, {})[name] = value
     return found
