@@ -12,6 +12,7 @@ import failwell
 from apps.in_memory import build
 from failwell.core.report import audit
 from failwell.core.report.assemble import assemble
+from failwell.core.ticket import digest
 from failwell.operate import bulk
 from failwell.retention import pruner
 from failwell.store.interface import Change
@@ -68,9 +69,9 @@ def test_that_of_a_mistyped_id_is_forgotten(shop):
     shop.app.conf.update(failwell_keep_silent_for=0)
     context = shop.app.failwell_context
     assert failwell.cancel("mistyped", app=shop.app) is None
-    assert ME in context.store.memo("cancel", "mistyped")
+    assert ME in context.store.memo("cancel", digest("mistyped"))
     pruner.prune(context, context.store)
-    assert context.store.memo("cancel", "mistyped") == ""
+    assert context.store.memo("cancel", digest("mistyped")) == ""
 
 
 def test_what_changes_nothing_leaves_no_entry(shop):
