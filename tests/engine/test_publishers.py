@@ -61,6 +61,9 @@ def test_a_dead_publishers_run_fails_and_a_slow_ones_does_not(lab):
     assert ends_as_lost(killed, "b", errbacks=1).ended > with_proof.ended
     ends_as_lost(killed_group, "u", errbacks=0)
     assert [call["summary"]["state"] for call in whole.wait("ended")] == ["succeeded"]
+    waiting = lab.app.failwell_context.store.load(lab.seen(slow.id("s")).id)
+    wait_for(lambda: lab.app.failwell_context.store.now() - waiting.head.created > 11_000)
+    assert not lab.report(slow.id("s")).gaps, "it was taken for dead"
     slow.open()
     assert slow.result("b").get(timeout=30) == "b([s(), t(), u()])"
     assert (lab.ended(slow.id("b")).state, slow.events("errback")) == ("succeeded", [])

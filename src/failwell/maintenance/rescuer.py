@@ -41,10 +41,15 @@ class Rescuer:
             Orphan(run.head.id, step_key, state.owner)
             for run in swept
             for step_key, state in run.step_states.items()
-            if state.busy
+            if state.busy and not self._may_be_renewing(run, step_key)
         }
         live = self._context.store.workers() if busy else {}
         self._unindexed = {one for one in busy if worker_of(one.owner) not in live}
+
+    def _may_be_renewing(self, run: Record, step_key: str) -> bool:
+        """A publisher is no worker, so that it is not among them says nothing."""
+        recent = run.now - run.head.updated < self._context.lease
+        return recent and run.latest(step_key).is_publisher
 
     def run(self, trusted: Callable[[], bool], stopping: Callable[[], bool]) -> None:
         context, store = self._context, self._context.store
@@ -78,6 +83,8 @@ class Rescuer:
 
     def _is_due(self, run: Record, orphan: Orphan, overdue: bool, dead: set[str]) -> bool:
         attempt = run.latest(orphan.step_key)
+        if not overdue and self._may_be_renewing(run, orphan.step_key):
+            return False
         # Taking these over early ends nothing, and their owners have no heartbeat.
         early = overdue and (attempt.is_resume or attempt.deferred)
         if not early and worker_of(orphan.owner) not in dead:
