@@ -23,7 +23,7 @@ def test_a_cause_is_rolled_back_after_a_question_and_is_never_resumed(desk):
     assert "Would roll back 2 runs" in desk.type(*words, "--dry-run").stdout
     assert [desk.report(run).history for run in runs] == [[], []]
 
-    assert " back 2 runs" in desk.type(*words, "--rate", "50/s", input="y\n").stdout
+    assert "2 rolled back, 0 failed" in desk.type(*words, "--rate", "50/s", input="y\n").stdout
     assert [desk.ended(run).state for run in runs] == ["rolled_back"] * 2
     assert cause not in desk.causes()
     case.mend()

@@ -11,8 +11,10 @@ from kombu.exceptions import OperationalError
 import failwell
 from apps.in_memory import build
 from failwell import CannotResume, FailwellError, allow_failure, points, undoable
+from failwell.adapters.brokers.republishing import republish
 from failwell.context import AppContext
 from failwell.core import records
+from failwell.core.ticket import Ticket, deadline_in
 from failwell.engine.stalls import halting
 from failwell.engine.start import deadlines
 from failwell.engine.step import orphans
@@ -473,21 +475,30 @@ def test_the_deadline_does_not_reach_the_undos(shop, worker):
     step = undoable(shop.plain("a"), undo=shop.unbook.s().set(countdown=7200))
     play(worker, step | shop.ship.s(), roll_back=True, deadline="1h")
     assert (shop.report().state, shop.undone) == ("rolled_back", ["a"])
+    assert not deadline_in(record(shop).flags)  # A resume would give it to an undo.
 
 
 def test_no_forward_message_runs_once_a_roll_back_has_begun(shop, worker, monkeypatch):
-    """Not even one that a dead-letter queue returns, which otherwise may."""
+    """Not one that a dead-letter queue returns, nor one that the journal has never heard of."""
     sent, queues = [], worker._node._queues
     put = queues.put
     monkeypatch.setattr(queues, "put", lambda one, label: (sent.append(one), put(one, label)))
     shop.book.acks_late, shop.during["b"] = True, throw(Reject(requeue=False))
     play(worker, shop.step("a") | shop.step("b"))
-    forward = list(sent)
+    shop.during["b"] = throw(Reject(requeue=False))
+    shop.resume()
+    worker.drain()
+    forward, run = list(sent), record(shop)
+    first = next(one for one in run.attempts.values() if one.id == "b" and one.sender)
+    saved = orphans.revive(shop.context, run, first.step_key).delivery.message
     assert undone(shop, worker) == ["a"]
+    with shop.app.producer_or_acquire() as producer:
+        unheard_of = Ticket(run.head.id, "unrecorded", sender=first.sender)
+        republish(shop.app, producer, saved, unheard_of, shop.context.namespace)
     for message in forward:
         message.reject(requeue=True)
     worker.drain()
-    assert (worker.ran, shop.report().state) == (["book", "book", "unbook"], "rolled_back")
+    assert (worker.ran, shop.report().state) == (["book"] * 3 + ["unbook"], "rolled_back")
 
 
 @pytest.mark.parametrize("winner", ["resume", "roll_back"])

@@ -128,7 +128,11 @@ def _why_needless(action: Action, record: Record) -> str | None:
         return f"has succeeded, so there is nothing to {action.verb}"
     if state == "rolled_back":
         return "has been rolled back"
-    if state == "running" and action.verb == "roll back" and record.is_undoing:
+    if (
+        state == "running"
+        and record.is_undoing
+        and not (action.verb == "resume" or stalls_in(record))
+    ):
         return "is being rolled back"
     if action.verb == "restore":
         if state == "running" or "dismissed" not in record.fields:
