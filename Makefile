@@ -15,7 +15,7 @@ OLD_CELERY := "celery==5.6.3" "kombu==5.6.*" "billiard==4.2.*"
 # so three processes keep two cores busy.
 PYTEST := -m pytest -n 3 --dist loadfile
 
-.PHONY: help demo test test-celery-5.6 test-versions lint format upstream bench chaos chaos-undo upgrade-fixtures servers
+.PHONY: help demo test test-celery-5.6 test-oldest test-versions lint format upstream bench chaos chaos-undo upgrade-fixtures servers
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z].*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -40,6 +40,18 @@ test-celery-5.6: $(OLD_VENV)/.installed servers ## Run the worker tests on Celer
 
 # $(call test-in,version) is pytest in that version's environment.
 test-in = SQLALCHEMY_1_4=$(abspath $(VENVS)/sqlalchemy-1.4) $(VENVS)/$(1)/bin/python $(PYTEST)
+
+# CI repeats what turns on Celery's version: the tests of its worker, tracer and canvases, on Redis
+# and SQLite. It leaves out those of the journal and the front ends, but for the stores' contract,
+# which tries the lowest drivers. test-versions runs every worker test on the oldest too.
+ON_CELERY := adapters hooks loops testing cli/test_cli.py project/test_without_sqlalchemy.py \
+	$(patsubst %,engine/test_%.py,allow_failure broker_outages cancel canvases chains endings joins \
+		matrix protocol_1 resume start stops) \
+	maintenance/test_lost_workers.py maintenance/test_redelivery.py store/test_contract.py
+ON_ONE_SERVER := "test_contract or not (postgres or rabbitmq or django or test_matrix and sqlite)"
+
+test-oldest: $(VENVS)/oldest/.installed $(VENVS)/sqlalchemy-1.4 servers ## Run CI's tests on the lowest versions of everything
+	$(call test-in,oldest) $(ON_CELERY:%=tests/%) -k $(ON_ONE_SERVER) $(ARGS)
 
 test-versions: $(VERSIONS:%=$(VENVS)/%/.installed) $(VENVS)/sqlalchemy-1.4 servers ## Run the worker tests on each Celery and Python
 	@failed=; for version in $(VERSIONS); do \

@@ -12,6 +12,7 @@ import failwell
 from lab.diary import Diary
 from lab.tasks import build
 from support import Worker, wait_for
+from support.sessions import sessions_of
 
 DEFAULTS = {
     "broker_connection_retry_on_startup": True,
@@ -40,12 +41,7 @@ class Lab(ExitStack):
     def new_app(self, install=True, name="lab", **settings):
         """As another process would have it: it shares nothing with the one that published."""
         app = build(self.folder, self.settings | settings, install, name)
-        if connect := getattr(app.backend, "ResultSession", None):
-            if (sessions := getattr(app.backend, "session_manager", None)) is None:
-                # Before Celery 5.5 a process has one, which sets up only its first database.
-                [sessions] = connect.__defaults__
-                sessions.prepared = False
-                connect().close()
+        if sessions := sessions_of(app.backend):
             # Outside a pool process Celery makes a new engine for every query, which is slow.
             sessions.forked = True
         self.callback(close, app)

@@ -4,6 +4,7 @@ from contextlib import suppress
 from itertools import count
 from types import SimpleNamespace
 
+import celery
 import pytest
 import redis
 from celery import chord, group, signals
@@ -20,6 +21,7 @@ from failwell.operate.batch import choosing
 from failwell.operate.bulk import Action
 from lab import Lab
 from lab.fleet import start_together
+from lab.versions import needs_celery
 from support import Proxy, Redis, wait_for
 from support.journals import claim, close, row
 
@@ -97,7 +99,7 @@ def begin_all(lab):
 def begin_on_rabbitmq(lab, cases):
     cases.dropped = [
         begin(lab, lambda case: case.step("b", "requeue", "late").set(queue="limited"))
-        for _ in range(2)
+        for _ in range(2 if "lab_delivery_limit" in lab.settings else 0)
     ]
     cases.expired = begin(lab, to("expiring", "silent", expires=0.5))
     cases.unknown = begin(lab, lambda case: lab.app.signature("golang.mail").set(queue="go"))
@@ -110,7 +112,8 @@ def writing_alerts(lab, **settings):
 
 @pytest.fixture(scope="module", params=[RABBITMQ, "redis"])
 def lab(request, servers):
-    quorum = {"lab_delivery_limit": 1} if request.param == RABBITMQ else {}
+    has_quorum = request.param == RABBITMQ and celery.VERSION >= (5, 5)
+    quorum = {"lab_delivery_limit": 1} if has_quorum else {}
     with Lab(*servers(request.param), **QUICK, **quorum) as lab:
         limited = writing_alerts(lab, task_annotations={"lab.class_based": {"rate_limit": "1/h"}})
         roomy = writing_alerts(lab, worker_prefetch_multiplier=2)
@@ -221,6 +224,7 @@ def test_a_step_that_a_plain_worker_may_have_run_is_not_resent_unasked(lab):
 @pytest.mark.parametrize("lab", [RABBITMQ], indirect=True, scope="module")
 class TestOnRabbitMQ:
     def test_a_step_that_a_delivery_limit_drops_can_be_resumed_or_cancelled(self, lab):
+        needs_celery((5, 5), "quorum queues")
         resumed, cancelled = lab.cases.dropped
         for case in lab.cases.dropped:
             assert stalled(lab, case.sent, "message_gone").queue == "limited"

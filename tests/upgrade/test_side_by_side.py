@@ -9,6 +9,7 @@ import pytest
 from celery import chord
 
 import failwell
+from lab.versions import needs_celery
 from support import wait_for
 from upgrade.rig import LEASE, NEW, OLD, Rig
 
@@ -49,6 +50,7 @@ class Deploy:
     ids="-".join,
 )
 def shared(request, servers, released):
+    needs_celery((5, 6, 3), "the support of failwell 0.1.0")
     store, here, there = request.param
     with Rig(released, *servers(store)) as rig:
         yield Deploy(rig, here, there)

@@ -72,7 +72,7 @@ def test_the_token_can_be_fixed_and_is_otherwise_new(desk, link):
 
 
 def test_a_busy_port_is_one_line(desk, link):
-    [line] = desk.type("web", "--port", link.port, code=1).output.splitlines()
+    [line] = desk.type("web", "--port", link.port, code=1).stderr.splitlines()
     assert "Choose another --port" in line
 
 

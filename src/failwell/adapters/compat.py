@@ -162,7 +162,7 @@ def calling_task() -> Any:
 def with_own_chain(request: Context) -> Context:
     """A copy that will still say what follows its step. It shares the list of children."""
     kept = copy.copy(request)
-    kept.chain, kept._children = list(request.chain), request.children
+    vars(kept).update(chain=list(request.chain), _children=request.children)
     return kept
 
 

@@ -16,13 +16,13 @@ _GREEN_POOLS = ("celery.concurrency.gevent", "celery.concurrency.eventlet")
 _killed: WeakSet[Any] = WeakSet()
 
 
-def watch_kills(pool: Any) -> None:
+def watch(pool: Any) -> None:
     """Once the pool has started, which a worker may have it do before or after our own step."""
     start = pool.start
 
     def start_watched() -> None:
         start()
-        watch_kills(pool)
+        watch(pool)
 
     if pool.active:
         _note_kills(pool)

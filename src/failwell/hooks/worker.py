@@ -51,7 +51,7 @@ class WorkerStep(bootsteps.StartStopStep):
         broker_on(context.app.connection_for_write()).prepare_to_publish(context.app)
 
     def start(self, worker: WorkController) -> None:
-        pools.watch_kills(worker.pool)
+        pools.watch(worker.pool)
         consumers.release_in_a_loop(worker)
         if self.keeper:
             self.keeper.start(_slots(worker), self.forks, _deaf_at(worker))
