@@ -174,6 +174,8 @@ def fail(
     join, attempt = joining.get(), Attempt.current()
     if join and attempt and join.group in attempt.record.unsent:
         return  # It has joined, and only Celery's clearing up has met the outage.
+    if attempt and attempt.delivery.is_poll and attempt.over:
+        return  # It was given up, and Celery takes its refused retry for the chord's failure.
     found = None
     if join:
         with Contained("read the members' results of", "chord", join.group, but_outages=True):
