@@ -322,6 +322,20 @@ def test_a_cause_opens_once_until_it_has_no_runs(store):
     assert end(store, "four") == ["boom"]
 
 
+def test_a_cause_keeps_its_first_time_when_its_run_ends_by_it_again(store):
+    end(store, "one")
+    [before] = store.causes()
+    for _ in range(2):
+        next_millisecond(store)
+        store.update("one", Change(state="running"))
+        store.update("one", Change(state="failed", causes={"boom": "about boom"}))
+    [after] = store.causes()
+    assert after.first == before.first < after.last
+    assert store.count(["first:boom", "again:boom"], [0, after.last]) == [[1, 0], [0, 1]]
+    store.update("one", Change(causes={}))
+    assert store.count(["first:boom", "again:boom"]) == [[0], [0]]
+
+
 def test_a_cause_opens_again_once_it_has_been_quiet(store):
     end(store, "one")
     end(store, "two", cause="other")

@@ -27,6 +27,20 @@ STATE = "state:"
 # and is given these:
 TASK = "task:"
 CAUSE = "cause:"
+# A run that ends by a cause again gets two more for it: one that moves on with the cause's own,
+# and one that keeps the time which that had at first.
+AGAIN = "again:"
+FIRST = "first:"
+OF_A_CAUSE = (CAUSE, AGAIN, FIRST)
+
+
+def tags_with(tags: Sequence[str], causes: Iterable[str], ends: bool) -> list[str]:
+    """A run's tags, once these are all its causes."""
+    found = [tag for tag in tags if not tag.startswith(OF_A_CAUSE)]
+    for cause in sorted(causes):
+        again = FIRST + cause in tags or (ends and CAUSE + cause in tags)
+        found += [prefix + cause for prefix in (OF_A_CAUSE if again else (CAUSE,))]
+    return found
 
 
 def key(text: str) -> str:

@@ -4,7 +4,16 @@ from collections.abc import Iterator, Sequence
 
 from failwell.core.records import worker_of
 from failwell.core.states import RUN_STATES
-from failwell.store.interface import ALL, CAUSE, DISMISSED, SAVED, STATE, TASK, UNSUCCESSFUL
+from failwell.store.interface import (
+    ALL,
+    CAUSE,
+    DISMISSED,
+    OF_A_CAUSE,
+    SAVED,
+    STATE,
+    TASK,
+    UNSUCCESSFUL,
+)
 from failwell.store.redis.calls import SEP, Calls, Command, Guarded, number
 from failwell.store.redis.runs import StoredRun
 from failwell.store.redis.transaction import forget_if_unused
@@ -54,7 +63,8 @@ def _traces(calls: Calls, run: StoredRun) -> tuple[list[str], int, int, bool]:
         *(("ZSCORE", f"tag:{tag}", run.id) for tag in (ALL, SAVED)),
         *(("ZCARD", f"tag:{tag}") for tag in (ALL, SAVED)),
     )
-    tags = [*run.tags, *(STATE + state for state in RUN_STATES), *(CAUSE + one for one in causes)]
+    tags = [*run.tags, *(STATE + state for state in RUN_STATES)]
+    tags += [prefix + cause for cause in causes for prefix in OF_A_CAUSE]
     tags += [TASK + counter.partition(" ")[2] for counter in counters]
     size = number(rows) // runs if listed else 0
     return tags, size, number(saved) // with_blobs if has_blobs else 0, bool(listed)

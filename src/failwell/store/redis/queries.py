@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from failwell.core.records import FORMAT, KEY, STEP, Head, worker_of
 from failwell.core.search import texts
 from failwell.core.step import View
-from failwell.store.interface import CAUSE, STATE, CauseEntry, Losses, Orphan, Place, Usage
+from failwell.store.interface import CAUSE, FIRST, STATE, CauseEntry, Losses, Orphan, Place, Usage
 from failwell.store.redis import packing, tombstones
 from failwell.store.redis.calls import (
     NOW,
@@ -167,9 +167,9 @@ class RedisQueries:
         return [head for page in pages for head in page if head.state]
 
     def walk(self, tags: Sequence[str], since: int, after: Place | None, limit: int) -> list[Place]:
-        passed = 0
+        passed, size = 0, limit
         while True:
-            span = (after.at if after else "+inf", since, "WITHSCORES", "LIMIT", passed, limit)
+            span = (after.at if after else "+inf", since, "WITHSCORES", "LIMIT", passed, size)
             [flat] = self._calls.query(("ZREVRANGEBYSCORE", f"tag:{tags[0]}", *span))
             if not flat:
                 return []
@@ -177,13 +177,14 @@ class RedisQueries:
             # The page starts with the runs of the last one's millisecond, and may have no others.
             while found and after and found[0] >= after:
                 del found[0]
-            after, passed = (found[-1], 0) if found else (after, passed + limit)
+            after, passed = (found[-1], 0) if found else (after, passed + size)
             for tag in tags[1:]:
                 if runs := [place.run for place in found]:
                     [scores] = self._calls.query(("ZMSCORE", f"tag:{tag}", *runs))
                     found = [place for place, score in zip(found, scores, strict=True) if score]
             if found:
-                return found
+                return found[:limit]
+            size = max(size, min(2 * size, _WALK))
 
     def cuttings(self, runs: Sequence[str]) -> list[str]:
         """``lua/search.lua`` cuts around each mark. It gives false for a run too large to read."""
@@ -237,16 +238,16 @@ class RedisQueries:
     def causes(self) -> list[CauseEntry]:
         infos = self.descriptions()
         reads: list[Command] = []
-        for key in (f"tag:{CAUSE}{cause}" for cause in infos):
-            reads += [("ZCARD", key), *(("ZRANGE", key, at, at, "WITHSCORES") for at in (0, -1))]
-        found = self._calls.query(*reads)
-        return [
-            CauseEntry(readable(cause), readable(info), runs, number(first[1]), number(last[1]))
-            for (cause, info), runs, first, last in zip(
-                infos.items(), found[::3], found[1::3], found[2::3], strict=True
-            )
-            if runs
-        ]
+        for cause in infos:
+            key = f"tag:{CAUSE}{cause}"
+            ends = (key, 0), (key, -1), (f"tag:{FIRST}{cause}", 0)
+            reads += [("ZCARD", key), *(("ZRANGE", one, at, at, "WITHSCORES") for one, at in ends)]
+        replies, found = iter(self._calls.query(*reads)), []
+        for cause, info in infos.items():
+            runs, times = next(replies), [number(one[1]) for one in islice(replies, 3) if one]
+            if runs:
+                found += [CauseEntry(readable(cause), readable(info), runs, min(times), times[1])]
+        return found
 
     def descriptions(self) -> dict[str, str]:
         return pairs(*self._calls.query(("HGETALL", "causes")))

@@ -19,7 +19,17 @@ from failwell.core.step import (
     consulted,
 )
 from failwell.store.commit import Committed
-from failwell.store.interface import ALL, CAUSE, DISMISSED, SAVED, STATE, UNSUCCESSFUL, MemoMoved
+from failwell.store.interface import (
+    ALL,
+    CAUSE,
+    DISMISSED,
+    FIRST,
+    SAVED,
+    STATE,
+    UNSUCCESSFUL,
+    MemoMoved,
+    tags_with,
+)
 from failwell.store.redis import memos, swap, tombstones
 from failwell.store.redis.calls import NOW, SEP, Arguments, Calls, Command, FromNow, Guarded
 from failwell.store.redis.runs import PACKED, StoredRun, ids_field, run_view
@@ -193,7 +203,7 @@ class RedisTransaction:
 
     def _add_progress(self, arguments: Arguments, request: Request, view: View, edit: Edit) -> None:
         run = view.run
-        if tags := [*edit.tags, *(CAUSE + cause for cause in edit.causes or ())]:
+        if tags := [*edit.tags, *(_with_causes(run.tags, edit) if edit.causes else ())]:
             request["id"] = self._run
             request["tags"] = [(tag, arguments.key(f"tag:{tag}")) for tag in tags]
         if edit.opened:
@@ -222,6 +232,8 @@ class RedisTransaction:
         if state:
             request |= {"state": state, "drop_blobs": state == "succeeded"}
             commands += _retagging(self._run, run.state, state, _kept(run.tags, edit))
+            if edit.causes:
+                commands += self._first_times(run.tags, edit)
         if edit.fields.get(DISMISSED):
             commands.append(("ZADD", f"tag:{DISMISSED}", NOW, self._run))
         if due is not None and due < 0:
@@ -230,6 +242,12 @@ class RedisTransaction:
             commands.append(("ZADD", "due", FromNow(due), self._run))
         request["commands"] = arguments.commands(commands)
         return request
+
+    def _first_times(self, tags: Sequence[str], edit: Edit) -> Iterator[Command]:
+        for tag in _with_causes(tags, edit):
+            if tag.startswith(FIRST) and tag not in tags:
+                [at] = self._calls.query(("ZSCORE", f"tag:{CAUSE}{tag[len(FIRST) :]}", self._run))
+                yield "ZADD", f"tag:{tag}", at or NOW, self._run
 
     def _updating(
         self, request: Request, put: dict[str, str | bool], view: View, edit: Edit
@@ -242,7 +260,8 @@ class RedisTransaction:
         for tag in set(view.run.tags).difference(kept):
             put["tags"] = _joined(kept) or False
             yield "ZREM", f"tag:{tag}", run
-            yield forget_if_unused(tag)
+            if tag.startswith(CAUSE):
+                yield forget_if_unused(tag)
         yield from (("HSET", "causes", cause, info) for cause, info in causes.items())
         if edit.summary is not None:
             put["summary"] = edit.summary
@@ -274,12 +293,16 @@ def _joined(tags: Sequence[str]) -> str:
     return SEP.join(("", *tags))
 
 
+def _with_causes(tags: Sequence[str], edit: Edit) -> list[str]:
+    return tags_with(tags, edit.causes or (), _ends(edit.state))
+
+
 def _kept(tags: Sequence[str], edit: Edit) -> Sequence[str]:
     if edit.state == ERASED:
         return ()
-    if (causes := edit.causes) is None:
+    if edit.causes is None:
         return tags
-    return [tag for tag in tags if not tag.startswith(CAUSE) or tag[len(CAUSE) :] in causes]
+    return [tag for tag in _with_causes(tags, edit) if tag in tags]
 
 
 def _holding(member: str, old: StepState | None, new: StepState, lease: int) -> Iterator[Command]:
@@ -308,7 +331,7 @@ def _retagging(run: str, old: str, new: str, tags: Sequence[str]) -> Iterator[Co
         yield from (("ZREM", f"tag:{tag}", run) for tag in gone)
     yield "ZADD", f"tag:{STATE}{new}", NOW, run
     if _ends(new):
-        yield from (("ZADD", f"tag:{tag}", NOW, run) for tag in tags)
+        yield from (("ZADD", f"tag:{tag}", NOW, run) for tag in tags if not tag.startswith(FIRST))
     if new not in ("running", "succeeded", ERASED):
         yield "ZADD", f"tag:{UNSUCCESSFUL}", NOW, run
         yield Guarded([("1", ("EXISTS", f"saved:{run}"))], [("ZADD", f"tag:{SAVED}", NOW, run)])

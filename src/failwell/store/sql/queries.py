@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from failwell.core.records import STEP, Head, Record, StepState, dump
 from failwell.core.search import texts
-from failwell.store.interface import CAUSE, CauseEntry, Orphan, Place, Usage
+from failwell.store.interface import CAUSE, FIRST, CauseEntry, Orphan, Place, Usage
 from failwell.store.sql.link import SqlConnections
 from failwell.store.sql.schema import entries, ids, metadata, notes, runs, tags
 from failwell.store.sql.session import Session, Statement, Values
@@ -269,11 +269,17 @@ class SqlQueries:
         columns = (tags.c.tag, sa.func.count(), sa.func.min(tags.c.at), sa.func.max(tags.c.at))
         where = self._of(tags, _starts(tags.c.tag, CAUSE), tags.c.at.between(0, _NEVER))
         rows = self._query(sa.select(*columns).where(where).group_by(tags.c.tag))
-        info = self.descriptions()
-        return [
-            CauseEntry(cause := tag[len(CAUSE) :], info.get(cause, ""), number, first, last)
-            for tag, number, first, last in rows
-        ]
+        joined = self._of(tags, tags.c.at >= 0, tag=FIRST + notes.c.name)
+        earliest = sa.select(tags.c.at).where(joined).order_by(tags.c.at).limit(1).scalar_subquery()
+        query = sa.select(notes.c.name, notes.c.value, earliest).where(
+            self._of(notes, kind="cause")
+        )
+        known = {cause: (str(info), at) for cause, info, at in self._query(query)}
+        found = []
+        for tag, number, oldest, last in rows:
+            info, first = known.get(cause := tag[len(CAUSE) :], ("", None))
+            found.append(CauseEntry(cause, info, number, min(oldest, first or oldest), last))
+        return found
 
     def descriptions(self) -> dict[str, str]:
         return {cause: str(info) for cause, info in self._notes("cause", notes.c.value).items()}

@@ -5,6 +5,7 @@ from functools import cache
 
 from failwell.core.records import FORMAT, KEY
 from failwell.core.search import texts
+from failwell.store.interface import CAUSE, FIRST
 
 HEAD = ("state", "created", "updated", "task", "summary")
 COLUMNS = (*HEAD, "open", "version", "revision", "care", "cancelled", "due", "tags")
@@ -184,6 +185,11 @@ class Statements:
                 INSERT INTO failwell_tags (space, run, tag, at)
                 SELECT :space, :run, value, :now FROM {self._texts("tagged")} WHERE {{saved}}
                 ON CONFLICT (space, run, tag) DO UPDATE SET at = excluded.at""",
+            "firsts": f"""
+                INSERT INTO failwell_tags (space, run, tag, at)
+                SELECT space, run, '{FIRST}' || substr(tag, {len(CAUSE) + 1}), at FROM failwell_tags
+                WHERE {_RUN} AND tag IN (SELECT value FROM {self._texts("firsts")})
+                AND {{saved}} ON CONFLICT DO NOTHING""",
             "untagged": f"""
                 DELETE FROM failwell_tags
                 WHERE {_RUN} AND tag IN (SELECT value FROM {self._texts("untagged")})

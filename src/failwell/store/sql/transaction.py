@@ -10,7 +10,17 @@ from typing import Any, NamedTuple
 from failwell.core.records import ERASED, MESSAGE, STEP, StepState, attempt_field, dump, worker_of
 from failwell.core.step import Close, Edit, Event, Progress, RunView, Start, View, Write, consulted
 from failwell.store.commit import Committed
-from failwell.store.interface import ALL, CAUSE, DISMISSED, SAVED, STATE, UNSUCCESSFUL, MemoMoved
+from failwell.store.interface import (
+    ALL,
+    CAUSE,
+    DISMISSED,
+    FIRST,
+    SAVED,
+    STATE,
+    UNSUCCESSFUL,
+    MemoMoved,
+    tags_with,
+)
 from failwell.store.sql import memos
 from failwell.store.sql.session import Session, check_format
 from failwell.store.sql.statements import BLOB, COLUMNS, TOMBSTONE
@@ -260,20 +270,20 @@ class SqlTransaction(ExitStack):
             parts["untagged"] = dump(sorted(set(listed) - {STATE + ERASED}))
             parts["tagged"] = dump([STATE + ERASED])
             return []
-        causes = [CAUSE + cause for cause in sorted(edit.causes or ())]
-        untagged = set[str]()
+        tags = list(dict.fromkeys((*run.tags, *edit.tags)))
         if edit.causes is not None:
-            untagged = {tag for tag in run.tags if tag.startswith(CAUSE) and tag not in causes}
-        tags = [
-            tag for tag in dict.fromkeys((*run.tags, *edit.tags, *causes)) if tag not in untagged
-        ]
-        tagged = set(tags).difference(run.tags)
+            tags = tags_with(tags, edit.causes, ends=state not in (None, "running"))
+        tagged, untagged = set(tags).difference(run.tags), set(run.tags).difference(tags)
+        if firsts := {tag for tag in tagged if tag.startswith(FIRST)}:
+            # Before "tagged", which moves the time that this copies.
+            parts["firsts"] = dump(sorted(CAUSE + tag[len(FIRST) :] for tag in firsts))
+            tagged -= firsts
         if state:
             tagged |= {STATE + state, ALL}
             if run.state:
                 untagged |= {STATE + run.state, UNSUCCESSFUL, SAVED, DISMISSED}
             if state != "running":
-                tagged.update(tags)
+                tagged.update(tag for tag in tags if not tag.startswith(FIRST))
             if state not in ("running", "succeeded"):
                 tagged |= {UNSUCCESSFUL, SAVED} if self._has_blobs(edit) else {UNSUCCESSFUL}
         if edit.fields.get(DISMISSED):
