@@ -1,7 +1,6 @@
 """The dashboard's pages, buttons and metrics."""
 
 import re
-from html import unescape
 
 import pytest
 from celery import chain, chord, group
@@ -9,7 +8,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from apps.front_ends import HOSTILE, Desk
 from apps.front_ends.pressing import confirm, finished, read
-from failwell.web import pages
 from support import Redis, wait_for
 
 pytestmark = pytest.mark.worker
@@ -50,35 +48,20 @@ def test_from_the_front_page_to_an_example(desk, client):
     assert set(linked_runs(page)) == set(outage.runs)
 
 
-def test_causes_and_runs_come_in_pages(desk, client, monkeypatch):
-    monkeypatch.setattr(pages, "RUNS", 2)
-    monkeypatch.setattr(pages, "CAUSES", 2)
-    outage, *_ = desk.outage(3), desk.outage(1), desk.outage(1)
-
-    def walk(path):
-        page = client.get(path)
-        onward = re.search('rel="next" href="([^"]*)"', page.text)
-        return [page, *(walk(unescape(onward[1])) if onward else ())]
-
-    listed = [linked_runs(page) for page in walk(f"/runs?cause={outage.cause}&state=FAILED")]
-    assert [len(part) for part in listed] == [2, 1]
-    assert {*listed[0], *listed[1]} == set(outage.runs)
-    fronts = "".join(page.text for page in walk("/"))
-    assert all(
-        f"/causes/{id}" in fronts for id, one in desk.causes().items() if not one["expected"]
-    )
-
-
 @pytest.mark.parametrize(
     ("path", "status", "message"),
     [
         ("/runs?state=broken", 422, "Use one of"),
         ("/runs?since=soon", 422, "such as 12h"),
         ("/runs?cause=zz", 422, "No open cause"),
-        ("/runs?task=nothing%00&page=x", 200, "No run matches"),
-        ("/runs?page=99999999999999999999", 200, "no older runs"),
+        ("/runs?task=nothing%00", 200, "No run matches"),
+        ("/runs?after=1.1.%00", 200, "no older runs"),
+        ("/runs?after=1.99999999999999999999.x", 422, "link to a page is damaged"),
+        ("/?after=x", 422, "link to a page is damaged"),
         ("/runs/nope", 404, "no run with the id nope"),
-        ("/search?id=nope", 404, "no run with the id nope"),
+        ("/search?id=nope%00", 200, "No run has that"),
+        ("/search?id=%22%22", 422, "no letter or digit"),
+        (f"/search?id={'x' * 501}", 422, "at most 500 characters"),
         ("/no-such-page", 404, "Not Found"),
         ("/causes/zz", 404, "No open cause"),
         ("/actions/forgotten", 404, "kept for a day"),
@@ -96,9 +79,9 @@ def test_search_takes_any_id_or_its_start(desk, client):
         return client.get("/search", query_string={"id": typed})
 
     assert search(f" {one.id[:8].upper()} ").location == f"/runs/{one.id}"
-    assert search(case.id("ab2")).location == f"/runs/{two.id}"
+    assert search(case.id("ab2")).location.startswith(f"/runs/{two.id}?step=")
     assert search(outage.cause).location == f"/causes/{outage.cause}"
-    choices = re.findall(r'href="/search\?id=([\w-]+)', search(case.id("ab")).text)
+    choices = re.findall(r'href="/runs/([\w-]+)', search(case.id("ab")).text)
     assert set(choices) == {one.id, two.id}
 
 

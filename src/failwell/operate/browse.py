@@ -15,7 +15,18 @@ from failwell.core.search import texts
 from failwell.core.search.texts import Text
 from failwell.core.states import RUN_STATES, names_in, run_state
 from failwell.engine.stalls import judging
-from failwell.store.interface import ALL, CAUSE, STATE, TASK, UNSUCCESSFUL, CauseEntry, Store, key
+from failwell.store.interface import (
+    AGAIN,
+    ALL,
+    CAUSE,
+    FIRST,
+    STATE,
+    TASK,
+    UNSUCCESSFUL,
+    CauseEntry,
+    Store,
+    key,
+)
 
 KINDS = ("failed", "lost", "stalled", "item", "allowed", *EXPECTED)
 
@@ -96,6 +107,8 @@ class Filter:
     cause: str | None = None
     #: In seconds before now.
     since: float | None = None
+    #: The tag with the fewest runs, if somebody has counted them.
+    narrowest: str = ""
 
     @property
     def tags(self) -> list[list[str]]:
@@ -103,7 +116,8 @@ class Filter:
         tags = [key(CAUSE + self.cause)] if self.cause else []
         tags += [key(TASK + self.task)] if self.task else []
         by_state = [[*tags, name if name == UNSUCCESSFUL else STATE + name] for name in self.states]
-        return by_state or [tags or [ALL]]
+        found = by_state or [tags or [ALL]]
+        return [sorted(one, key=lambda tag: tag != self.narrowest) for one in found]
 
     def earliest(self, store: Store) -> int:
         return 0 if self.since is None else int(max(0, store.now() - self.since * 1000))
@@ -155,7 +169,10 @@ def cause_ids(record: Record) -> list[str]:
 def histograms(
     context: AppContext, shown: Sequence[Cause], longest: int = 60
 ) -> dict[str, Histogram]:
-    """They share one scale: the finest that shows every run, up to ``longest`` minutes a bar."""
+    """By when each run first had its cause, so that a resume which fails again moves nothing.
+
+    They share one scale: the finest that shows every run, up to ``longest`` minutes a bar.
+    """
     if not shown:
         return {}
     now = context.store.now()
@@ -163,8 +180,20 @@ def histograms(
     minutes = next((m for m in _BAR_MINUTES if age < _BARS * m * _MINUTE), longest)
     minutes = min(minutes, longest)
     edges = [now - ago * minutes * _MINUTE for ago in range(_BARS, 0, -1)]
-    counts = context.store.count([CAUSE + cause.id for cause in shown], edges)
-    return {one.id: Histogram(bars, minutes * 60) for one, bars in zip(shown, counts, strict=True)}
+    found = joined(context.store, [cause.id for cause in shown], edges)
+    return {id: Histogram(bars, minutes * 60) for id, bars in found.items()}
+
+
+def joined(store: Store, causes: Sequence[str], edges: Sequence[int]) -> dict[str, list[int]]:
+    """As ``Store.count``, by when each run first had the cause."""
+    found = dict(zip(causes, store.count([CAUSE + id for id in causes], edges), strict=True))
+    repeated = zip(causes, store.count([AGAIN + id for id in causes], edges[:1]), strict=True)
+    if moved := [id for id, [runs] in repeated if runs]:
+        counts = store.count([prefix + id for id in moved for prefix in (AGAIN, FIRST)], edges)
+        for id, again, first in zip(moved, counts[::2], counts[1::2], strict=True):
+            bars = zip(found[id], again, first, strict=True)
+            found[id] = [max(0, last - late) + early for last, late, early in bars]
+    return found
 
 
 def _listed(head: Head, own: Sequence[Text]) -> Listed:
@@ -187,16 +216,16 @@ def states(typed: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(n if n == UNSUCCESSFUL else run_state(n) for n in names))
 
 
-def runs(context: AppContext, wanted: Filter, limit: int = 50, offset: int = 0) -> list[Listed]:
+def runs(context: AppContext, wanted: Filter, limit: int = 50) -> list[Listed]:
     """Newest first."""
     judging.without_workers(context)
     store, tags = context.store, wanted.tags
     since = wanted.earliest(store)
     if len(tags) == 1:
-        return listed(context, store.tagged(tags[0], since, limit, offset))
-    merged = {head.id: head for one in tags for head in store.tagged(one, since, offset + limit)}
+        return listed(context, store.tagged(tags[0], since, limit))
+    merged = {head.id: head for one in tags for head in store.tagged(one, since, limit)}
     heads = sorted(merged.values(), key=lambda head: -head.updated)
-    return listed(context, heads[offset : offset + limit])
+    return listed(context, heads[:limit])
 
 
 def listed(context: AppContext, heads: Sequence[Head]) -> list[Listed]:

@@ -1,12 +1,15 @@
 """Finds the run, cause, step or task that somebody means by what they typed."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from failwell.context import AppContext
 from failwell.core.causes import Error, cause_id
 from failwell.core.records import Record
 from failwell.core.redaction.redact import one_line, shorten
+from failwell.core.report.assemble import assemble
 from failwell.core.report.run import Run
 from failwell.engine import finding
 from failwell.engine.resume.corrections import steps_named
@@ -16,6 +19,8 @@ from failwell.operate.browse import Cause
 from failwell.retention import keys
 from failwell.store.interface import CAUSE, TASK, key
 
+#: Runs with more failed items than this are slow to read.
+_MOST_ITEMS = 5000
 _CAUSE_ID = re.compile("[0-9a-f]{1,12}")
 #: Shorter than the ids in a listing.
 _SHORT_NUMBER = re.compile("[0-9]{1,7}")
@@ -85,6 +90,10 @@ def cause(context: AppContext, typed: str) -> Cause:
     )
 
 
+def is_whole_cause_id(typed: str) -> bool:
+    return len(typed) == 12 and bool(_CAUSE_ID.fullmatch(typed.lower()))
+
+
 def whole_cause_id(context: AppContext, typed: str) -> str:
     """Spares a SQL journal the count of every cause when the id is whole already."""
     whole = _tidy(typed)
@@ -109,13 +118,33 @@ def run_or_cause(context: AppContext, typed: str) -> str | Cause:
     return meant
 
 
-def example(context: AppContext, of: Cause) -> Record | None:
+def example(context: AppContext, of: Cause, preferred: str = "") -> Record | None:
     """The cause's latest run, and if possible one that is not being resumed."""
+    if preferred and (found := context.store.load(key(preferred))) and CAUSE + of.id in found.tags:
+        return found
     latest = browse.runs(context, browse.Filter(cause=of.id), limit=10)
     for run in sorted(latest, key=lambda run: run.state == "running"):
         if found := context.store.load(run.id):
             return found
     return None
+
+
+class Items(NamedTuple):
+    number: int
+    #: All the cause's runs were counted.
+    whole: bool
+
+
+def failed_items(context: AppContext, of: Cause, runs: int) -> Items:
+    """Those of a loop's cause. It reads the latest ``runs``, and counts one for each other."""
+    number, left = 0, of.runs
+    for head in context.store.tagged([CAUSE + of.id], limit=runs):
+        if number < _MOST_ITEMS and (found := context.store.load(head.id)):
+            steps = (step for step in assemble(found).run.steps if step.task == of.task)
+            errors = Counter(item.error for step in steps for item in step.failed_items)
+            own = sum(n for error, n in errors.items() if cause_id("item", of.task, error) == of.id)
+            number, left = number + own, left - bool(own)
+    return Items(number + max(left, 0), left <= 0)
 
 
 def step_id(run: Run, typed: str) -> str:
@@ -136,14 +165,20 @@ def step_or_task(run: Run, typed: str) -> str:
     return _by_prefix(typed, [step.id for step in run.steps], "step") or typed
 
 
+def tasks(context: AppContext) -> set[str]:
+    """The app's own, which may never have run, and any other that has ended."""
+    own = {name for name in context.app.tasks if not name.startswith("celery.")}
+    return own | {task for task, _ in browse.endings(context)}
+
+
 def task(context: AppContext, typed: str) -> str:
     """A task's full name, from that name in any case or from its last parts."""
     name = typed.strip()
     if context.store.tagged([key(TASK + name)], limit=1):
         return name
-    known = {task for task, _ in browse.endings(context)}
     wanted = _tidy(name)
-    matches = [one for one in known if f".{one.lower()}".endswith(f".{wanted}")]
+    matches = [one for one in tasks(context) if f".{one.lower()}".endswith(f".{wanted}")]
+    matches = [one for one in matches if context.store.tagged([key(TASK + one)], limit=1)]
     if len(matches) > 1:
         raise Ambiguous(typed, "task", matches)
     return matches[0] if matches else name

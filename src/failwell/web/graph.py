@@ -3,16 +3,16 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import NamedTuple
 
 from failwell.core.redaction.redact import one_line
 from failwell.core.report import phrases
 from failwell.core.report.run import Branch, Fork, Step, fold, steps_in
 
-WIDTH, HEIGHT = 184, 52
+WIDTH, HEIGHT = 184, 68
 _ACROSS, _DOWN, _MARGIN = 44, 12, 6
-_LETTERS = 20
+_LETTERS, _SMALL_LETTERS = 20, 24
 #: A group shows this many rows, and a group inside it half as many.
 _ROWS = 6
 #: A chain longer than this folds its stretches of like steps.
@@ -29,8 +29,9 @@ class Box(NamedTuple):
     #: A step state, ``partial`` or ``folded``.
     look: str
     title: str
-    #: The step's place in the page's list, if it is there.
-    number: int | None = None
+    #: The step's id.
+    step: str = ""
+    arguments: str = ""
 
 
 class _Folded(NamedTuple):
@@ -72,9 +73,10 @@ class _Block:
         return list(map(moved, part.entries)), list(map(moved, part.exits))
 
 
-def draw(tree: Branch, numbers: Mapping[str, int]) -> Drawing:
+def draw(tree: Branch, sought: str) -> Drawing:
+    """The step with the id ``sought`` is never folded away."""
     whole = _Block()
-    whole.put(_chain(tree, numbers, _ROWS), _MARGIN, _MARGIN)
+    whole.put(_chain(tree, sought, _ROWS), _MARGIN, _MARGIN)
     edges = [_curve(*edge) for edge in whole.edges]
     return Drawing(whole.boxes, edges, whole.width + _MARGIN, whole.height + _MARGIN)
 
@@ -87,10 +89,10 @@ def _curve(start: Point, end: Point) -> str:
     return f"M{x1} {y1}H{bend}C{middle} {y1} {middle} {y2} {x2} {y2}"
 
 
-def _chain(branch: Branch, numbers: Mapping[str, int], rows: int) -> _Block:
+def _chain(branch: Branch, sought: str, rows: int, alike: str = "") -> _Block:
     parts = [
-        _group(item, numbers, rows) if isinstance(item, Fork) else _box(item, numbers)
-        for item in _shortened(branch)
+        _group(item, sought, rows) if isinstance(item, Fork) else _box(item, alike)
+        for item in _shortened(branch, sought)
     ]
     block, height = _Block(), max((part.height for part in parts), default=0)
     for position, part in enumerate(parts):
@@ -107,13 +109,13 @@ def _chain(branch: Branch, numbers: Mapping[str, int], rows: int) -> _Block:
     return block
 
 
-def _shortened(branch: Branch) -> list[Step | Fork | _Folded]:
+def _shortened(branch: Branch, sought: str) -> list[Step | Fork | _Folded]:
     if len(branch) <= _LONG:
         return list(branch)
 
     def likeness(item: Step | Fork) -> object:
         steps = list(steps_in([item]))
-        if any(step.outcome != "succeeded" or step.state == "running" for step in steps):
+        if any(s.outcome != "succeeded" or s.state == "running" or s.id == sought for s in steps):
             return id(item)
         return {step.state for step in steps}
 
@@ -128,10 +130,14 @@ def _shortened(branch: Branch) -> list[Step | Fork | _Folded]:
     return shown
 
 
-def _group(fork: Fork, numbers: Mapping[str, int], rows: int) -> _Block:
-    shown, hidden = fold(fork, rows)
-    parts = [_chain(branch, numbers, _ROWS // 2) for branch in shown]
-    parts += [_box(_Folded(hidden), numbers)] if hidden else []
+def _group(fork: Fork, sought: str, rows: int) -> _Block:
+    shown, hidden = fold(fork, rows, sought)
+    # A box has room for little, so it starts where the members' arguments differ.
+    firsts = {step.arguments for one in shown for step in steps_in(one[:1]) if step.arguments}
+    columns = zip(*(one.split(", ") for one in firsts if len(firsts) > 1), strict=False)
+    alike = "".join(f"{one[0]}, " for one in takewhile(lambda one: len({*one}) == 1, columns))
+    parts = [_chain(branch, sought, _ROWS // 2, alike) for branch in shown]
+    parts += [_box(_Folded(hidden))] if hidden else []
     block = _Block()
     for position, part in enumerate(parts):
         entries, exits = block.put(part, 0, block.height + _DOWN * bool(position))
@@ -140,20 +146,25 @@ def _group(fork: Fork, numbers: Mapping[str, int], rows: int) -> _Block:
     return block
 
 
-def _box(item: Step | _Folded, numbers: Mapping[str, int]) -> _Block:
+def _cut(text: str) -> str:
+    return text if len(text) <= _SMALL_LETTERS else text[: _SMALL_LETTERS - 1] + "…"
+
+
+def _box(item: Step | _Folded, alike: str = "") -> _Block:
     if isinstance(item, _Folded):
         states = sorted(item.states.items(), key=lambda pair: pair[0] == "succeeded")
         detail = ", ".join(f"{number:,} {state}" for state, number in states)
         label = phrases.count(sum(item.states.values()), "more step")
-        short = detail if len(detail) <= 26 else detail[:25] + "…"
-        box = Box(0, 0, label, short, "folded", detail)
+        box = Box(0, 0, label, _cut(detail), "folded", detail)
     else:
         name = one_line(item.task)
         # The end of a dotted name is the part that tells tasks apart.
         label = name if len(name) <= _LETTERS else "…" + name[1 - _LETTERS :]
         look = "partial" if item.outcome == "partial" else item.state
         title = f"{item.task}({item.arguments}) {item.state}"
-        box = Box(0, 0, label, _detail(item), look, title, numbers.get(item.id))
+        own = item.arguments.removeprefix(alike)
+        arguments = _cut(one_line(own if own == item.arguments else f"…{own}"))
+        box = Box(0, 0, label, _detail(item), look, title, item.id, arguments)
     return _Block(WIDTH, HEIGHT, [box], [], [(0, HEIGHT // 2)], [(WIDTH, HEIGHT // 2)])
 
 
@@ -163,6 +174,9 @@ def _detail(step: Step) -> str:
         extra = "allowed"
     elif step.failed_items and not step.halts:
         return f"{phrases.count(len(step.failed_items), 'item')} failed"
+    elif step.items and step.state == "running":
+        done = sum(number for name, number in step.items.items() if name != "total")
+        extra = f"{done:,}/{step.items['total']:,}" if "total" in step.items else f"{done:,} items"
     elif len(step.attempts) > 1:
         extra = f"{len(step.attempts)} attempts"
     return " · ".join(filter(None, (step.state, extra)))

@@ -1,70 +1,87 @@
 """The pages that change nothing."""
 
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+import re
+from datetime import datetime, timezone
+from urllib.parse import urlencode
 
 from flask import Blueprint, redirect, request, url_for
 from flask.typing import ResponseReturnValue
+from werkzeug.exceptions import UnprocessableEntity
 
 from failwell.context import AppContext
-from failwell.core.report.run import Run, Step
+from failwell.core.records import Record
+from failwell.core.report import phrases
+from failwell.core.search.query import Query
 from failwell.core.states import RUN_STATES
 from failwell.engine import finding
-from failwell.operate import browse, bulk, lookup
-from failwell.settings import duration
+from failwell.engine.stalls import judging
+from failwell.operate import browse, bulk, lookup, paging, search
+from failwell.operate.browse import Cause, Listed
+from failwell.operate.paging import Cursor, Page
 from failwell.store.interface import UNSUCCESSFUL
-from failwell.web import graph
+from failwell.web import graph, searching, steps
 from failwell.web.rendering import dashboard, page
-
-T = TypeVar("T")
 
 routes = Blueprint("pages", __name__)
 
 CAUSES, RUNS, STEPS = 20, 50, 100
-_LAST_PAGE = 100_000
+#: A page reads this many runs to count the failed items of its causes.
+_COUNTED = 40
 _FILTERS = ("state", "task", "cause", "since")
+_KEPT = (*_FILTERS, "id", "after", "stops", "step", "items", "wrong", "undos", "busy", "steps")
 
-
-def _number(name: str = "page") -> int:
-    return min(max(request.args.get(name, 1, type=int), 1), _LAST_PAGE)
-
-
-@dataclass(frozen=True)
-class _Part(Generic[T]):
-    shown: list[T]
-    number: int
-    more: bool
-    #: That of its parameter in the URL.
-    name: str = "page"
-
-
-def _part(items: list[T], size: int, name: str = "page") -> _Part[T]:
-    """One page of a list. A page beyond the end gives the last."""
-    number = min(_number(name), max(1, -(-len(items) // size)))
-    shown = items[(number - 1) * size : number * size]
-    return _Part(shown, number, number * size < len(items), name)
+routes.add_app_template_global(steps.anchor)
+routes.add_app_template_global(searching.excerpt)
 
 
 @routes.app_template_global()
-def with_page(name: str, number: int) -> str:
-    kept = {key: value for key in (*_FILTERS, "page", "stops") if (value := request.args.get(key))}
-    values: dict[str, Any] = {**kept, **(request.view_args or {}), name: number}
-    return url_for(request.endpoint or "", **values)
+def here(**changes: object) -> str:
+    """This page's address."""
+    values = {name: request.args.get(name) for name in _KEPT} | changes
+    query = urlencode({name: value for name, value in values.items() if value}, errors="replace")
+    return url_for(request.endpoint or "", **request.view_args or {}) + (query and f"?{query}")
+
+
+@routes.app_template_global()
+def now() -> datetime:
+    return datetime.now(timezone.utc)
+
+
+@routes.app_template_filter()
+def relative(moment: datetime) -> str:
+    ahead = (moment - now()).total_seconds()
+    return f"in {phrases.span(ahead)}" if ahead >= 2 else phrases.ago(moment)
+
+
+@routes.app_template_filter()
+def without_carets(traceback: str) -> str:
+    """Where lines wrap, they point at nothing."""
+    return re.sub(r"\n +[~^]+(?=\n)", "", traceback)
+
+
+def _cursor(name: str = "after") -> Cursor | None:
+    try:
+        return Cursor.parse(request.args.get(name, ""))
+    except ValueError as error:
+        raise UnprocessableEntity(str(error)) from None
 
 
 @routes.get("/")
 def causes() -> str:
     context = dashboard().context
     found = browse.causes(context)
-    failures = [cause for cause in found if not cause.expected]
-    expected = [cause for cause in found if cause.expected]
-    parts = _part(failures, CAUSES), _part(expected, CAUSES // 2, "stops")
+    wrong = [cause for cause in found if not cause.expected]
+    failures = paging.causes(context, wrong, _cursor(), CAUSES)
+    on_purpose = [cause for cause in found if cause.expected]
+    expected = paging.causes(context, on_purpose, _cursor("stops"), CAUSES // 2)
+    loops = [cause for cause in failures.shown if cause.kind == "item"]
     return page(
         "causes.html",
-        failures=parts[0],
-        expected=parts[1],
-        open_causes=len(failures),
-        bars=browse.histograms(context, [*parts[0].shown, *parts[1].shown]),
+        failures=failures,
+        expected=expected,
+        open_causes=len(wrong),
+        bars=browse.histograms(context, [*failures.shown, *expected.shown]),
+        items={one.id: lookup.failed_items(context, one, _COUNTED // len(loops)) for one in loops},
         running=browse.totals(context, ["running"])["running"],
         workers=browse.workers(context),
         recent=browse.runs(context, browse.Filter(), limit=8),
@@ -74,13 +91,20 @@ def causes() -> str:
 @routes.get("/causes/<id>")
 def cause(id: str) -> str:
     context = dashboard().context
-    found = lookup.cause(context, id)
-    record = lookup.example(context, found)
+    try:
+        found = lookup.cause(context, id)
+    except lookup.NoMatch:
+        if not lookup.is_whole_cause_id(id):
+            raise
+        return page("mended.html", id=id)
+    # An update keeps the example that is being read.
+    record = lookup.example(context, found, request.args.get("example", ""))
     example = record and finding.view(context, record)
     return page(
         "cause.html",
         cause=found,
         bars=browse.histograms(context, [found], longest=24 * 60)[found.id],
+        items=lookup.failed_items(context, found, _COUNTED) if found.kind == "item" else None,
         example=example,
         error=example and lookup.error_of(example, found),
         resuming=browse.is_being_resumed(context, found),
@@ -90,58 +114,76 @@ def cause(id: str) -> str:
 
 @routes.get("/runs")
 def runs() -> ResponseReturnValue:
-    context, number = dashboard().context, _number()
+    context, after = dashboard().context, _cursor()
     typed = {name: request.args.get(name, "").strip() for name in _FILTERS}
-    found, problem, status = [], "", 200
+    found, problem = Page[Listed]([]), ""
     try:
-        found = browse.runs(context, _filter(context, typed), RUNS + 1, (number - 1) * RUNS)
+        found = paging.runs(context, _filter(context, **typed), None, after, RUNS)
     except (ValueError, lookup.NoMatch, lookup.Ambiguous) as error:
-        problem, status = str(error), 422
-    part = _Part(found[:RUNS], number, len(found) > RUNS)
-    states = (UNSUCCESSFUL, *RUN_STATES)
-    return page("runs.html", runs=part, typed=typed, states=states, problem=problem), status
+        problem = str(error)
+    choices = {"states": (UNSUCCESSFUL, *RUN_STATES), "tasks": sorted(lookup.tasks(context))}
+    listing = page("runs.html", runs=found, typed=typed, problem=problem, **choices)
+    return listing, 422 if problem else 200
 
 
-def _filter(context: AppContext, typed: dict[str, str]) -> browse.Filter:
-    try:
-        since = duration(typed["since"]) if typed["since"] else None
-    except ValueError:
-        raise ValueError(f"{typed['since']!r} is not an age. Use one such as 12h or 7d.") from None
-    return browse.Filter(
-        browse.states([typed["state"]]),
-        typed["task"] and lookup.task(context, typed["task"]),
-        typed["cause"] and lookup.whole_cause_id(context, typed["cause"]),
-        since,
-    )
+def _filter(context: AppContext, state: str, task: str, cause: str, since: str) -> browse.Filter:
+    if re.fullmatch(r"[\d.]+", since):
+        raise ValueError(f"“Within {since}” needs a unit: {since}m, {since}h or {since}d.")
+    wanted = search.filter_of(context, state, task or None, None, since or None)
+    if cause:
+        # One that has been mended has no runs, and is no mistake.
+        whole = lookup.is_whole_cause_id(cause)
+        wanted.cause = cause.lower() if whole else lookup.cause(context, cause).id
+    return wanted
 
 
-@routes.get("/search")
-def search() -> ResponseReturnValue:
-    context, typed = dashboard().context, request.args.get("id", "")
-    if not typed.strip():
+@routes.get("/search", endpoint="search")
+def find() -> ResponseReturnValue:
+    context, typed, after = dashboard().context, request.args.get("id", "").strip(), _cursor()
+    if not typed:
         return redirect(url_for(".runs"))
+    named = searching.by_id(context, "" if after else typed)
+    if isinstance(only := named.only, Cause):
+        return redirect(url_for(".cause", id=only.id))
+    if only:
+        return redirect(address_of(only))
+    found, problem = Page[Listed]([]), ""
     try:
-        found = lookup.run_or_cause(context, typed)
-    except lookup.Ambiguous as several:
-        return page("matches.html", typed=typed, matches=several.matches)
-    if isinstance(found, str):
-        return redirect(url_for(".run", id=found))
-    return redirect(url_for(".cause", id=found.id))
+        query = Query(typed)
+    except ValueError as error:
+        problem = "" if named.hits else str(error)
+    else:
+        found = paging.runs(context, browse.Filter(), query, after, RUNS)
+    listing = page("matches.html", typed=typed, named=named, runs=found, problem=problem)
+    return listing, 422 if problem else 200
+
+
+@routes.app_template_global()
+def address_of(hit: searching.Hit) -> str:
+    if len(hit.ids) != 1 or hit.run.id in hit.ids:
+        return url_for("pages.run", id=hit.run.id)
+    return url_for("pages.run", id=hit.run.id, step=hit.ids[0], _anchor=steps.anchor(hit.ids[0]))
 
 
 @routes.get("/runs/<id>")
 def run(id: str) -> str:
     context = dashboard().context
-    record = lookup.record(context, id)
+    record = _record(context, id)
     found = finding.view(context, record)
-    steps = _worth_listing(found)
-    numbers = {step.id: number for number, step in enumerate(steps, 1)}
+    sought = request.args.get("step", id)
+    pinned = {*request.args.getlist("open"), steps.anchor(sought)}
+    undos = steps.undo_ids(record)
+    sections = list(steps.sections(found, undos, request.args, pinned, STEPS))
     return page(
         "run.html",
         run=found,
-        steps=steps,
-        numbers=numbers,
-        graph=graph.draw(found.tree, numbers),
+        sections=sections,
+        sought=sought if sought != found.id else "",
+        listed={step.id for section in sections for step in section.page.shown},
+        graph=graph.draw(found.tree, sought),
+        undos=undos,
+        due=steps.due_times(record),
+        deadline=steps.deadline(record),
         causes=browse.cause_ids(record),
         way=bulk.way_on(context, record)
         if found.stalled or found.state not in ("running", "succeeded", "rolled_back")
@@ -149,11 +191,9 @@ def run(id: str) -> str:
     )
 
 
-def _worth_listing(run: Run) -> list[Step]:
-    """In workflow order. Of a large run, those that went wrong or are running come first."""
-
-    def dullness(step: Step) -> tuple[bool, ...]:
-        return step is not run.cause, step.outcome == "succeeded", step.state != "running"
-
-    chosen = {step.id for step in sorted(run.steps, key=dullness)[:STEPS]}
-    return [step for step in run.steps if step.id in chosen]
+def _record(context: AppContext, typed: str) -> Record:
+    sure = len(typed.strip()) >= searching.SURE_FROM
+    record = (lookup.record if sure else finding.require)(context, typed)
+    if judging.without_workers(context, record):
+        return finding.require(context, record.head.id)
+    return record

@@ -169,13 +169,15 @@ def steps_in(branch: Branch) -> Iterator[Step]:
                 yield from steps_in(inner)
 
 
-def fold(fork: Fork, limit: int = WIDE) -> tuple[list[Branch], dict[str, int]]:
+def fold(fork: Fork, limit: int = WIDE, sought: str = "") -> tuple[list[Branch], dict[str, int]]:
     """The branches worth showing of a wide fork, and the states of the steps left out."""
     if len(fork.branches) <= limit:
         return fork.branches, {}
 
     def interest(index: int) -> int:
         steps = list(steps_in(fork.branches[index]))
+        if any(step.id == sought for step in steps):
+            return -1
         if any(step.outcome != "succeeded" for step in steps):
             return 0
         return 1 if any(step.state == "running" for step in steps) else 2

@@ -12,7 +12,6 @@ try {
 // The cookie has the token now, so keep it out of the history and of copied links.
 const address = new URL(location.href);
 address.searchParams.delete("token");
-address.searchParams.delete("did");
 if (address.href !== location.href) history.replaceState(null, "", address);
 
 function switchTheme() {
@@ -28,36 +27,20 @@ function openLinkedStep() {
 
 // A graph can be wider than the window.
 function showWhatWentWrong() {
-  const node = document.querySelector(".node:is(.failed, .lost, .stopped, .running)");
+  const node =
+    document.querySelector("[data-sought]") ??
+    document.querySelector(".node:is(.failed, .lost, .stopped, .partial, .running)");
   const graph = node?.closest(".graph");
   graph?.scrollBy(node.getBoundingClientRect().right - graph.getBoundingClientRect().right + 8, 0);
 }
 
-// Keeps a running run or bulk action up to date, and loads its page anew when it ends.
-async function follow(region) {
-  const busy = document.hidden || !getSelection().isCollapsed;
-  const response = busy ? null : await fetch(region.dataset.live).catch(() => null);
-  if (response?.ok) {
-    const page = new DOMParser().parseFromString(await response.text(), "text/html");
-    const fresh = page.querySelector("[data-live]");
-    if (!fresh) return location.replace(region.dataset.live);
-    if (!region.querySelector(":focus-visible")) replace(region, fresh);
-  }
-  setTimeout(follow, 1000, region);
-}
-
-function replace(region, fresh) {
-  for (const step of fresh.querySelectorAll("details[id]")) {
-    step.open = document.getElementById(step.id)?.open ?? step.open;
-  }
-  const scrolled = region.querySelector(".graph")?.scrollLeft;
-  region.replaceChildren(...fresh.childNodes);
-  region.querySelector(".graph")?.scrollTo(scrolled, 0);
-}
-
 addEventListener("hashchange", openLinkedStep);
+// Back must show the filter of the list that it shows, and not what was typed there last.
+addEventListener("pageshow", (event) => {
+  if (event.persisted) for (const form of document.querySelectorAll(".filters, [role=search]")) form.reset();
+});
 addEventListener("keydown", (event) => {
-  if (event.key === "/" && !event.target.matches("input, select")) {
+  if (event.key === "/" && !event.target.matches("input, select, textarea")) {
     event.preventDefault();
     document.getElementById("search").focus();
   }
@@ -68,6 +51,4 @@ addEventListener("DOMContentLoaded", () => {
   theme.addEventListener("click", switchTheme);
   openLinkedStep();
   showWhatWentWrong();
-  const region = document.querySelector("[data-live]");
-  if (region) setTimeout(follow, 500, region);
 });
