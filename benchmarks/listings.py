@@ -127,6 +127,7 @@ def subjects(app):
     pages = (
         "/",
         "/causes/{cause}",
+        "/causes/{cause}/resume",
         "/runs",
         "/runs?page=200",
         "/runs?state=failed&task=lab.step&since=12h",

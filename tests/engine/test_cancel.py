@@ -60,7 +60,7 @@ def test_a_chord_is_cancelled_without_its_errback_and_resumes(lab, terminate):
         case.open()
     check_cancelled(case, result, "s" if terminate else "as")
     case.open()
-    assert lab.resume(result).get(timeout=30) == "c([b(a()), s()])"
+    assert lab.resume(result, rerun_lost=terminate).get(timeout=30) == "c([b(a()), s()])"
 
 
 @pytest.mark.parametrize("shape", ["chain", "chord"])

@@ -232,7 +232,12 @@ def _advise(
         flags = ["--rerun-lost"] * way.rerun_lost + ["--rerun-expired"] * way.rerun_expired
         label = "If its lost step is safe to repeat" if way.rerun_lost else "Go on from there"
         advice.append((label, ["resume", run.id, *flags]))
-        lost = [step for step in assemble(record).current if step.was_cut_off and step.halts]
+        killed = {one.id for one in map(record.latest, record.step_states) if one.was_killed}
+        lost = [
+            step
+            for step in assemble(record).current
+            if step.id in killed or (step.state == "lost" and step.halts)
+        ]
         if way.rerun_lost and len(lost) == 1:
             done = ["--done", f"{lost[0].id}=VALUE", *flags[1:]]
             advice.append(("If it had done its work", ["resume", run.id, *done]))

@@ -152,6 +152,11 @@ class AttemptRecord:
         return self.sender.partition(":")[0]
 
     @property
+    def was_killed(self) -> bool:
+        """A cancel or a revoke ended it after it had begun, so it may have done its work."""
+        return self.state == "cancelled" and bool(self.start)
+
+    @property
     def is_machinery(self) -> bool:
         """It polls a chord, publishes or resumes, and so is none of the user's steps."""
         return self.task == UNLOCK or self.is_publisher or self.is_resume

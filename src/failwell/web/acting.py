@@ -81,7 +81,7 @@ def _ask_run(found: Record, slug: str, problem: str = "") -> str:
         values["undone"] = [step for step in done if step.id in evidence.undoable]
     elif slug == "dismiss":
         values["causes"] = [one for one in browse.causes(context) if one.id in own]
-    return _ask("ask_run.html", slug, problem, run=run, **values)
+    return _ask("acting/ask_run.html", slug, problem, run=run, **values)
 
 
 def _ask(template: str, slug: str, problem: str, **values: object) -> str:
@@ -125,7 +125,7 @@ def erased(id: str) -> ResponseReturnValue:
     context = dashboard().context
     if not any(head.state == ERASED for head in context.store.heads([id])):
         return redirect(url_for("pages.run", id=id))
-    return page("erased.html", id=id)
+    return page("acting/erased.html", id=id)
 
 
 # A cause
@@ -139,7 +139,7 @@ def ask_cause(id: str, slug: str) -> str:
 def _ask_cause(cause: Cause, slug: str, problem: str = "") -> str:
     context = dashboard().context
     return _ask(
-        "ask_cause.html",
+        "acting/ask_cause.html",
         slug,
         problem,
         cause=cause,

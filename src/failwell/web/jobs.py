@@ -114,7 +114,7 @@ def _helpers() -> dict[str, object]:
 
 @routes.get("/actions")
 def index() -> str:
-    return page("jobs.html", batches=record.listed(dashboard().context.store))
+    return page("acting/jobs.html", batches=record.listed(dashboard().context.store))
 
 
 def _batch(id: str) -> Batch:
@@ -138,7 +138,7 @@ def job(id: str) -> str:
             if runs := browse.listed(context, context.store.heads([*ids.values()])):
                 samples.append(Sample(count, runs))
     return page(
-        "job.html",
+        "acting/job.html",
         batch=batch,
         samples=sorted(samples, key=lambda one: one.counted.mark == record.DONE),
         on_trial=driving.is_on_trial(batch),
@@ -159,7 +159,7 @@ def _undoing(batch: Batch, tries: int = 0) -> tuple[str, Batch | None]:
 def steer(id: str, what: str) -> ResponseReturnValue:
     context, batch = dashboard().context, _batch(id)
     if what == "go":
-        steering.keep_going(context, id)
+        record.change(context.store, id, Batch.keep_going)
     elif what == "stop":
         steering.stop(context, id, f"{person()} stopped it.")
     else:

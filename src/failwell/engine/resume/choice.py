@@ -10,6 +10,7 @@ from failwell.adapters.results import results_in
 from failwell.context import AppContext
 from failwell.core import canvas, records
 from failwell.core import ticket as tickets
+from failwell.core.attempts import AttemptRecord
 from failwell.core.message import moment
 from failwell.core.payloads import MissingKey
 from failwell.core.records import Record
@@ -101,7 +102,7 @@ def choose(context: AppContext, record: Record, options: Options) -> Choice:
     except Refusal as why:
         raise refuse(str(why)) from None
     chosen.terms = terms.renewed(context, record)
-    chosen.actions["resume"] = "; ".join(_remarks(steps, options, done))
+    chosen.actions["resume"] = "; ".join(_remarks(record, step_keys, options, done))
     return chosen
 
 
@@ -128,19 +129,22 @@ def _correct(
     chosen.actions.update({"correct": told} if told else {})
 
 
-def _remarks(steps: list[Step], options: Options, done: dict[str, object]) -> Iterator[str]:
+def _remarks(
+    record: Record, steps: dict[str, Step], options: Options, done: dict[str, object]
+) -> Iterator[str]:
     """What the person took upon themselves. A result has no name to redact it by, so none shows."""
-    for step in steps:
+    for step_key, step in steps.items():
         if step.id in done:
             yield f"{step.task}[{step.id}] was given its result by hand"
-        elif step.was_cut_off and options.rerun_lost:
-            yield f"{step.task}[{step.id}] was {_how(step)}, and is run again"
+        elif options.rerun_lost and (how := _cut_off(step, record.latest(step_key))):
+            yield f"{step.task}[{step.id}] was {how}, and is run again"
     if options.rerun_expired:
         yield "expired steps are run"
 
 
-def _how(step: Step) -> str:
-    return "lost" if step.state == "lost" else "killed"
+def _cut_off(step: Step, attempt: AttemptRecord) -> str:
+    """How it ended, if that leaves open whether it has done its work."""
+    return "lost" if step.state == "lost" else "killed" * attempt.was_killed
 
 
 def blobs_of(store: Store, record: Record) -> dict[str, bytes]:
@@ -207,9 +211,10 @@ def _problem(
             "was running at the deadline, and is not known to have finished. Wait for it; or pass "
             "rerun_lost=True to run it again, or done={id: value} if it has done its work."
         )
-    if runs_again and step.was_cut_off and not (options.rerun_lost or attempt.repeatable):
+    how = _cut_off(step, attempt)
+    if runs_again and how and not (options.rerun_lost or attempt.repeatable):
         return (
-            f"was {_how(step)}, so it may already have done its work. Pass rerun_lost=True to run "
+            f"was {how}, so it may already have done its work. Pass rerun_lost=True to run "
             "it again, or done={id: value} if it has."
         )
     expires = moment(message.headers.get("expires"))

@@ -23,14 +23,11 @@ from failwell.operate import bulk
 from failwell.operate.batch import record, steering
 from failwell.operate.batch.record import FAILED, RUNNING, STALLED, TRIAL, Batch
 from failwell.operate.bulk import Receipt
-from failwell.settings import DAY
 
 # In milliseconds.
 _SLICE, _LOOK_EVERY = 250, 200
 #: Runs that are merely slow, or behind a backlog, hold the rest back for no longer than this.
 PATIENCE = 5 * 60_000
-#: How long runs are followed after the last has gone, and a batch is kept after its end.
-KEPT = int(DAY * 1000)
 
 _IN_HAND, _LOOKED_AT, _REASONS = 200, 250, 20
 MARKS = {"skipped": record.SKIPPED, "refused": record.REFUSED, "unconfirmed": record.UNCONFIRMED}
@@ -67,7 +64,8 @@ class Driver:
         moved = bool(self._marks)
         self._follow(batch)
         self._judge(batch)
-        if not (saved := record.change(store, self.id, lambda one: self._save(one, batch))):
+        saved = record.change(store, self.id, lambda one: one.take_progress(batch, self._clock()))
+        if not saved:
             return _LOOK_EVERY
         if saved.ended:
             record.shrink(store, saved)
@@ -77,11 +75,7 @@ class Driver:
 
     def let_go(self) -> None:
         """Leaves it to whoever comes first."""
-
-        def release(batch: Batch) -> None:
-            batch.held_until *= batch.owner != self.owner
-
-        record.change(self.context.store, self.id, release)
+        record.change(self.context.store, self.id, lambda one: one.release(self.owner))
         self.context.store.swap_memos([jobs.put_off(steering.job_of(self.id), 0)])
 
     def _clock(self) -> int:
@@ -91,11 +85,11 @@ class Driver:
         if batch.ended or (batch.owner != self.owner and self._now < batch.held_until):
             return False
         if not batch.ready and batch.owner != self.owner:
-            batch.stopped = batch.stopped or "Its process died before it began."
+            batch.stop("Its process died before it began.")
         if batch.owner != self.owner or batch.held_until - self._now < jobs.LEASE * 3 // 4:
-            batch.owner, batch.held_until = self.owner, self._now + jobs.LEASE
+            batch.hold(self.owner, self._now + jobs.LEASE)
         if batch.ready and batch.is_acting and not batch.in_hand and self._may_act(batch):
-            batch.in_hand = min(batch.total, batch.handled + _IN_HAND)
+            batch.take_in_hand(_IN_HAND)
         return True
 
     def _may_act(self, batch: Batch) -> bool:
@@ -110,11 +104,11 @@ class Driver:
         try:
             action = steering.action_of(context, batch)
         except MissingKey as error:
-            batch.stopped = f"The process that took it over cannot read its corrections. {error}"
+            batch.stop(f"The process that took it over cannot read its corrections. {error}")
             return
         runs = record.runs_at(context.store, self.id, range(batch.handled, batch.in_hand))
         if batch.handled not in runs:
-            batch.stopped = "The journal has lost the list of its runs."
+            batch.stop("The journal has lost the list of its runs.")
             return
         until = self._now + _SLICE
         for at, run in runs.items():
@@ -129,13 +123,13 @@ class Driver:
             except Exception as error:
                 # Every other run would meet the same outage.
                 self.outage, why = error, Redactor().scrub(one_line(error))
-                batch.stopped = f"A server is unreachable: {why}"
+                batch.stop(f"A server is unreachable: {why}")
                 self._recount(batch)
                 break
             self._note(batch, at, receipt)
             if receipt.result in ("done", "unconfirmed"):
-                room, batch.acted = room - 1, began
-                batch.next_at = began + 1000 / batch.rate if batch.rate else 0
+                room -= 1
+                batch.note_acted(began)
         batch.mark(self._marks)
 
     def _recount(self, batch: Batch) -> None:
@@ -166,21 +160,8 @@ class Driver:
 
     def _judge(self, batch: Batch) -> None:
         if batch.is_acting and batch.trial == FAILED * TRIAL:
-            batch.stopped = f"Its first {TRIAL} runs have all failed again."
-        waits = is_on_trial(batch) and (batch.on_hold or self._now)
-        batch.on_hold = waits if waits and self.context.store.workers() else 0
-
-    def _save(self, stored: Batch, own: Batch) -> bool:
-        """Other processes only ever stop a batch, or change its flags."""
-        if stored.owner != self.owner:
-            return False
-        theirs = {"stopped": stored.stopped or own.stopped, "flags": stored.flags, "in_hand": 0}
-        vars(stored).update(vars(own) | theirs | {"ready": stored.ready})
-        if not stored.is_acting:
-            stored.corrections = ""
-            if not stored.count(RUNNING, STALLED) or self._now > stored.acted + KEPT:
-                stored.ended = self._clock()
-        return True
+            batch.stop(f"Its first {TRIAL} runs have all failed again.")
+        batch.note_on_hold(is_on_trial(batch) and bool(self.context.store.workers()), self._now)
 
 
 def is_on_trial(batch: Batch) -> bool:
@@ -217,6 +198,6 @@ def as_a_job(context: AppContext, job: jobs.Job) -> None:
             raise jobs.NotYet(left)
         raise jobs.NotYet(Driver(context, job.name, context.worker.id).advance() or 0)
     record.close(store, job.name)
-    if batch and (left := batch.ended + KEPT - store.now()) > 0:
+    if batch and (left := batch.ended + record.KEPT - store.now()) > 0:
         raise jobs.NotYet(left)
     record.drop(store, job.name)

@@ -12,6 +12,7 @@ from typing import Final
 from failwell.core.records import dump
 from failwell.core.report.history import DAMAGE
 from failwell.operate.bulk import Verb
+from failwell.settings import DAY
 from failwell.store.interface import Store, Swap
 
 MEMO = "batch"
@@ -29,6 +30,8 @@ RUNNING, STALLED, DONE, FAILED, OTHER, GONE = ACTED = tuple("rtdfog")
 TRIAL = 20
 #: The ids of so many runs with each mark outlast the batch's end.
 SAMPLE = 10
+#: In milliseconds: how long runs are followed after the last has gone, and an ended batch is kept.
+KEPT = int(DAY * 1000)
 
 
 @dataclass
@@ -93,6 +96,47 @@ class Batch:
 
     def positions(self, *marks: str) -> list[int]:
         return [found.start() for found in re.finditer(f"[{''.join(marks)}]", self.marks)]
+
+    def make_ready(self) -> None:
+        self.ready = True
+
+    def stop(self, why: str) -> None:
+        """It keeps its first reason."""
+        if self.is_acting:
+            self.stopped = why
+
+    def keep_going(self) -> None:
+        self.flags = sorted({*self.flags, "keep_going"})
+
+    def hold(self, owner: str, until: int) -> None:
+        self.owner, self.held_until = owner, until
+
+    def release(self, owner: str) -> None:
+        if owner == self.owner:
+            self.held_until = 0
+
+    def take_in_hand(self, runs: int) -> None:
+        self.in_hand = min(self.total, self.handled + runs)
+
+    def note_acted(self, at: int) -> None:
+        self.acted, self.next_at = at, at + 1000 / self.rate if self.rate else 0
+
+    def note_on_hold(self, is_on_hold: bool, now: int) -> None:
+        self.on_hold = (self.on_hold or now) if is_on_hold else 0
+
+    def take_progress(self, own: "Batch", now: int) -> bool:
+        """From its driver's copy, unless another has taken it over."""
+        if self.owner != own.owner:
+            return False
+        # Other processes only ever stop a batch, or change its flags.
+        theirs = {"stopped": self.stopped or own.stopped, "flags": self.flags, "ready": self.ready}
+        vars(self).update(vars(own) | theirs, in_hand=0)
+        if not self.is_acting:
+            self.corrections = ""
+            self.stopped *= LEFT in self.marks  # A stop may have come too late.
+            if not self.count(RUNNING, STALLED) or now > self.acted + KEPT:
+                self.ended = now
+        return True
 
     def mark(self, marks: dict[int, str]) -> None:
         letters = list(self.marks)

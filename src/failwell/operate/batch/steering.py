@@ -40,10 +40,10 @@ def begin(
         held_until=now + jobs.LEASE,
     )
     if isinstance(about, Cause):
-        batch.cause, batch.as_before = about.id, _AS_BEFORE.get(about.kind, "")
-        batch.about = shorten(f"{about.type} in {about.task}", 300)
+        text, as_before = shorten(f"{about.type} in {about.task}", 300), _AS_BEFORE.get(about.kind)
+        batch = replace(batch, cause=about.id, about=text, as_before=as_before or "")
     elif about:
-        batch.cause, batch.about = about.cause, about.about
+        batch = replace(batch, cause=about.cause, about=about.about)
     # The job first: whatever of the rest gets written, a worker will see to it.
     store.swap_memos([jobs.timed(job_of(batch.id), jobs.LEASE)])
     if not all(store.swap_memos([Swap(MEMO, batch.id, "", batch.dump())])):
@@ -52,7 +52,7 @@ def begin(
     if other := record.enlist(store, batch):
         why = f"A {other.verb} of this cause by {other.by} began first, so nothing was changed."
         return stop(context, batch.id, why) or batch
-    return record.change(store, batch.id, lambda one: setattr(one, "ready", True)) or batch
+    return record.change(store, batch.id, Batch.make_ready) or batch
 
 
 def job_of(id: str) -> jobs.Job:
@@ -108,22 +108,9 @@ def give_way(context: AppContext, other: Batch, action: Action) -> None:
 
 def stop(context: AppContext, id: str, why: str) -> Batch | None:
     """Returns once no further run will be touched."""
-
-    def note(batch: Batch) -> None:
-        batch.stopped = why if batch.is_acting else batch.stopped
-
     store = context.store
-    batch = record.change(store, id, note)
+    batch = record.change(store, id, lambda one: one.stop(why))
     while batch and batch.in_hand and store.now() < batch.held_until:
         time.sleep(0.05)
         batch = record.read(store, id)
     return batch
-
-
-def keep_going(context: AppContext, id: str) -> None:
-    """The rest go without waiting for the trial."""
-
-    def note(batch: Batch) -> None:
-        batch.flags = sorted({*batch.flags, "keep_going"})
-
-    record.change(context.store, id, note)

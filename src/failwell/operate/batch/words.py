@@ -59,12 +59,12 @@ def pace(batch: Batch) -> str:
 
 
 def title(batch: Batch) -> str:
-    return f"{batch.verb.capitalize()} of {phrases.count(batch.total, 'run')}"
+    return f"{batch.verb.capitalize().replace(' ', '-')} of {phrases.count(batch.total, 'run')}"
 
 
 def under_way(batch: Batch) -> str:
     limit = f", at most {rate(batch.rate)}" if batch.rate else ""
     return (
-        f"A {batch.verb} of this cause by {batch.by} is under way{limit}, with "
+        f"A {batch.verb.replace(' ', '-')} of this cause by {batch.by} is under way{limit}, with "
         f"{phrases.count(batch.count(record.LEFT), 'run')} to go."
     )
