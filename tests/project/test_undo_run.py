@@ -11,14 +11,11 @@ from chaos.undo.flows import Flow
 @pytest.mark.timeout(400)
 @pytest.mark.expects_log(
     "is lost",
-    "Declined",
-    "WorkerLostError",
-    "exited with",
     "no errback ran",
     "passed its deadline",
     "finished late",
     "cannot be rolled back",
-    "has stalled",
+    "stalled",
 )
 def test_every_ledger_ends_booked_or_undone(tmp_path):
     with Trial(tmp_path, "redis", seed=1, kill_every=4) as trial:
