@@ -260,10 +260,7 @@ class TestOnARedisOfItsOwn:
     def lab(cls):
         with Redis() as server, Lab(server.url, server.url, **QUICK) as lab:
             lab.client = lab.enter_context(redis.Redis.from_url(server.url))
-            limits = {
-                "lab.class_based": {"rate_limit": "20/s"},
-                "lab.silent": {"rate_limit": "1/h"},
-            }
+            limits = {"lab.silent": {"rate_limit": "1/h"}}
             settings = writing_alerts(lab, task_annotations=limits)
             lab.main = lab.worker(args=["-Q", "celery,flowing"], settings=settings)
             lab.case().step("this hour's", task="silent").delay()
@@ -326,24 +323,30 @@ class TestOnARedisOfItsOwn:
 
     def test_a_message_is_missed_in_a_queue_that_is_never_empty(self, lab):
         traffic, case = lab.case(), lab.case()
-        other = traffic.task("class_based", name="t", gate="go").set(queue="flowing")
+        sent, opened = count(), []
 
-        def top_up():
-            for _ in range(50 - lab.client.llen("flowing")):
-                other.delay()
+        def send():
+            traffic.task("step", name="t", gate=f"go{next(sent)}").apply_async(queue="flowing")
+
+        def flow():
+            """One in and one out, so that it never drains."""
+            if len(traffic.events("done")) >= len(opened):
+                send()
+                opened.append(f"go{len(opened)}")
+                traffic.open(opened[-1])
+            return lab.report(lost).stalled
 
         for _ in range(10):
-            other.delay()
+            send()
         traffic.wait("start", 2)
         low = failwell.start(case.step("low").set(queue="flowing", priority=9), app=lab.app)
         lost = failwell.start(case.step("b").set(queue="flowing"), app=lab.app)
         assert case.id("b").encode() in lab.client.lpop("flowing")
-        top_up()
-        emptied = look(lab, "flowing").emptied[-1:]
-        traffic.open()
-        assert wait_for(lambda: top_up() or lab.report(lost).stalled).reason == "message_gone"
-        assert (look(lab, "flowing").emptied[-1:], lab.report(low).stalled) == (emptied, None)
+        assert wait_for(flow).reason == "message_gone"
+        assert (look(lab, "flowing").depth > 0, lab.report(low).stalled) == (True, None)
         purge(lab, "flowing")
+        for number in range(next(sent)):
+            traffic.open(f"go{number}")
 
     def test_many_runs_cost_the_broker_no_more_calls_than_one(self, lab):
         def looks():
