@@ -1,5 +1,6 @@
 """A group whose publisher never tells the journal how many members it has sent."""
 
+import subprocess
 import sys
 
 import pytest
@@ -127,3 +128,21 @@ def test_a_publisher_knows_how_many_steps_it_starts(lab):
             assert width == len(sent) - before, shape
         before_task_publish.disconnect(note)
     assert will.width(group(step() for _ in range(2))) is None
+
+
+PATCHED_LATE = """
+from failwell.engine.joining.pulse import Pulse
+from failwell.engine.start.unsent import settle_later
+
+import gevent.monkey
+
+gevent.monkey.patch_all()
+for work in (Pulse(None, "", None).start, lambda: settle_later(None)):
+    gevent.joinall([gevent.spawn(work), gevent.spawn(work)], raise_error=True)
+"""
+
+
+def test_two_greenlets_publish_at_once_though_gevent_has_patched_late():
+    """As under ``gunicorn --preload``, where a lock made on import blocks the whole process."""
+    pytest.importorskip("gevent")
+    subprocess.run([sys.executable, "-c", PATCHED_LATE], check=True, timeout=40)

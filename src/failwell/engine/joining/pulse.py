@@ -34,9 +34,15 @@ class Pulse:
 
     def start(self) -> None:
         with _lock:
-            if os.getpid() not in _started:
-                threading.Thread(target=_watch, name="failwell_pulses", daemon=True).start()
+            first = os.getpid() not in _started
             _started.setdefault(os.getpid(), set()).add(self)
+        # Not under the lock: this yields to other greenlets, and the lock may be a native one.
+        if first:
+            try:
+                threading.Thread(target=_watch, name="failwell_pulses", daemon=True).start()
+            except RuntimeError:
+                del _started[os.getpid()]
+                raise
 
     def stop(self) -> None:
         with _lock:

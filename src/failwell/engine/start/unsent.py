@@ -74,10 +74,11 @@ def settle(unsent: Unsent) -> bool:
 
 def settle_later(unsent: Unsent) -> None:
     with _lock:
-        if os.getpid() not in _waiting:
-            _waiting[os.getpid()] = deque(maxlen=10_000)
-            threading.Thread(target=_settle_waiting, name="failwell_unsent", daemon=True).start()
-        _waiting[os.getpid()].append(unsent)
+        first = os.getpid() not in _waiting
+        _waiting.setdefault(os.getpid(), deque(maxlen=10_000)).append(unsent)
+    # Not under the lock: this yields to other greenlets, and the lock may be a native one.
+    if first:
+        threading.Thread(target=_settle_waiting, name="failwell_unsent", daemon=True).start()
 
 
 def _settle_waiting() -> None:
