@@ -4,7 +4,8 @@ from contextlib import contextmanager
 
 import pytest
 from celery import chain, chord, group
-from celery.exceptions import Reject
+from celery.exceptions import Ignore, Reject
+from celery.worker.state import active_requests
 from cryptography.fernet import Fernet
 from kombu.exceptions import OperationalError
 
@@ -19,7 +20,9 @@ from failwell.engine.stalls import halting
 from failwell.engine.start import deadlines
 from failwell.engine.step import orphans
 from failwell.engine.step.attempt import Attempt
+from failwell.maintenance import stalls
 from failwell.maintenance.upkeep import Upkeep
+from failwell.operate import dismiss
 from failwell.retention import pruner
 from failwell.store.interface import Change
 from failwell.testing import Worker
@@ -179,6 +182,16 @@ def retried(shop):
     return shop.step("a")
 
 
+def resent(shop, then=lambda task: None):
+    def log_in_first(task):
+        shop.during["a"] = then
+        chain(shop.plain("login"), task.signature_from_request()).delay()
+        raise Ignore
+
+    shop.during["a"] = log_in_first
+    return shop.step("a")
+
+
 def unnamed(shop, name):
     return undoable(shop.book.s(name=name), undo=shop.unbook)
 
@@ -214,6 +227,11 @@ SHAPES = {
     ),
     "replaced by an empty group": (lambda s: replaced(s, group(app=s.app)), "[]"),
     "retried": (retried, "a"),
+    "resent": (resent, "a"),
+    "resent and allowed": (
+        lambda s: allow_failure(resent(s, then=throw(ValueError()))) | s.step("b"),
+        "b",
+    ),
     "link": (lambda s: s.step("a").set(link=[unnamed(s, "b")]), "b a"),
     "allowed failure": (lambda s: s.step("a") | allow_failure(broken(s, "b")) | s.step("c"), "c a"),
     "allowed whole": (
@@ -425,6 +443,73 @@ def test_a_crash_is_not_forgotten_when_a_later_delivery_fails(shop, worker, retr
     play(worker, shop.step("a") | undoable(charge.s(), shop.unbook))
     assert shop.report().cause.error.type == "ValueError"
     refused(shop, r"charge\S+ was lost")
+
+
+def test_a_delivery_that_a_cold_shutdown_cut_off_is_not_forgotten_either(shop, worker):
+    def shut_down(task):
+        shop.during["b"] = throw(ValueError("charged already"))
+        [request] = [one for one in active_requests if one.id == "b"]
+        request.cancel(worker._node.pool)
+        worker.lose_now()
+
+    shop.book.acks_late, shop.during["b"] = True, shut_down
+    play(worker, shop.order(), roll_back=True)
+    assert (shop.report().state, shop.report().cause.error.type) == ("failed", "ValueError")
+    refused(shop, r"book\[b\] was lost")
+    assert undone(shop, worker, done={"b": "found"}) == ["found", "a"]
+
+
+def taken_by_a_stranger(shop):
+    """The note that the search for stalls leaves, where a plain worker shares the queue."""
+    run = record(shop)
+    note = records.dump(run.get(records.STALLED) | {"shared": True})
+    shop.context.store.update(run.head.id, Change(fields={records.STALLED: note}))
+
+
+def test_a_cancelled_step_that_a_plain_worker_may_have_run_waits_for_a_person(shop, worker):
+    shop.app.control.cancel_consumer("far")
+    play(worker, shop.step("a") | shop.step("b").set(queue="far"), roll_back=True)
+    taken_by_a_stranger(shop)
+    failwell.cancel("a", app=shop.app)
+    worker.drain()
+    assert (shop.report().state, shop.undone) == ("cancelled", [])
+    assert undone(shop, worker, done={"b": "found"}) == ["found", "a"]
+
+
+@pytest.mark.parametrize("how", ["another service", "cancel"])
+def test_an_undo_that_may_have_run_unseen_is_neither_trusted_nor_repeated(shop, worker, how):
+    shop.app.control.cancel_consumer("far")
+    step = undoable(shop.plain("b"), undo=shop.unbook.s().set(queue="far"))
+    play(worker, shop.step("a") | step | shop.ship.s(), roll_back=True)
+    if how == "cancel":
+        taken_by_a_stranger(shop)
+        failwell.cancel("a", app=shop.app)
+    else:
+        [(_, undo)] = record(shop).open_attempts()
+        stalls._close_as_elsewhere(shop.context, record(shop), undo.step_key)
+    worker.drain()
+    run = shop.report()
+    assert (run.state, run.cause.state, shop.undone) == ("failed", "lost", [])
+    with pytest.raises(CannotResume, match="rerun_lost"):
+        shop.resume()
+    shop.resume(done={run.cause.id: None})
+    worker.drain()
+    assert (shop.report().state, shop.undone) == ("rolled_back", ["a"])
+
+
+@pytest.mark.expects_log("passed its deadline", "finished late")
+def test_a_run_that_a_person_has_dismissed_does_not_roll_back_by_itself(shop, worker):
+    """They may have undone it by hand, as its refusal says."""
+
+    def overrun(task):
+        deadlines.end(shop.context, record(shop))
+        dismiss.dismiss(shop.context, record(shop))
+
+    shop.during["b"] = overrun
+    play(worker, shop.order(), roll_back=True, deadline=1.5)
+    assert (shop.report().state, shop.undone) == ("failed", [])
+    assert "did not roll back by itself: it had been dismissed" in str(shop.report())
+    assert undone(shop, worker) == ["b", "a"]
 
 
 @pytest.mark.parametrize("point", ["before ticketing", "before closing"])

@@ -72,6 +72,7 @@ HALT = "h:"  # the error that the run was failed with from outside
 CHECKPOINT = "c:"  # + step digest:chunk
 UNDOS = "u:"  # + step key; the signatures that undo it
 UNDO_RESULT = "y:"  # + step key:attempt; what an undoable step's body returned
+CUT_OFF = "i:"  # + step key; an undoable step was stopped half-way, to be delivered again
 UNDO_CALL = "n:"  # + an undo's id; its signature and its argument
 
 

@@ -79,6 +79,10 @@ def _turn_round(
     context: AppContext, store: Store, record: Record, assembly: Assembly, state: RunState
 ) -> bool:
     """For a run with ``roll_back=True``. If it cannot, it ends as any other, and says why."""
+    history = assembly.run.history
+    if history and history[-1].action == "dismiss":
+        why = "it had been dismissed, so somebody may have undone it by hand."
+        return _end(context, store, record, assembly, state, why)
     try:
         with audit.acting_as("failwell"):
             change = deciding.decide(context, store, record, assembly, deciding.Answers())

@@ -8,6 +8,7 @@ from celery.canvas import Signature, group
 
 from failwell.adapters import canvases, compat
 from failwell.context import AppContext
+from failwell.core import marks
 from failwell.engine import eager
 from failwell.engine.joining import calls
 from failwell.engine.publisher import publishing
@@ -46,6 +47,8 @@ def _send_in_place_of(
     options: dict[str, Any],
 ) -> Any:
     """A step sends a workflow that has the step itself in it, which replaces it."""
+    for mark in attempt.delivery.request.keys() & {marks.ALLOW, marks.UNDO}:
+        own.setdefault(mark, attempt.delivery.request[mark])  # Celery has left these out.
     with canvases.rest_after(workflow, own) as rest, attempt.handing_on():
         result = send(**rest | options)
     attempt.body.note_replaced()

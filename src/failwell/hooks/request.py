@@ -28,6 +28,7 @@ from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.conclusion import conclude, run_hooks
 from failwell.engine.step.outbox import Phase
 from failwell.engine.stops import Halt, Refused
+from failwell.engine.undo import keeping
 from failwell.hooks.backend import in_main_process
 from failwell.hooks.tracer import Handed, new_attempt
 
@@ -197,7 +198,8 @@ class RequestHooks:
             super().cancel(*args, **kwargs)  # type: ignore[misc]
         finally:
             if self.time_start and self.task.acks_late and not self.acknowledged:
-                conclude(self._failwell_main(), Requeued())
+                keeping.cut_off(attempt := self._failwell_main())
+                conclude(attempt, Requeued())
 
     def reject(self, requeue: bool = False) -> None:
         self._failwell_requeued = requeue and not self.acknowledged

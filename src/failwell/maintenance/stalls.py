@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from random import random
 
 from celery import states
+from celery.exceptions import WorkerLostError
 
 from failwell.context import AppContext
 from failwell.core import outcome
@@ -119,6 +120,10 @@ def _close_as_elsewhere(context: AppContext, run: Record, step_key: str) -> bool
             f"{step.task} went to another service, through the queue {step.destination!r}. No "
             "result is stored for it, so how it ended is not known."
         )
+        if run.is_undoing:  # Neither the next undo nor ``rolled_back`` may rest on a guess.
+            attempt = orphans.revive(context, run, step_key)
+            ending = outcome.lost(WorkerLostError(gap))
+            return orphans.take(attempt, "") and conclude(attempt, ending)
         sweeper.close_by_guess(context, run, changed(step, state="succeeded", gap=gap))
     return no_result
 

@@ -79,6 +79,7 @@ class Evidence:
             return None
         errors = {one.error.type for one in attempts if one.error}
         died = "lost" in (step.state, *(one.state for one in step.attempts))
+        died = died or any(records.CUT_OFF + one.step_key in record.blobs for one in attempts)
         if died or "WorkerLostError" in errors or any(one.interrupted for one in attempts):
             return "was lost"
         if "TimeLimitExceeded" in errors and step.id in self.undoable:

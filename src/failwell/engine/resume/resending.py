@@ -57,7 +57,7 @@ def _problem(run: Record, attempt: Attempt, options: Options) -> str | None:
     if step.unsaved or step.unreadable:
         why = "".join(step.notes[:1])
         return f"has no saved message that can be sent. {why} Cancel it, and start it again."
-    doubt = halting.may_have_run(run, step) or "shared" in run.get(records.STALLED)
+    doubt = halting.may_have_run(run, step)
     if doubt and not (options.rerun_lost or step.repeatable or attempt.delivery.is_poll):
         return "may have run where the journal did not see it. Pass rerun_lost=True to send it."
     expires = moment(attempt.delivery.request.get("expires"))

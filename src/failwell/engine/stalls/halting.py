@@ -170,8 +170,11 @@ def _take(attempt: Attempt) -> bool:
 
 
 def may_have_run(run: Record, step: AttemptRecord) -> bool:
-    """Of a step that waits: it has begun before, or the journal has missed part of its run."""
-    return bool(step.start) or run.finish_by == records.SWEEP
+    """Of a step that waits: it has begun before, the journal has missed part of its run, or a
+    worker without failwell may have taken it.
+    """
+    shared = "shared" in run.get(records.STALLED)
+    return bool(step.start) or run.finish_by == records.SWEEP or shared
 
 
 def _end_unstarted(attempt: Attempt, run: Record, ending: Ending) -> None:
@@ -180,8 +183,11 @@ def _end_unstarted(attempt: Attempt, run: Record, ending: Ending) -> None:
         stored = results.read(attempt.context, attempt.name, attempt.id)
         if stored.succeeded and stored.stored_since(run.head.created) and not record.redo:
             return  # It has run unrecorded, and the sweeper will close it.
-    if ending.step_state == "failed" and may_have_run(run, record):
-        ending = replace(ending, step_state="lost")
+    if may_have_run(run, record):
+        if ending.step_state == "failed" or run.is_undoing:
+            ending = replace(ending, step_state="lost")
+        elif record.undo:
+            attempt.note(interrupted=True)
     # If its message turns up, a worker ends it again, and saves that message for a resume.
     unsaved = record.state == "queued" and (record.unsaved or record.unreadable)
     if _take(attempt):

@@ -31,6 +31,13 @@ def keep(attempt: Attempt) -> dict[str, bytes]:
     return _keep(attempt, attempt.body.value) if attempt.body.has_value else _keep(attempt)
 
 
+def cut_off(attempt: Attempt) -> None:
+    """Nothing else would tell: it counts as no crash, and a redelivery replaces its record."""
+    if attempt.record.undo:
+        name = records.CUT_OFF + attempt.delivery.ticket.step_key
+        attempt.keep(name, attempt.context.payloads.encode_value(True, "json"))
+
+
 def finished_late(attempt: Attempt) -> None:
     """A run that could not roll back by itself may have been waiting for this step."""
     ticket, context = attempt.delivery.ticket, attempt.context
