@@ -23,6 +23,7 @@ from click.testing import CliRunner
 from failwell.cli import failwell as command
 from failwell.context import AppContext
 from failwell.operate import browse
+from failwell.operate.paging import Cursor
 from failwell.store.sql.schema import metadata
 from failwell.web import wsgi_app
 from lab import Lab
@@ -129,9 +130,10 @@ def subjects(app):
         "/causes/{cause}",
         "/causes/{cause}/resume",
         "/runs",
-        "/runs?page=200",
+        "/runs?after={cursor}",
         "/runs?state=failed&task=lab.step&since=12h",
         "/runs?state=stopped&cause={cause}",
+        "/runs?task=lab.late&cause={cause}",
         "/runs/{run}",
         "/search?id={prefix}",
         "/metrics",
@@ -146,7 +148,9 @@ def subjects(app):
         "show {prefix}",
         "show {cause}",
     )
-    ids = {"cause": cause, "run": run, "prefix": run[:8]}
+    now = context.store.now()
+    cursor = Cursor(now, now - SPREAD_MS // 2, run)
+    ids = {"cause": cause, "run": run, "prefix": run[:8], "cursor": cursor}
     return {f"GET {path}": (get, path.format(**ids)) for path in pages} | {
         line: (type_in, line.format(**ids)) for line in lines
     }

@@ -1,6 +1,7 @@
 """The pages that change nothing."""
 
 import re
+from dataclasses import replace
 from datetime import datetime, timezone
 from urllib.parse import urlencode
 
@@ -130,11 +131,10 @@ def _filter(context: AppContext, state: str, task: str, cause: str, since: str) 
     if re.fullmatch(r"[\d.]+", since):
         raise ValueError(f"“Within {since}” needs a unit: {since}m, {since}h or {since}d.")
     wanted = search.filter_of(context, state, task or None, None, since or None)
-    if cause:
-        # One that has been mended has no runs, and is no mistake.
-        whole = lookup.is_whole_cause_id(cause)
-        wanted.cause = cause.lower() if whole else lookup.cause(context, cause).id
-    return wanted
+    # A cause that has been mended has no runs, and is no mistake.
+    if cause and not lookup.is_whole_cause_id(cause):
+        cause = lookup.cause(context, cause).id
+    return replace(wanted, cause=cause.lower() or None)
 
 
 @routes.get("/search", endpoint="search")
