@@ -76,12 +76,6 @@ class Step:
         return self.outcome not in ("succeeded", "partial")
 
     @property
-    def was_cut_off(self) -> bool:
-        """It was lost, or was killed by a cancel, so it may have done its work."""
-        killed = self.state == "cancelled" and any(one.started for one in self.attempts[-1:])
-        return killed or self.state == "lost"
-
-    @property
     def holds_up(self) -> bool:
         """Of an undo: whether it keeps the roll-back from going on."""
         return self.outcome != "succeeded" and not self.allowed

@@ -45,8 +45,9 @@ def others(context: AppContext, cause: Cause) -> list[tuple[Cause, int]]:
     for other in browse.causes(context):
         if other.id != cause.id and not (_precedes(other, cause) or _precedes(cause, other)):
             tags = [CAUSE + one.id for one in sorted((cause, other), key=lambda one: one.runs)]
-            if shared := sum(1 for _ in _walk(context.store, tags, None)):
-                found.append((other, shared))
+            # The first question is cheaper, and usually settles it.
+            if context.store.tagged(tags, limit=1):
+                found.append((other, sum(1 for _ in _walk(context.store, tags, None))))
     return sorted(found, key=lambda pair: -pair[1])
 
 

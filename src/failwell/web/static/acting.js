@@ -65,7 +65,7 @@
       form.replaceWith(answer.form);
       form = answer.form;
     }
-    const why = answer.page.querySelector(".problem, .empty p, body > p");
+    const why = answer.page.querySelector(".problem, .empty p, h1 + p");
     complain(form, why?.textContent ?? `The dashboard answered ${answer.response.status}.`);
   }
 
