@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import pytest
 from celery import chord, group
 from celery.exceptions import ImproperlyConfigured
-from cryptography.fernet import Fernet
 
 import failwell
 from apps.in_memory import build
@@ -33,7 +32,7 @@ from failwell.testing import Worker
 from support import Proxy, wait_for
 from support.journals import Place
 
-OLD, NEW = (Fernet.generate_key().decode() for _ in range(2))
+OLD, NEW = (base64.urlsafe_b64encode(bytes(range(at, at + 32))).decode() for at in (1, 101))
 MARKER = "m4rk3r"
 
 
