@@ -16,6 +16,7 @@ from support import (
     find_chromium,
     forget_celery_environment,
 )
+from support.sessions import make_tables_in_every_database
 
 pytest_plugins = ["support.warning_guard"]
 
@@ -48,6 +49,7 @@ def chromium():
 
 def pytest_configure():
     forget_celery_environment()
+    make_tables_in_every_database()
 
 
 def _skip_for_missing_server():

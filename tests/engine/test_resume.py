@@ -1,5 +1,6 @@
 """``resume``, beyond the matrix."""
 
+import gc
 import subprocess
 import sys
 import threading
@@ -143,6 +144,21 @@ def test_an_old_revoke_stays_old_when_a_worker_with_another_clock_joins(lab):
     theirs = {case.id("X"): (time.monotonic() + 3600, case.id("X"))}
     assert lab.app.control.inspect(limit=1, timeout=30).hello("older@host", theirs)
     assert lab.resume(result).get(timeout=30) == "X()"
+
+
+def test_a_resumed_result_comes_though_the_first_is_collected_meanwhile(lab):
+    case = lab.case()
+    lab.ended((case.step("X", "exception") | case.step("b", gate="go")).delay())
+    first = [case.result("b")]
+    first[0].get(timeout=30, propagate=False)
+    case.mend()
+
+    def let_go():
+        first.clear()
+        gc.collect()
+        case.open()
+
+    assert lab.resume(case.id("b")).get(timeout=10, on_interval=let_go) == "b(X())"
 
 
 def test_a_run_revoked_by_stamp_resumes(lab):

@@ -9,8 +9,6 @@ from pathlib import Path
 import redis
 import sqlalchemy
 
-from support.sessions import sessions_of
-
 FIXTURES = Path(__file__).parent / "fixtures"
 #: In seconds: how long ago a fixture seems to have been taken.
 AGE = 1200
@@ -123,7 +121,6 @@ def dump_results(backend):
 
 
 def load_results(backend, results):
-    sessions_of(backend)
     for id, (state, result) in results.items():
         failed = state in backend.EXCEPTION_STATES
         backend.store_result(id, backend.exception_to_python(result) if failed else result, state)

@@ -119,6 +119,13 @@ class OlderRedisOverrides(RedisOverrides):
         with _counted(False):
             return super()._store_result(*args, **kwargs)
 
+    def remove_pending_result(self, result: Any) -> Any:
+        """An earlier result object of this id, as it is collected, would end a later one's wait."""
+        waiting = (one.get(result.id) for one in self._pending_results)  # type: ignore[attr-defined]
+        if any(one is not None and one is not result for one in waiting):
+            return result
+        return super().remove_pending_result(result)  # type: ignore[misc]
+
     def _unpack_chord_result(self, entry: bytes, decode: Any, *args: Any, **kwargs: Any) -> Any:
         """Up to 5.5 the error does not have its cause, by which a stop is told from a failure."""
         try:
