@@ -181,6 +181,24 @@ def test_without_waiting_the_workers_send_the_rest_with_their_corrections(desk):
     assert record.runs_at(desk.store, batch.id, [0]) == {}
 
 
+@pytest.mark.parametrize("ended_by", ["a person", "time"])
+def test_a_slow_trial_does_not_hold_the_rest_back_for_ever(desk, client, monkeypatch, ended_by):
+    for module in (record, driving):
+        monkeypatch.setattr(module, "TRIAL", 1)
+    outage = desk.outage(2, gate="go")
+    outage.mend()
+    page = confirm(client, f"/causes/{outage.cause}/resume").location
+    wait_for(lambda: "Send the rest now" in read(client.get(page)), what="the trial")
+    assert sum(resumes(desk, outage)) == 1
+    if ended_by == "time":
+        monkeypatch.setattr(driving, "PATIENCE", 0)
+    else:
+        client.post(f"{page}/go")
+    wait_for(lambda: "Still running 2" in read(client.get(page)), what="the rest")
+    outage.open()
+    assert ended(desk, page.rpartition("/")[2]).marks == record.DONE * 2
+
+
 def test_a_repeated_action_does_not_fill_the_journal(desk, monkeypatch):
     monkeypatch.setattr(record, "_LISTED", 2)
     ids = ["one", "two", "three"]

@@ -110,7 +110,8 @@ def _drive(
     with Progress(*columns, console=out.err, disable=not out.err.is_terminal) as progress:
         bar, pause = progress.add_task("", total=batch.total), 0
         while True:
-            if interrupted.wait(pause / 1000):
+            # Asked once a turn, or a signal in mid-turn would leave the batch to the workers.
+            if leaving := interrupted.wait(pause / 1000):
                 steering.stop(context, batch.id, f"{audit.system_user()} interrupted it.")
             due = driver.advance()
             batch = record.read(store, batch.id) or batch
@@ -120,7 +121,7 @@ def _drive(
                 return batch
             pause, idle = due, not batch.is_acting or driving.is_on_trial(batch)
             in_vain = not (wait and batch.count(RUNNING) and store.workers())
-            if interrupted.is_set() or (idle and in_vain):
+            if leaving or (idle and in_vain and not interrupted.is_set()):
                 driver.let_go()
                 return batch
 
