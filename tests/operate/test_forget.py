@@ -292,7 +292,10 @@ def test_a_keys_hold_loses_its_chosen_ids_in_the_write_that_erases(shop, monkeyp
     with monkeypatch.context() as patch, suppress(ZeroDivisionError):
         patch.setattr(shop.context.store, "swap_memos", lambda swaps: 1 / 0)
         failwell.forget("k")
-    assert failwell.start(shop.echo.s(2), key="k").id != "for-ada"
+    again = failwell.start(shop.echo.s(2), key="k")
+    assert again.id != "for-ada"
+    with pytest.raises(failwell.FailwellError, match="was erased"):
+        again.get(timeout=1)
     shop.worker.drain()
     assert shop.seen == [1]
 

@@ -73,7 +73,8 @@ def test_a_run_is_reported_as_the_release_reported_it(rig, name):
 
 
 def test_a_run_is_found_by_its_arguments_and_its_error(rig):
-    [run] = failwell.runs(search="case=failed-chord BROKE", app=rig.app)
+    handler, run = failwell.runs(search="case=failed-chord BROKE", app=rig.app)
+    assert handler.steps[0].task == "shop.ended"  # Its arguments have the run's error.
     assert run.id == rig.untouched["failed-chord"]["id"]
 
 

@@ -9,12 +9,11 @@ import json
 import time
 from dataclasses import dataclass, replace
 from typing import NamedTuple
-from uuid import UUID
 
 from failwell.core import records
 from failwell.core.records import Record, dump
 from failwell.core.report import audit
-from failwell.core.ticket import digest, run_id
+from failwell.core.ticket import digest
 from failwell.store.interface import Store, Swap
 
 MEMO = "key"
@@ -32,7 +31,7 @@ class Hold:
     run: str
     #: In milliseconds.
     unique_for: int
-    #: What ``start`` returned, which is the first of these.
+    #: What ``start`` returned, which is the first of these. Empty once the run is erased.
     result: list[ResultPart]
     #: New with each resume, so that a start which saw the run ended finds the hold changed.
     nonce: str = ""
@@ -102,18 +101,9 @@ def left_by(record: Record, erased: bool = False) -> list[Swap]:
     if not stored or (hold := Hold.load(stored)) is None:
         return []
     if erased:
-        hold = replace(hold, result=[(_nameless(id), *rest) for id, *rest in hold.result])  # type: ignore[misc]
+        hold = replace(hold, result=[])
     ended = record.now if record.head.state == "running" else audit.ended_at(record)
     return [_ending(name_of(record.fields.get(records.KEY, "")), stored, hold, ended, record.now)]
-
-
-def _nameless(id: str) -> str:
-    """An id that somebody chose may be their data."""
-    try:
-        UUID(id)
-    except ValueError:
-        return run_id(id)
-    return id
 
 
 def expire(store: Store, patience: float) -> None:

@@ -3,12 +3,14 @@
 from graphlib import TopologicalSorter
 from typing import TypeAlias
 
-from celery.result import AsyncResult, GroupResult
+from celery import states
+from celery.result import AsyncResult, EagerResult, GroupResult
 
 from failwell.adapters import compat
 from failwell.context import AppContext
 from failwell.engine import results
-from failwell.retention.keys import ResultPart
+from failwell.errors import FailwellError
+from failwell.retention.keys import Hold, ResultPart
 
 Result: TypeAlias = AsyncResult | GroupResult
 
@@ -38,7 +40,10 @@ def _task_with_backend(context: AppContext, result: AsyncResult) -> str:
     return next((name for name, task in tasks if task.backend is result.backend), "")
 
 
-def result_of(context: AppContext, parts: list[ResultPart]) -> Result:
+def result_of(context: AppContext, hold: Hold) -> Result:
+    if not (parts := hold.result):
+        error = FailwellError("The run of this key was erased, with its result. Nothing was sent.")
+        return EagerResult(hold.run, error, states.REVOKED)
     app, made, order = context.app, dict[int, Result](), TopologicalSorter[int]()
     for at, (_, before, members, *_) in enumerate(parts):
         order.add(at, *(members or ()), *(() if before is None else (before,)))

@@ -97,7 +97,7 @@ def _start_once(starter: Starter, workflow: Signature, terms: Terms, written: Wr
     if "chord" in kinds or {"chain", "group"} <= kinds:  # A chain makes a chord of a group.
         last = _join(store, terms.key)
         if last.hold and last.left > 0:
-            return shapes.result_of(context, last.hold.result)
+            return shapes.result_of(context, last.hold)
     try:
         result = starter.prepare(workflow)
     except Exception:
@@ -117,7 +117,7 @@ def _start_once(starter: Starter, workflow: Signature, terms: Terms, written: Wr
             unsent.settle_later(Unsent.of(starter, event))
             raise
     if last.hold and last.left > 0 and last.hold.run != hold.run:
-        return shapes.result_of(context, last.hold.result)
+        return shapes.result_of(context, last.hold)
     _publish(starter, event)
     return result
 
