@@ -235,7 +235,7 @@ def _take_odd(table: dict[str, object]) -> dict[str, object]:
             if read == canvas.plain_copy(entry):
                 continue
         with suppress(Exception):
-            amqp.dumps("F", [entry])
+            amqp.loads("F", amqp.dumps("F", [entry]), 0)  # An old one writes more than it reads.
             odd[name] = value
         if read is None or name in odd:
             del table[name]
