@@ -5,17 +5,15 @@ ARGS ?=
 
 VENV := .venv
 DEMO_VENV := .venv-demo
-OLD_VENV := .venv-celery56
 # Holds an environment for each of these. The Pythons must be on PATH, and get the newest Celery.
 VENVS ?= .venv-versions
 VERSIONS ?= oldest celery-5.4.0 celery-5.5.3 celery-5.6.0 celery-5.6.3 python3.10 python3.13
-OLD_CELERY := "celery==5.6.3" "kombu==5.6.*" "billiard==4.2.*"
 
 # One file stays in one process, so that its module-scoped workers start only once. Many tests wait,
 # so three processes keep two cores busy.
 PYTEST := -m pytest -n 3 --dist loadfile
 
-.PHONY: help demo test test-celery-5.6 test-oldest test-versions lint format upstream bench chaos chaos-undo upgrade-fixtures servers
+.PHONY: help demo test test-oldest test-versions lint format upstream bench chaos chaos-undo upgrade-fixtures servers
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z].*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -32,26 +30,21 @@ $(DEMO_VENV)/.extras: $(DEMO_VENV)/.installed
 test: $(VENV)/.installed servers ## Run the tests on throwaway servers
 	$(VENV)/bin/python $(PYTEST) $(ARGS)
 
-# Slow, and they turn on nothing that differs between versions of Celery.
-ONCE := project/test_warning_guard.py engine/test_quick_steps.py upgrade/test_side_by_side.py
-
-test-celery-5.6: $(OLD_VENV)/.installed servers ## Run the worker tests on Celery 5.6.3
-	$(OLD_VENV)/bin/python $(PYTEST) -m worker $(ONCE:%=--ignore=tests/%) $(ARGS)
-
 # $(call test-in,version) is pytest in that version's environment.
 test-in = SQLALCHEMY_1_4=$(abspath $(VENVS)/sqlalchemy-1.4) $(VENVS)/$(1)/bin/python $(PYTEST)
 
 # CI repeats what turns on Celery's version: the tests of its worker, tracer and canvases, on Redis
 # and SQLite. It leaves out those of the journal and the front ends, but for the stores' contract,
-# which tries the lowest drivers. test-versions runs every worker test on the oldest too.
+# which tries the lowest drivers. Of the pipelines, it runs the sample in test_canvases.py.
 ON_CELERY := adapters hooks loops testing cli/test_cli.py project/test_without_sqlalchemy.py \
 	$(patsubst %,engine/test_%.py,allow_failure broker_outages cancel canvases chains endings joins \
 		matrix protocol_1 resume start stops) \
 	maintenance/test_lost_workers.py maintenance/test_redelivery.py store/test_contract.py
-ON_ONE_SERVER := "test_contract or not (postgres or rabbitmq or django or test_matrix and sqlite)"
+WHICH := "test_contract or not (postgres or rabbitmq or django or test_matrix and sqlite)"
 
 test-oldest: $(VENVS)/oldest/.installed $(VENVS)/sqlalchemy-1.4 servers ## Run CI's tests on the lowest versions of everything
-	$(call test-in,oldest) $(ON_CELERY:%=tests/%) -k $(ON_ONE_SERVER) $(ARGS)
+	$(call test-in,oldest) $(ON_CELERY:%=tests/%) -k $(WHICH) \
+		--ignore=tests/testing/test_pipelines.py $(ARGS)
 
 test-versions: $(VERSIONS:%=$(VENVS)/%/.installed) $(VENVS)/sqlalchemy-1.4 servers ## Run the worker tests on each Celery and Python
 	@failed=; for version in $(VERSIONS); do \
@@ -125,7 +118,3 @@ $(VENVS)/python%/.installed: pyproject.toml
 $(VENVS)/sqlalchemy-1.4: | $(VENVS)/oldest/.installed
 	@$(VENVS)/oldest/bin/python -m pip install --quiet --disable-pip-version-check --no-deps \
 		--target $@ "SQLAlchemy==1.4.*"
-
-$(OLD_VENV)/.installed: pyproject.toml
-	$(call install,--editable ".[test]" celery-batches $(OLD_CELERY))
-	@touch $@
