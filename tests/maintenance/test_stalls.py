@@ -127,7 +127,7 @@ def lab(request, servers):
         )
         note_consumed(AppContext.of(lab.app), ["shared"])  # As by a worker that has gone since.
         lab.cases = begin_all(lab)
-        if quorum:
+        if request.param == RABBITMQ:
             begin_on_rabbitmq(lab, lab.cases)
         yield lab
         lab.cases.slow.open()
