@@ -5,6 +5,7 @@ from celery import chord, group
 from celery.exceptions import TaskRevokedError
 
 import failwell
+from failwell import points
 from lab import Lab
 from support import wait_for
 
@@ -100,3 +101,23 @@ def test_a_step_that_waits_ends_at_once(lab, waits_for):
     scheduled = lab.app.control.inspect(limit=1).scheduled
     wait_for(lambda: str(scheduled()).count(f"'id': '{case.id('a')}'") == 2)
     assert case.names("done") == []
+
+
+def test_an_unsaved_message_that_comes_in_the_middle_of_a_cancel_is_kept(lab):
+    case, stranger, control = lab.case(), lab.new_app(), lab.app.control
+    step = case.step("a").set(queue="meanwhile")
+    stranger.tasks.unregister(step.task)  # So it may not save the arguments.
+    failwell.start(stranger.signature(dict(step)))
+
+    def let_the_worker_meet_it():
+        points.disarm("before closing")
+        control.add_consumer("meanwhile", reply=True, limit=1)
+        dropped = f"[{case.id('a')}] is dropped"
+        active = control.inspect(limit=1).active
+        wait_for(lambda: dropped in lab.main.log() or case.id("a") in str(active()))
+
+    points.arm("before closing", let_the_worker_meet_it)
+    lab.cancel(case.id("a"))
+    lab.seen(case.id("a"), lambda run: run.state == "cancelled" and run.cause.arguments)
+    assert case.names("start") == []
+    assert lab.resume(case.id("a")).get(timeout=30) == "a()"

@@ -2,6 +2,7 @@
 
 import bdb
 import logging
+import signal
 import socket
 import threading
 import time
@@ -248,7 +249,10 @@ def test_mocks_signals_and_log_levels_may_come_late(shop, worker, caplog):
 
 
 @pytest.mark.parametrize("error", [bdb.BdbQuit, pytest.fail.Exception, KeyboardInterrupt])
-def test_what_the_tests_own_tools_raise_reaches_the_test(shop, worker, error):
+def test_what_the_tests_own_tools_raise_reaches_the_test(shop, worker, error, request):
+    # As in a terminal, also if pytest was started in the background.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with mock.patch.object(shop.add, "run", side_effect=error):
         shop.add.delay(1)
         with pytest.raises(error):

@@ -116,6 +116,7 @@ def test_the_release_never_takes_a_roll_back_forward(deploy, undo_on):
     assert case.ended()["state"] == "rolled_back"
     assert "has no saved message" in ask(OLD, "resume", case.id("X"), refusable=True)
     assert case.names("start") == ["a", "b", "X", "unb", "una", "una"]
+    failwell.forget(case.id("X"), app=case.app)  # It would count toward KEPT.
 
 
 def test_a_step_that_ran_on_the_release_stops_a_roll_back(deploy):
@@ -127,6 +128,7 @@ def test_a_step_that_ran_on_the_release_stops_a_roll_back(deploy):
     case.ended()
     with pytest.raises(failwell.FailwellError, match=rf"\[{case.id('a')}\] ran on .* older"):
         failwell.roll_back(case.id("X"), app=case.app)
+    failwell.forget(case.id("X"), app=case.app)
 
 
 def chained(deploy, case, **how):

@@ -242,6 +242,8 @@ class Decision(NamedTuple):
     deaths: str = ""
     #: The journal had lost this later step's run.
     unplanned: bool = False
+    #: The claim came while the step was being ended, in a run that is cancelled.
+    being_halted: bool = False
 
 
 def consulted(event: Event) -> tuple[list[str], list[str]]:
@@ -339,7 +341,7 @@ def _claim(view: View, claim: Claim) -> Decision:
     granted, new = claimed(old, claim, fence in view.entries or fence_pruned)
     if new is None:
         if not (granted and old):
-            return Decision()
+            return Decision(being_halted=bool(view.run.cancelled and old and old.status == ENDING))
         # Its owner claims again to bring the plan of a run that the journal had lost.
         brings_plan = old.owner == claim.owner and claim.tags and not view.run.tags
         edit = _edit_for(view, claim, active=False) if brings_plan else None

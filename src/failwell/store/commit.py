@@ -57,8 +57,8 @@ class RunWriter(ABC):
     def _settle(self, event: Event) -> Settled: ...
 
     def _verdict(self, event: Event) -> Verdict:
-        (_, granted, deaths, unplanned), committed = self._settle(event)
-        return Verdict(granted, committed.run.cancelled, deaths, unplanned)
+        (_, granted, deaths, unplanned, being_halted), committed = self._settle(event)
+        return Verdict(granted, committed.run.cancelled, deaths, unplanned, being_halted)
 
     def claim(self, claim: Claim) -> Verdict:
         return self._verdict(claim)

@@ -57,6 +57,8 @@ class Verdict(NamedTuple):
     deaths: str = ""
     #: The journal had lost this later step's run. The same claim with a plan makes it findable.
     unplanned: bool = False
+    #: It was refused while somebody was ending the step, in a run that is cancelled.
+    being_halted: bool = False
 
 
 class Tombstone(NamedTuple):

@@ -39,6 +39,8 @@ from failwell.store.interface import (
 
 #: A step this quick cannot have been given up or cancelled unseen, so it skips one round trip.
 QUICK_STEP = 0.05
+#: In seconds: how long a message waits for a halt that is ending its step.
+_HALT_TAKES = 3.0
 #: After these, the store can tell by itself that the run has succeeded.
 _UNTROUBLED = ("succeeded", "retried", "replaced", "handed", "requeued")
 
@@ -199,6 +201,16 @@ class Attempt(Sender):
             return False
         self._claim = replace(self._claim, redeliverable=True)
         return self._send_claim(spool=True)
+
+    def claim_after_halt(self) -> bool:
+        """After a refusal. A halt that has no saved message lets this one end the step again."""
+        journal, claim, until = self.journal, self._claim, time.monotonic() + _HALT_TAKES
+        while journal and claim and self.verdict and self.verdict.being_halted:
+            if time.monotonic() > until:
+                break
+            time.sleep(0.02)
+            self.verdict = journal.ask(lambda store: store.claim(claim)) or self.verdict
+        return bool(self.verdict and self.verdict.granted)
 
     def _send_claim(self, spool: bool) -> bool:
         journal, claim, planned = self.journal, self._claim, self.context.planned

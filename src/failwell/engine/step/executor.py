@@ -122,7 +122,7 @@ def _raise_swallowed(attempt: Attempt) -> None:
 def _claim(attempt: Attempt) -> tuple[Attempt, bool]:
     """The attempt to run under, and whether it may run."""
     delivery, owner, handshake = attempt.delivery, attempt.owner, attempt.context.worker.handshake
-    granted = attempt.claim()
+    granted = attempt.claim() or attempt.claim_after_halt()
     if not granted and delivery.queue:
         if ticket := admission.ticket_of_copy(attempt):
             attempt = Attempt(replace(delivery, ticket=ticket), owner)
