@@ -148,6 +148,8 @@ def test_every_kind_of_payload_is_encrypted_and_needs_its_key():
     calls = {
         "message": ([message], []),
         "retry": ([[value], "json"], []),
+        "call": ([value, [1], "json"], []),
+        "corrections": ([[[None, "name", None, value]]], []),
         **dict.fromkeys(("value", "handler"), ([value, "json"], [])),
         **dict.fromkeys(("ending", "checkpoints"), ([value], [])),
         **dict.fromkeys(("join", "results"), ([value, backend], [backend])),
@@ -164,7 +166,8 @@ def test_every_kind_of_payload_is_encrypted_and_needs_its_key():
             data = getattr(writer, f"encode_{name}")(*given)  # noqa: B023
             clear = MARKER.encode() in decoded(data if isinstance(data, bytes) else data.encode())
             assert clear == (writer is plain)
-            return getattr(reader, f"decode_{name}")(data, *more) == given[0]  # noqa: B023
+            read = getattr(reader, f"decode_{name}")(data, *more)  # noqa: B023
+            return (read[0] if name == "call" else read) == given[0]  # noqa: B023
 
         assert [passes(plain, both), passes(old, both), passes(both, new)] == [True] * 3
         for reader in (plain, new):

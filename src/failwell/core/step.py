@@ -393,8 +393,9 @@ def _close(view: View, close: Close) -> Decision:
         # It is that of its retry, whose own claim has been first.
         edit.blobs.pop(MESSAGE + step_key, None)
     edit.children = close.children
-    if close.children and not close.count:
-        edit.due = close.lease  # A publisher's own lease had put the first sweep off.
+    if close.children and not close.count and not (old and old.nonce):
+        # It came as no message, so it is a publisher, whose lease had put the first sweep off.
+        edit.due = close.lease
     if close.blobs:
         kept = ((child, edit.blobs.pop(MESSAGE + child, None)) for child in close.children)
         edit.child_messages = {child: message for child, message in kept if message}
