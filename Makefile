@@ -10,8 +10,8 @@ VENVS ?= .venv-versions
 VERSIONS ?= oldest celery-5.4.0 celery-5.5.3 celery-5.6.0 celery-5.6.3 python3.10 python3.13
 
 # One file stays in one process, so that its module-scoped workers start only once. Many tests wait,
-# so three processes keep two cores busy.
-PYTEST := -m pytest -n 3 --dist loadfile
+# so four processes keep two cores busy. tests/conftest.py orders the files.
+PYTEST := -m pytest -n 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: help demo test test-oldest test-versions lint format upstream bench chaos chaos-undo upgrade-fixtures servers
 

@@ -21,6 +21,16 @@ from support.sessions import make_tables_in_every_database
 pytest_plugins = ["support.warning_guard"]
 
 _MISSING = "Missing server: "
+#: These go first, so that no process is left to finish one alone.
+_SLOW_FILES = (
+    "engine/test_matrix.py",
+    "test_django_results.py",
+    "test_lost_workers.py",
+    "test_pipelines.py",
+    "test_side_by_side.py",
+    "test_smoke_runs.py",
+    "test_stored.py",
+)
 
 
 @pytest.fixture(scope="session")
@@ -50,6 +60,11 @@ def chromium():
 def pytest_configure():
     forget_celery_environment()
     make_tables_in_every_database()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.partition("::")[0].endswith(_SLOW_FILES))
 
 
 def _skip_for_missing_server():
