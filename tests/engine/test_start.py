@@ -16,6 +16,8 @@ from failwell import points
 from failwell.context import AppContext
 from failwell.core import records
 from failwell.engine import jobs
+from failwell.engine.stalls.judging import Judge
+from failwell.engine.stalls.queues import Lookout
 from failwell.maintenance import job_runner
 from failwell.maintenance.complaints import Complaints
 from failwell.retention import eviction, keys
@@ -220,6 +222,9 @@ def test_a_first_message_that_is_never_sent_or_taken_is_stalled_and_resumed(lab)
         (untaken, "a()", "a"),
     ]:
         again = failwell.start(case.step("other"), key=case.name)
+        with Lookout(context := AppContext.of(lab.app)) as lookout:
+            record = context.store.load(lab.report(case.name).id)
+            assert Judge(context, lookout, record).judge().fates  # That has not hidden the stall.
         lab.resume(case.name)
         work_off(case)
         assert (again.get(timeout=30), case.names("start")) == (value, [*ran])

@@ -67,11 +67,7 @@ class Judge:
             if eta > run.now or (noted and self._lookout.is_with_a_worker(state.owner)):
                 self._again(max(0, eta - run.now), 0)
             elif log := self._lookout.log(step.destination):
-                since = max(eta, self._since(state, step, alone=len(waiting) == 1))
-                if fate := self._fate(state, step, log, since):
-                    found.fates[step.step_key] = fate
-                else:
-                    self._again(0, log.depth)
+                self._judge_step(state, step, log, eta, alone=len(waiting) == 1)
             elif stall := self._stalls.get(step.step_key):
                 found.fates[step.step_key] = stall.reason  # The broker is away.
             else:
@@ -86,17 +82,23 @@ class Judge:
         pause = wait + interval(self._context) + int(random() * crowd * _PAUSE_A_RUN)
         self._found.pause = min(pause, self._found.pause or pause)
 
-    def _since(self, state: StepState, step: AttemptRecord, alone: bool) -> int:
-        """On the store's clock, a time by which its message was with the broker."""
+    def _judge_step(
+        self, state: StepState, step: AttemptRecord, log: QueueLog, eta: int, alone: bool
+    ) -> None:
         run, dead = self._run, state.status == records.WAITING
-        since = run.now if dead else run.head.updated
-        # Other steps move the run's time on, and a worker's death does not.
-        if dead or not alone:
-            name = f"{step.sender or step.step_key} {state.pack()}"
-            self._found.since[name] = since = int(self._noted.get(name, since))
-        since = max(since, int(run.get(records.RESUMED).get("at", 0)))
+        # On the store's clock, a time by which its message was with the broker.
+        name = f"{step.sender or step.step_key} {state.pack()}"
+        sent = int(self._noted.get(name, run.now if dead else run.head.updated))
+        since = max(sent, int(run.get(records.RESUMED).get("at", 0)))
         # A message that a worker had is first put back.
-        return since + 2 * self._context.lease * bool(state.owner)
+        since = max(eta, since + 2 * self._context.lease * bool(state.owner))
+        if fate := self._fate(state, step, log, since):
+            self._found.fates[step.step_key] = fate
+        else:
+            self._again(0, log.depth)
+        # Other steps, or a second start, move the run's time on; a worker's death does not.
+        if dead or not alone or fate:
+            self._found.since[name] = sent
 
     def _fate(
         self, state: StepState, step: AttemptRecord, log: QueueLog, since: int
