@@ -49,7 +49,8 @@ def test_tasks_run_through_an_outage_and_the_journal_catches_up(request, servers
         assert fine.get(timeout=60) == "b(a())"
         bad.wait("errback")
         wait_for(lambda: not lab.app.failwell_context.store.workers(), what="the lease to run out")
-        assert worker.log().count("is unreachable") == 1
+        news = [line for line in worker.log().splitlines() if "The journal at" in line]
+        assert len([line for line in news if "is unreachable" in line]) == 1, news
         proxy.heal()
 
         assert (lab.ended(fine).state, len(good.wait("ended"))) == ("succeeded", 1)

@@ -1,6 +1,7 @@
 """The journal as tasks meet it: an outage costs them a moment once, and then nothing."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -56,7 +57,7 @@ class Journal:
         self._paced = not shared and not location.label.startswith(("sqlite", "memory"))
         on_sql = isinstance(location, SqlLocation)
         self._timeout = QUICK_ON_SHARED_SQL if shared and on_sql else QUICK
-        self._expire_at = SharedNumber()
+        self._expire_at, self._warner = SharedNumber(), SharedNumber()
         self._expire()
 
     @cached_property
@@ -142,6 +143,11 @@ class Journal:
         known = self.down
         self._pause()
         if known:
+            return
+        # Calls that began together give up together. The last to sign warns for all.
+        self._warner.set(signed := threading.get_native_id())
+        time.sleep(0.01)
+        if self._warner.value != signed:
             return
         if isinstance(error, JournalTooNew):
             logger.error("%s Until then tasks run without the journal.", error)
