@@ -18,6 +18,8 @@ def test_a_pool_process_that_dies_afterwards_is_noticed(redis_server):
         result = case.step("X", gate="go").delay()
         [[task]] = wait_for(lambda: [*filter(None, active(lab).values())])
         with redis.Redis.from_url(broker.url) as client:
+            # A worker that is not asking for a message would not notice.
+            wait_for(lambda: not client.exists("unacked") and client.info()["blocked_clients"])
             client.client_kill_filter(_type="normal")
         wait_for(lambda: worker.log().count("Connected to redis") > 1)
         os.kill(task["worker_pid"], signal.SIGKILL)
