@@ -13,7 +13,7 @@ VERSIONS ?= oldest celery-5.4.0 celery-5.5.3 celery-5.6.0 celery-5.6.3 python3.1
 # so four processes keep two cores busy. tests/conftest.py orders the files.
 PYTEST := -m pytest -n 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: help demo test test-oldest test-versions lint format upstream bench chaos chaos-undo upgrade-fixtures servers
+.PHONY: help demo test test-platforms test-oldest test-versions lint format upstream bench chaos chaos-undo upgrade-fixtures servers
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z].*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -29,6 +29,9 @@ $(DEMO_VENV)/.extras: $(DEMO_VENV)/.installed
 
 test: $(VENV)/.installed servers ## Run the tests on throwaway servers
 	$(VENV)/bin/python $(PYTEST) $(ARGS)
+
+test-platforms: $(VENV)/.installed servers ## Run the whole matrix on the platforms where `test` runs a sample
+	WHOLE_MATRIX=1 $(VENV)/bin/python $(PYTEST) -n 2 tests/platforms $(ARGS)
 
 # $(call test-in,version) is pytest in that version's environment.
 test-in = SQLALCHEMY_1_4=$(abspath $(VENVS)/sqlalchemy-1.4) $(VENVS)/$(1)/bin/python $(PYTEST)

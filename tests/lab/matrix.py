@@ -174,14 +174,13 @@ class Cell:
 
 
 class Matrix:
-    """All the cells, submitted at once."""
+    """All the cells, or those that ``only`` names by shape and fault, submitted at once."""
 
-    def __init__(self, lab, faults=FAULTS):
+    def __init__(self, lab, faults=FAULTS, only=None):
         self.lab = lab
         self.healthy = {shape: Cell(lab, shape, "healthy") for shape in SHAPES}
-        self.cells = {
-            (shape, fault): Cell(lab, shape, fault) for fault in faults for shape in SHAPES
-        }
+        keys = only or [(shape, fault) for fault in faults for shape in SHAPES]
+        self.cells = {key: Cell(lab, *key) for key in keys}
         for (shape, _), cell in self.cells.items():
             cell.healthy = self.healthy[shape]
 
@@ -190,7 +189,9 @@ class Matrix:
 
     def run_on_workers(self):
         lab, control = self.lab, self.lab.app.control
-        self.worker = lab.worker(concurrency=len(SHAPES) + 2, args=["-Q", "celery"])
+        # Room for all that hang until they are terminated.
+        room = max(4, len(self.of("terminated")) + 2)
+        self.worker = lab.worker(concurrency=room, args=["-Q", "celery"])
         doomed = lab.worker(pool="threads", concurrency=len(SHAPES), args=["-Q", "doomed"])
         revoked = [cell.ids["X"] for cell in self.of("revoked")]
         assert len(control.revoke(revoked, reply=True, limit=2, timeout=30)) == 2
