@@ -13,6 +13,7 @@ from support import (
     Postgres,
     RabbitMQ,
     Redis,
+    RedisCluster,
     find_chromium,
     forget_celery_environment,
 )
@@ -38,6 +39,12 @@ def redis_server():
     """Shared by many tests: take a `fresh()` database, and start your own server to break it."""
     with Redis() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def cluster_server():
+    with RedisCluster() as cluster:
+        yield cluster
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from support.journals import HOUR, KINDS, Place, claim, close, end, ids, next_mi
 ME, OTHER = "boot.1", "other.1"
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=[*KINDS, "cluster"])
 def place(request):
     with Place(request, request.param) as place:
         yield place
@@ -486,12 +486,12 @@ def test_a_close_straight_after_its_claim_does_not_reopen_a_child_that_has_run(s
     assert not store.load("run").open
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "cluster"])
 def test_a_newer_format_is_refused_and_left_alone(request, kind):
     with Place(request, kind, own=True) as place:
         end(place.store, "run")
         place.store.claim(claim("held", lease=0, task="t"))
-        if kind == "redis":
+        if place.kind == "redis":
             place.redis().set(place.prefix + "format", 2)
         else:
             place.sql("UPDATE failwell_notes SET number = 2 WHERE kind = 'format'")

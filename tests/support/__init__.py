@@ -4,6 +4,7 @@ Only ``warning_guard``, which is a plugin, imports pytest.
 """
 
 from support.browser import Chromium, find_chromium
+from support.clusters import RedisCluster
 from support.processes import forget_celery_environment
 from support.programs import MissingServer
 from support.proxy import Proxy
@@ -18,6 +19,7 @@ __all__ = [
     "Proxy",
     "RabbitMQ",
     "Redis",
+    "RedisCluster",
     "Worker",
     "find_chromium",
     "forget_celery_environment",

@@ -44,7 +44,10 @@ class Place(ExitStack):
         else:
             self.url = request.getfixturevalue(f"{kind}_server").fresh()
         self.location = location_of(self.url)
-        self.prefix = f"failwell:{self.namespace}:"
+        self.prefix, self._redis_url = f"failwell:{self.namespace}:", self.url
+        if kind == "cluster":
+            self.kind, self.prefix = "redis", f"failwell:{{{self.namespace}}}:"
+            self._redis_url = request.getfixturevalue("cluster_server").primary(self.namespace).url
         self.store = self.open()
 
     def open(self, namespace=None):
@@ -53,7 +56,7 @@ class Place(ExitStack):
         return store
 
     def redis(self):
-        return self.enter_context(redis.Redis.from_url(self.url))
+        return self.enter_context(redis.Redis.from_url(self._redis_url))
 
     def sql(self, statement, **parameters):
         with sa.create_engine(self.url, poolclass=sa.NullPool).begin() as connection:

@@ -37,6 +37,10 @@ class RedisLocation:
     #: The transport options, for the key prefix and for Sentinel.
     options: dict[str, Any] = field(default_factory=dict, repr=False)
     sentinels: list[tuple[str, int]] = field(default_factory=list)
+    # What ``Keyspace`` has found out: each namespace's prefix, a cluster's nodes, and the ACL.
+    prefixes: dict[str, str] = field(default_factory=dict, compare=False)
+    nodes: list[tuple[str, int]] = field(default_factory=list, compare=False)
+    has_rights: bool = field(default=False, compare=False)
 
     @property
     def label(self) -> str:
@@ -69,14 +73,23 @@ class RedisLocation:
         return sentinel.master_for(self.options.get("master_name", "")).connection_pool
 
     def open(self, namespace: str, timeout: float) -> Store:
+        from failwell.store.redis.keyspace import Keyspace
         from failwell.store.redis.store import RedisStore
 
-        return RedisStore(self.pool(timeout), self.prefix(namespace))
+        return RedisStore(Keyspace(self, namespace, timeout))
 
-    def prefix(self, namespace: str) -> str:
+    @property
+    def starts(self) -> list[str]:
+        """``global_keyprefix`` as it is given, and as Celery's result backend completes it."""
+        given = self.options.get("global_keyprefix") or ""
+        return [given] if given[-1:] in ":_-." else [given, f"{given}_"]
+
+    def prefix(self, namespace: str, start: str = "", tagged: bool = False) -> str:
         # A colon in the namespace must not reach into another namespace's keys.
         space = namespace.replace("%", "%25").replace(":", "%3A")
-        return f"{self.options.get('global_keyprefix') or ''}failwell:{space}:"
+        if tagged:
+            space = "{" + space.replace("{", "%7B").replace("}", "%7D") + "}"
+        return f"{start or self.starts[0]}failwell:{space}:"
 
 
 @dataclass
@@ -109,11 +122,11 @@ class DjangoSqliteLocation(SqlLocation):
 def presence(location: Location, store: Store, namespace: str, worker_id: str) -> Presence:
     """``store`` is the one that the location has opened."""
     if isinstance(location, RedisLocation):
+        from failwell.store.redis.keyspace import Keyspace
         from failwell.store.redis.presence import RedisPresence
 
-        return RedisPresence(
-            worker_id, location.pool(_PRESENCE_TIMEOUT), location.prefix(namespace)
-        )
+        keys = Keyspace(location, namespace, _PRESENCE_TIMEOUT, writes_runs=False)
+        return RedisPresence(worker_id, keys)
     from sqlalchemy import make_url
 
     from failwell.store.sql.presence import PostgresPresence, SqlitePresence
@@ -126,6 +139,18 @@ def presence(location: Location, store: Store, namespace: str, worker_id: str) -
     return SqlitePresence(
         worker_id, store, str(make_url(location.url).database).removeprefix("file:")
     )
+
+
+def missing_rights(location: Location, namespace: str, timeout: float) -> list[tuple[str, str]]:
+    """What the journal has to do without, each with its fix. Raises ``JournalUnavailable``."""
+    if not isinstance(location, RedisLocation):
+        return []
+    from failwell.store.redis.keyspace import Keyspace
+
+    return [
+        (f"The journal's Redis refuses a command, so {loss}.", f"Grant its user {rules}")
+        for loss, rules in Keyspace(location, namespace, timeout).advice()
+    ]
 
 
 def identity(location: Location) -> str:

@@ -128,6 +128,9 @@ class Arguments:
 class Calls:
     """Replies are as redis-py gives them, untyped."""
 
+    #: Its keys have a hash tag of their own, so no script may name them beside any other.
+    own_slot = False
+
     def __init__(self, pool: ConnectionPool, prefix: str) -> None:
         self.link, self.prefix = RedisConnections(pool), prefix
 
@@ -168,12 +171,14 @@ class Calls:
 
     def scan(self, pattern: bytes) -> Iterator[bytes]:
         """Gives nothing where the server does not allow it."""
-        cursor = None
-        with suppress(RedisError, OSError):
-            while cursor != b"0":
-                options = (b"MATCH", pattern, b"COUNT", b"5000")
-                cursor, keys = self.link.call(b"SCAN", cursor or b"0", *options)
-                yield from keys
+        for link in self.link.everywhere():
+            cursor = None
+            with suppress(RedisError, OSError):
+                while cursor != b"0":
+                    options = (b"MATCH", pattern, b"COUNT", b"5000")
+                    cursor, keys = link.call(b"SCAN", cursor or b"0", *options)
+                    yield from keys
+            link.disconnect()
 
     def memory_settings(self) -> dict[str, str]:
         info = json.loads(self.script("batch", Arguments(self.prefix), {"info": "memory"}))

@@ -55,10 +55,21 @@ class RedisConnections:
             except exceptions.ConnectionError:
                 # The server closed it while it was idle, and most likely its fellows too.
                 self.disconnect()
+        return self._exchange(self._connect(), command)
+
+    def line(self) -> Any:
+        """A connection for the caller to keep."""
+        return self._connect()
+
+    def everywhere(self) -> "list[RedisConnections]":
+        """A new link to each of the server's nodes."""
+        return [RedisConnections(self._pool)]
+
+    def _connect(self) -> Any:
         connection = self._pool.connection_class(**self._pool.connection_kwargs)
         # Sending would connect too, but without asking Sentinel where the master is.
         connection.connect()
-        return self._exchange(connection, command)
+        return connection
 
     def _exchange(self, connection: Any, command: list[bytes]) -> Any:
         try:

@@ -307,6 +307,8 @@ class RedisQueries:
         end = f":{_RUNNING}".encode()
         keys = self._calls.scan(re.sub(rb"([][*?\\])", rb"\\\1", start) + b"*" + end)
         names = {key[len(start) : -len(end)].decode(errors="replace") for key in keys}
+        if self._calls.own_slot:
+            names = {name.strip("{}") for name in names}
         return sorted(unquote(name) for name in names if ":" not in name)
 
     def usage(self) -> Usage:

@@ -3,8 +3,6 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from redis import ConnectionPool
-
 from failwell.core.records import STEP, Record
 from failwell.core.step import Close, Event, Update, View
 from failwell.store.commit import RunWriter, Settled, must_finish, settle
@@ -26,8 +24,8 @@ _MOST_REMEMBERED = 10_000
 
 
 class RedisStore(RunWriter, RedisQueries, RedisMemos):
-    def __init__(self, pool: ConnectionPool, prefix: str) -> None:
-        self._calls = Calls(pool, prefix)
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
         #: The packed run that was loaded last, and when. A resume reads it, then changes it.
         self._loaded: tuple[StoredRun, float] | None = None
         # The guesses: how this process left each step that it holds, and the run it loaded last.
@@ -56,7 +54,7 @@ class RedisStore(RunWriter, RedisQueries, RedisMemos):
     def close_with_result(self, close: Close, result: Result) -> bool | None:
         """Also stores Celery's result. ``None``, and does neither, if there is one already."""
         try:
-            return must_finish(self._settle(close, result))
+            return None if self._calls.own_slot else must_finish(self._settle(close, result))
         except ResultExists:
             return None
 

@@ -8,7 +8,7 @@ if format and format ~= '1' then
   return redis.error_reply('FAILWELL_FORMAT ' .. (type(format) == 'string' and format or '?'))
 end
 
-local clock = try('TIME')
+local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local NOW = ('%d'):format(now)
 
