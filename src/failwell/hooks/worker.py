@@ -31,6 +31,8 @@ from failwell.engine.containment import Contained
 from failwell.errors import JournalUnavailable
 from failwell.maintenance.keeper import Keeper
 from failwell.store import interface, spool
+from failwell.store.guard import PATIENT, Journal
+from failwell.store.locate import missing_rights
 
 #: Of the requests that wait for a rate limit, how many are checked for a cancel in each round.
 _CHECKED = 500
@@ -56,6 +58,8 @@ class WorkerStep(bootsteps.StartStopStep):
         if self.keeper:
             self.keeper.start(_slots(worker), self.forks, _deaf_at(worker))
             signals.worker_shutdown.connect(self._stop_keeper, weak=False)
+            with Contained("check the rights of", "worker", worker.hostname):
+                _check_rights(self.keeper.journal)
         else:
             spool.expire()  # It may have had one.
             logger.warning(
@@ -160,6 +164,14 @@ def _check_settings(context: AppContext) -> None:
             "replaces a task or follows a chord's group, and a message that cannot be decoded "
             "ends no workflow. failwell cannot mend that: set task_protocol = 2."
         )
+
+
+def _check_rights(journal: Journal) -> None:
+    """Of one that the journal cannot do without, the first beat has already warned."""
+    if not journal.down:
+        with suppress(JournalUnavailable):
+            for loss, fix in missing_rights(journal.location, journal.namespace, PATIENT):
+                logger.warning("%s %s", loss, fix)
 
 
 def _slots(worker: WorkController) -> int:

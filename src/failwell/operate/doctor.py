@@ -16,7 +16,7 @@ from failwell.errors import JournalTooNew, JournalUnavailable
 from failwell.operate import browse, queues
 from failwell.store.guard import PATIENT
 from failwell.store.interface import STATE, Store, Usage
-from failwell.store.locate import Location
+from failwell.store.locate import Location, missing_rights
 
 #: The share of a limit from which the journal counts as nearly full.
 _NEARLY = 0.8
@@ -47,6 +47,8 @@ def examine(context: AppContext, patience: float = 1.0) -> list[Finding]:
         where = journal.location.label
         try:
             found += _journal(context, where)
+            for loss, fix in missing_rights(journal.location, context.namespace, PATIENT):
+                found.append(Finding("warning", "journal", loss, fix))
             found += _unattended(context, journal.location)
             found += _stalls(context)
             live = browse.workers(context)
