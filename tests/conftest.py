@@ -9,6 +9,7 @@ pytest.register_assert_rewrite("lab")
 
 from apps.front_ends import Desk
 from support import (
+    MariaDB,
     MissingServer,
     Postgres,
     RabbitMQ,
@@ -50,6 +51,12 @@ def cluster_server():
 @pytest.fixture(scope="session")
 def postgres_server():
     with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mysql_server():
+    with MariaDB() as server:
         yield server
 
 
@@ -114,7 +121,7 @@ def servers(request):
         if server in ("sqlite", "none"):
             return {"sqlite": "sqlite", "none": None}[server]
         url = request.getfixturevalue(f"{server}_server").fresh()
-        return f"db+{url}" if server == "postgres" else url
+        return f"db+{url}" if server in ("postgres", "mysql") else url
 
     def urls(name):
         broker, _, backend = name.rpartition("+")

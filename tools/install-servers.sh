@@ -11,6 +11,8 @@ need() {
 }
 need redis-server redis-server
 need rabbitmq-server /usr/lib/rabbitmq/bin/rabbitmq-server
+need mariadb-server /usr/sbin/mariadbd
+need pgbouncer /usr/sbin/pgbouncer
 need chromium chromium
 need chromium-driver chromedriver
 ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || missing="$missing postgresql"

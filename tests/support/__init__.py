@@ -5,6 +5,7 @@ Only ``warning_guard``, which is a plugin, imports pytest.
 
 from support.browser import Chromium, find_chromium
 from support.clusters import RedisCluster
+from support.databases import MariaDB, PgBouncer
 from support.processes import forget_celery_environment
 from support.programs import MissingServer
 from support.proxy import Proxy
@@ -14,7 +15,9 @@ from support.workers import Worker
 
 __all__ = [
     "Chromium",
+    "MariaDB",
     "MissingServer",
+    "PgBouncer",
     "Postgres",
     "Proxy",
     "RabbitMQ",

@@ -29,15 +29,15 @@ def location_of(url):
 
 
 class Place(ExitStack):
-    """An empty journal. Making a PostgreSQL database is slow, so only ``own`` ones get theirs."""
+    """An empty journal. Making a server's database is slow, so only ``own`` ones get theirs."""
 
     def __init__(self, request, kind, own=False):
         super().__init__()
         self.kind, self.namespace = kind, f"app{next(_numbers)}"
         if kind == "sqlite":
             self.url = f"sqlite:///{request.getfixturevalue('tmp_path')}/{self.namespace}.db"
-        elif kind == "postgres" and not own:
-            server = request.getfixturevalue("postgres_server")
+        elif kind in ("postgres", "mysql") and not own:
+            server = request.getfixturevalue(f"{kind}_server")
             if server not in _shared_databases:
                 _shared_databases[server] = server.fresh()
             self.url = _shared_databases[server]
@@ -61,7 +61,12 @@ class Place(ExitStack):
     def sql(self, statement, **parameters):
         with sa.create_engine(self.url, poolclass=sa.NullPool).begin() as connection:
             result = connection.execute(sa.text(statement), {"space": self.namespace, **parameters})
-            return result.all() if result.returns_rows else None
+            return [tuple(map(self._plain, row)) for row in result] if result.returns_rows else None
+
+    def _plain(self, value):
+        """MySQL's texts are bytes."""
+        is_text = self.kind == "mysql" and isinstance(value, bytes)
+        return value.decode(errors="surrogateescape") if is_text else value
 
     def contents(self):
         """Everything that is stored for this namespace."""

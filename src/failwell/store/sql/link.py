@@ -12,8 +12,13 @@ from typing import TypeVar, cast
 import sqlalchemy as sa
 
 from failwell.errors import JournalUnavailable
+from failwell.store.login import Login
+from failwell.store.sql.mysql.session import MysqlSession
+from failwell.store.sql.mysql.statements import MysqlStatements
+from failwell.store.sql.postgres import PostgresSession
 from failwell.store.sql.room import Room, Turn
 from failwell.store.sql.session import Database, Session
+from failwell.store.sql.statements import Statements
 
 T = TypeVar("T")
 _Work = Callable[[Session], object]
@@ -21,7 +26,7 @@ _Work = Callable[[Session], object]
 _Reply = queue.SimpleQueue[tuple[object, BaseException | None]]
 _Job = tuple[_Work, _Reply]
 
-#: The most connections that one store opens to PostgreSQL.
+#: The most connections that one store opens to a server.
 CONNECTIONS = 8
 #: A wait is counted in parts, so that time for which this process stood still counts as one.
 _PARTS = 8
@@ -41,14 +46,21 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+def session_on(database: Database) -> Session:
+    """On a server."""
+    return PostgresSession(database) if database.postgres else MysqlSession(database)
+
+
 class SqlConnections:
     """Safe across threads and forks."""
 
-    def __init__(self, url: str, options: Mapping[str, object], timeout: float) -> None:
-        database = self.database = Database(sa.make_url(url), options)
-        self._pool = (
-            _PostgresPool(database, timeout) if database.postgres else _SqlitePool(database)
-        )
+    def __init__(
+        self, url: str, options: Mapping[str, object], timeout: float, login: Login | None = None
+    ) -> None:
+        mysql = url.startswith(("mysql", "mariadb"))
+        sql = MysqlStatements() if mysql else Statements(postgres=url.startswith("postgresql"))
+        database = self.database = Database(sa.make_url(url), options, login or Login(), sql)
+        self._pool = _SqlitePool(database) if sql.one_writer else _ServerPool(database, timeout)
 
     def run(self, work: Callable[[Session], T]) -> T:
         """``work`` must be safe to repeat."""
@@ -80,7 +92,7 @@ class _Runner:
     """A connection with a thread of its own, because the drivers have no read timeout."""
 
     def __init__(self, database: Database, idle: "queue.LifoQueue[_Runner]") -> None:
-        self.session, self._idle, self._room = Session(database), idle, Room(database)
+        self.session, self._idle, self._room = session_on(database), idle, Room(database)
         #: Held while its connection is one that it may not keep.
         self._turn: Turn | None = None
         self._kept = False
@@ -177,7 +189,7 @@ class _Runner:
         self._reply, session = None, self.session
         with suppress(OSError, AttributeError, session.database.driver.Error):
             if session.ready:
-                with socket.socket(fileno=socket.dup(session.connection.fileno())) as line:
+                with socket.socket(fileno=socket.dup(session.fileno())) as line:
                     line.shutdown(socket.SHUT_RDWR)
 
     def stop(self) -> None:
@@ -187,15 +199,20 @@ class _Runner:
             self._jobs.put(None)
 
 
-class _PostgresPool:
+#: Never used again, but mysqlclient would end the parent's session if a child dropped its copy.
+_inherited: list[_Runner] = []
+
+
+class _ServerPool:
     """Gives up when the server has been silent for ``timeout``, however long the work takes."""
 
     def __init__(self, database: Database, timeout: float) -> None:
         self.database, self._timeout = database, timeout
+        self._runners: list[_Runner] = []
         self._start_process()
 
     def _start_process(self) -> None:
-        """Both drivers leave a connection open when a forked child drops its copy."""
+        _inherited.extend(self._runners)
         self._idle: queue.LifoQueue[_Runner] = queue.LifoQueue()
         self._runners = [_Runner(self.database, self._idle) for _ in range(CONNECTIONS)]
         for runner in self._runners:

@@ -36,8 +36,10 @@ def swap(db: Session, space: str, swaps: Sequence[Swap]) -> list[bool]:
 
 
 def _swap(db: Session, space: str, one: Swap) -> bool:
-    note, tag = _writes(db.sql, bool(one.old), bool(one.new))
     given = {"space": space, **one._asdict()}
+    if db.sql.swap_memo:
+        return bool(db.ask(db.sql.swap_memo, given))
+    note, tag = _writes(db.sql, bool(one.old), bool(one.new))
     if db.sql.postgres:
         tag = tag.format(won="EXISTS (SELECT FROM won)")
         both = f"WITH won AS ({note} RETURNING 1), tagged AS ({tag}) SELECT 1 FROM won"
@@ -50,9 +52,8 @@ def _swap(db: Session, space: str, one: Swap) -> bool:
 
 def due(db: Session, space: str, kind: str, limit: int, hold: int) -> dict[str, str]:
     sql, given = db.sql, {"space": space, "kind": kind, "limit": limit, "hold": hold}
-    first = f"""
-        SELECT run FROM failwell_tags WHERE {_TAGS} AND at <= (SELECT {sql.clock})
-        ORDER BY at LIMIT :limit"""
+    oldest = f"FROM failwell_tags WHERE {_TAGS} AND at <= (SELECT {sql.clock}) ORDER BY at"
+    first = f"SELECT run {oldest} LIMIT :limit"
     if not db.ask(first, given | {"limit": 1}):
         return {}
     value = "SELECT value FROM failwell_notes WHERE space = :space AND kind = :kind AND name = run"
@@ -63,7 +64,8 @@ def due(db: Session, space: str, kind: str, limit: int, hold: int) -> dict[str, 
             taken = f"{later} ({first} FOR UPDATE SKIP LOCKED) RETURNING run, ({value})"
             rows = db.ask(taken, given)
         else:
-            rows = db.ask(f"SELECT run, ({value}) FROM ({first})", given)
+            lock = "" if sql.one_writer else "FOR UPDATE SKIP LOCKED"
+            rows = db.ask(f"SELECT run, ({value}) {oldest} LIMIT :limit {lock}", given)
             for name, _ in rows:
                 db.ask(f"{later} (:name)", given | {"name": name})
     return {name: str(text or "") for name, text in rows}

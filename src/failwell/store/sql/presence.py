@@ -1,6 +1,7 @@
-"""A worker's presence in SQL: a session's lock on PostgreSQL, and a file's lock beside SQLite."""
+"""A worker's presence in SQL: a session's lock on a server, and a file's lock beside SQLite."""
 
 import os
+from abc import abstractmethod
 from contextlib import suppress
 
 import sqlalchemy as sa
@@ -9,6 +10,7 @@ from failwell.core.records import dump
 from failwell.core.ticket import digest
 from failwell.errors import JournalUnavailable
 from failwell.store.presence import KEPT_FOR, Presence
+from failwell.store.sql.link import session_on
 from failwell.store.sql.room import Room
 from failwell.store.sql.schema import notes
 from failwell.store.sql.session import Session
@@ -43,10 +45,10 @@ class _SqlPresence(Presence):
         store.link.run(work)
 
 
-class PostgresPresence(_SqlPresence):
+class _ServerPresence(_SqlPresence):
     def __init__(self, worker_id: str, store: SqlStore) -> None:
         super().__init__(worker_id, store)
-        self._line, self._room = Session(store.link.database), Room(store.link.database)
+        self._line, self._room = session_on(store.link.database), Room(store.link.database)
 
     def _has_room(self) -> bool:
         self._store.now()  # Makes a count if the last is old, which would read as no room.
@@ -55,16 +57,13 @@ class PostgresPresence(_SqlPresence):
     def close(self) -> None:
         self._line.close()
 
-    def _connect(self) -> bool:
-        def lock(db: Session) -> bool:
-            [(pid,)] = db.execute(sa.select(sa.func.pg_backend_pid()))
-            # A pooler makes up the process id that it announces, and lends the session to others.
-            if pid != db.connection.info.backend_pid:
-                return False
-            db.execute(sa.select(sa.func.pg_advisory_lock(_lock_number(self.worker_id))))
-            return True
+    @abstractmethod
+    def _lock(self, db: Session) -> bool:
+        """The session must also outlast any limit on idleness, as its worker may be frozen."""
 
-        if not (held := self._line.run(lock, again=lambda _: False)):
+    def _connect(self) -> bool:
+        # A pooler lends its session to others.
+        if not (held := self._line.run(lambda db: db.direct and self._lock(db), lambda _: False)):
             self.close()
         return held
 
@@ -73,12 +72,42 @@ class PostgresPresence(_SqlPresence):
             return bool(self._line.run(lambda db: db.execute(sa.select(1)), again=lambda _: False))
         return False
 
+
+class PostgresPresence(_ServerPresence):
+    def _lock(self, db: Session) -> bool:
+        idle = "pg_settings WHERE name = 'idle_session_timeout'"
+        db.execute(sa.text(f"SELECT set_config(name, '0', false) FROM {idle}"))
+        db.execute(sa.select(sa.func.pg_advisory_lock(_lock_number(self.worker_id))))
+        return True
+
     def _is_connected(self, worker_id: str) -> bool:
         free = sa.func.pg_try_advisory_xact_lock_shared(_lock_number(worker_id))
         return not self._value(sa.select(free))
 
     def _server_start(self) -> str:
         return str(self._value(sa.select(sa.extract("epoch", sa.func.pg_postmaster_start_time()))))
+
+
+class MysqlPresence(_ServerPresence):
+    # All but the last 24 bits of such a number are the server's id and the time of its start.
+    _START = sa.text("SELECT concat(uuid_short() >> 24, '@', @@hostname)")
+
+    def _name(self, worker_id: str) -> sa.ColumnElement[str]:
+        return sa.literal_column(f"'failwell:{_lock_number(worker_id):x}'")
+
+    def _lock(self, db: Session) -> bool:
+        # A lock is known only to one node of a cluster, and the next call may reach another.
+        galera = db.execute(sa.text("SHOW VARIABLES LIKE 'wsrep_on'")) == [("wsrep_on", "ON")]
+        if galera or db.execute(self._START) != [(self._server_start(),)]:
+            return False
+        db.execute(sa.text(f"SET wait_timeout = {2**31 // 1000}"))
+        return db.execute(sa.select(sa.func.get_lock(self._name(self.worker_id), 0))) == [(1,)]
+
+    def _is_connected(self, worker_id: str) -> bool:
+        return not self._value(sa.select(sa.func.is_free_lock(self._name(worker_id))))
+
+    def _server_start(self) -> str:
+        return str(self._value(self._START))
 
 
 class SqlitePresence(_SqlPresence):

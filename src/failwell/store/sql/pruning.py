@@ -1,4 +1,4 @@
-"""The journal on PostgreSQL or SQLite: what drops runs, and what they leave behind."""
+"""The journal in SQL: what drops runs, and what they leave behind."""
 
 from collections.abc import Iterator, Sequence
 
@@ -89,9 +89,8 @@ class SqlPruning(SqlQueries):
 
     def _records(self, db: Session, versions: dict[str, object]) -> Iterator[Record]:
         for page in _pages(versions):
-            # Planned afresh, since the best way to join depends on the table's size.
-            load = sa.text(self.sql.load_many).bindparams(space=self.space, names=dump(page))
-            yield from map(record_of, db.execute(load))
+            given = {"space": self.space, "names": dump(page)}
+            yield from map(record_of, db.ask_afresh(self.sql.load_many, given))
 
     def _drop(self, db: Session, chosen: list[str]) -> None:
         for table in (runs, entries, ids, tags):

@@ -1,4 +1,4 @@
-"""How many of PostgreSQL's connections the journal may keep, and whose turn it is when none.
+"""How many of a server's connections the journal may keep, and whose turn it is when none.
 
 A connection is kept only while the server has one free for every task that its workers may run at
 once, and a margin. Otherwise a host's processes take turns at opening one for a moment. They share
@@ -27,28 +27,6 @@ _GLANCE = 0.1
 #: In seconds. A turn that shows no progress for so long is a dead or frozen process's.
 STALLED = 0.4
 
-_COUNT = r"""
-WITH clients AS (
-    SELECT datname, usename FROM pg_stat_activity WHERE datid IS NOT NULL AND usesysid IS NOT NULL
-), limits (most, used) AS (
-    SELECT (
-        SELECT sum(CASE name WHEN 'max_connections' THEN 1 ELSE -1 END * setting::int)
-        FROM (VALUES ('max_connections'), ('superuser_reserved_connections'),
-            ('reserved_connections')) AS names (name), current_setting(name, true) AS setting
-    ), (SELECT count(*) FROM clients)
-    UNION ALL
-    SELECT rolconnlimit, (SELECT count(*) FROM clients WHERE usename = rolname)
-    FROM pg_roles WHERE rolname = session_user
-    UNION ALL
-    SELECT datconnlimit, (SELECT count(*) FROM clients WHERE datname = current_database())
-    FROM pg_database WHERE datname = current_database()
-)
-SELECT min(most - used - greatest(:margin, most / 5)), (
-    SELECT coalesce(sum(substring(value FROM '"slots"\W+(\d{1,6})')::int), 0)
-    FROM failwell_notes
-    WHERE kind = 'worker' AND number > date_part('epoch', clock_timestamp()) * 1000
-) FROM limits WHERE most >= 0
-"""
 _PACKED = struct.Struct("qqd")
 _UNLIMITED = 2**31
 
@@ -72,7 +50,9 @@ _counts: dict[str, Count] = {}
 class Room:
     def __init__(self, database: Database) -> None:
         where = ("host", "hostaddr", "port", "dbname", "user", "service")
-        self._name = digest(*(database.options.get(part) for part in where))
+        options = database.options
+        more = [options[part] for part in ("unix_socket", "database", "db") if part in options]
+        self._name = digest(*map(options.get, where), *more)
         self._next_glance = 0.0
 
     def _file(self, kind: str) -> Path:
@@ -113,8 +93,8 @@ class Room:
         # A pooler's clients are not the server's, and some servers keep their numbers private.
         if session.direct:
             with suppress(driver.ProgrammingError, driver.NotSupportedError):
-                [(free, slots)] = session.ask(_COUNT, {"margin": MARGIN})
-        count = _counts[self._name] = Count(int(free - slots), int(slots), time.time())
+                free, slots = session.headroom(MARGIN)
+        count = _counts[self._name] = Count(free - slots, slots, time.time())
         with suppress(OSError):
             file = self._file("count")
             file.touch()

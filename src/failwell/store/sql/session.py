@@ -1,4 +1,4 @@
-"""Connections to PostgreSQL or SQLite, with the tables in place.
+"""Connections to a database, with the tables in place.
 
 SQLAlchemy compiles the statements and the driver runs them: an engine's own work on a statement
 costs more than the server's.
@@ -14,6 +14,7 @@ from sqlalchemy.schema import CreateIndex, CreateTable
 
 from failwell.core.records import FORMAT
 from failwell.errors import JournalTooNew, JournalUnavailable
+from failwell.store.login import CONNECT_TIMEOUT, Login, for_connecting
 from failwell.store.sql.schema import metadata
 from failwell.store.sql.statements import Statements
 
@@ -23,10 +24,11 @@ Values = tuple[Any, ...]
 
 # The drivers' options where the URL has none. Timeouts are in seconds.
 _POSTGRES = {
-    "connect_timeout": 10,
+    "connect_timeout": CONNECT_TIMEOUT,
     "client_encoding": "utf8",
     "fallback_application_name": "failwell",
 }
+_MYSQL = {"connect_timeout": CONNECT_TIMEOUT, "read_timeout": 60}
 SQLITE_TIMEOUT = 30
 
 
@@ -46,20 +48,39 @@ Statement = sa.ClauseElement | Compiled
 class Database:
     """What all connections to one database share."""
 
-    def __init__(self, url: sa.URL, options: Mapping[str, object]) -> None:
-        self.postgres = url.get_backend_name() == "postgresql"
+    def __init__(
+        self, url: sa.URL, options: Mapping[str, object], login: Login, sql: Statements
+    ) -> None:
+        self.login, self.sql, self.postgres = login, sql, sql.postgres
         kind: Any = url.get_dialect()
         self.driver = kind.import_dbapi()
-        style = "pyformat" if self.postgres else "named"
-        self.dialect = kind(dbapi=self.driver, paramstyle=style)
-        self.args, given = self.dialect.create_connect_args(url)
-        defaults = _POSTGRES if self.postgres else {"timeout": SQLITE_TIMEOUT}
-        fixed = {} if self.postgres else {"check_same_thread": False, "isolation_level": None}
-        self.options = {**defaults, **given, **options, **fixed}
-        # Only SQLAlchemy's own result processing needs its adapters.
-        self.options.pop("context", None)
-        self.sql = Statements(self.postgres)
+        self.args, given = kind(dbapi=self.driver).create_connect_args(url)
+        self.dialect = kind(dbapi=self.driver, paramstyle="named" if sql.one_writer else "pyformat")
+        self.options = for_connecting({**given, **options})
+        if sql.one_writer:
+            fixed = {"check_same_thread": False, "isolation_level": None}
+            self.options = {"timeout": SQLITE_TIMEOUT, **self.options, **fixed}
+        else:
+            self.options = {**(_POSTGRES if sql.postgres else _MYSQL), **self.options}
         self.compiled: dict[str, str] = {}
+
+    def connect(self) -> Any:
+        """A refusal may mean that the app has a new password."""
+        login = self.login
+        if asked := bool(login.doubt):
+            login.refresh()
+        try:
+            return self.driver.connect(*self.args, **{**self.options, **login.way.options})
+        except self.driver.Error:
+            if asked or not login.refresh():
+                raise
+        return self.driver.connect(*self.args, **{**self.options, **login.way.options})
+
+    def text(self, statement: str) -> str:
+        """With its parameters marked as the driver wants them."""
+        if statement not in self.compiled:
+            self.compiled[statement] = str(sa.text(statement).compile(dialect=self.dialect))
+        return self.compiled[statement]
 
     def compile(self, statement: sa.ClauseElement) -> Compiled:
         compiled = statement.compile(
@@ -69,15 +90,18 @@ class Database:
 
 
 class Session:
-    """One connection. Outside ``transaction`` each statement commits by itself."""
+    """One connection, to SQLite unless a subclass says otherwise.
+
+    Outside ``transaction`` each statement commits by itself.
+    """
 
     def __init__(self, database: Database) -> None:
         self.database, self.sql = database, database.sql
         #: Goes up whenever the server answers.
         self.answers = 0
         self.connection: Any = None
-        self.ready = False
-        #: It leads to PostgreSQL itself, and not to a pooler.
+        self.ready = self.in_transaction = False
+        #: It leads to the server itself, and not to a pooler.
         self.direct = False
         self._cursor: Any = None
         self._prepare: dict[str, bool] = {}
@@ -110,10 +134,11 @@ class Session:
 
     def ask(self, statement: str, parameters: Mapping[str, object]) -> list[Values]:
         """Runs one of ``self.sql``'s statements."""
-        compiled = self.database.compiled
-        if statement not in compiled:
-            compiled[statement] = str(sa.text(statement).compile(dialect=self.database.dialect))
-        return self._send(compiled[statement], parameters, **self._prepare)
+        return self._send(self.database.text(statement), parameters, **self._prepare)
+
+    def ask_afresh(self, statement: str, parameters: Mapping[str, object]) -> list[Values]:
+        """For one whose best way to join depends on a table's size, so that no plan is kept."""
+        return self._send(self.database.text(statement), parameters)
 
     def execute(self, statement: Statement) -> list[Values]:
         """Runs a Core statement, or one that ``Database.compile`` has made ready."""
@@ -132,45 +157,39 @@ class Session:
     def transaction(self) -> Iterator[None]:
         try:
             self._send(self.sql.begin)
+            self.in_transaction = True
             yield
             self._send("COMMIT")
         except BaseException:
             with suppress(self.database.driver.Error):
                 self._send("ROLLBACK")
             raise
+        finally:
+            self.in_transaction = False
+
+    def fileno(self) -> int:
+        return int(self.connection.fileno())
+
+    def headroom(self, margin: int) -> tuple[int, int]:
+        """The server's free connections beyond a margin, and how many tasks may run at once."""
+        raise NotImplementedError
 
     def check_format(self) -> None:
         check_format(self.ask(self.sql.format, {})[0][0])
 
     def _open(self) -> None:
-        database = self.database
-        self.connection = database.driver.connect(*database.args, **database.options)
+        self.connection = self.database.connect()
         self.answers += 1
         self._cursor, self._prepare = self.connection.cursor(), {}
-        if database.postgres:
-            self._tune_postgres()
-        else:
+        if self.sql.one_writer:
             self.connection.text_factory = lambda data: data.decode(errors="replace")
-        while not self._send(self.sql.has_tables):
-            self._create_tables()
+        self._set_up()
         self.check_format()
         self.ready = True
 
-    def _tune_postgres(self) -> None:
-        connection = self.connection
-        connection.autocommit = True
-        can_prepare = hasattr(connection, "prepare_threshold")
-        if can_prepare:
-            connection.prepare_threshold = None
-        # A pooler makes up the process id that it announces, and may not keep a session's state.
-        self.direct = self._send("SELECT pg_backend_pid()")[0][0] == connection.info.backend_pid
-        if not self.direct:
-            return
-        # A plan that was made while a table was small must still do when it has grown.
-        self._send("SET enable_seqscan = off; SET jit = off")
-        self._send("SET default_transaction_isolation = 'read committed'")
-        if can_prepare:
-            connection.prepare_threshold, self._prepare = 2**31, {"prepare": True}
+    def _set_up(self) -> None:
+        while not self._send(self.sql.has_tables):
+            self._create_tables()
 
     def _create_tables(self) -> None:
         """Many workers may get here at once."""

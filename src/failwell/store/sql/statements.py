@@ -6,6 +6,7 @@ from functools import cache
 from failwell.core.records import FORMAT, KEY
 from failwell.core.search import texts
 from failwell.store.interface import CAUSE, FIRST
+from failwell.store.sql.schema import metadata
 
 HEAD = ("state", "created", "updated", "task", "summary")
 COLUMNS = (*HEAD, "open", "version", "revision", "care", "cancelled", "due", "tags")
@@ -25,6 +26,10 @@ _TOMBSTONES = "failwell_notes WHERE space = :space AND kind = 'tombstone'"
 class Statements:
     def __init__(self, postgres: bool) -> None:
         self.postgres = postgres
+        #: A transaction locks the whole database, and so needs no other lock.
+        self.one_writer = not postgres
+        #: Given where ``memos`` has no statements for this database.
+        self.swap_memo = ""
         if postgres:
             self.clock = "CAST(date_part('epoch', clock_timestamp()) * 1000 AS bigint)"
             # A worker that is paused inside a transaction must not keep its locks for ever.
@@ -37,11 +42,16 @@ class Statements:
                 "WHERE relname = 'failwell_notes' AND pg_table_is_visible(oid)"
             )
             self.set_up_lock = f"SELECT pg_try_advisory_xact_lock({0x6661696C77656C6C})"
+            sizes = (f"pg_total_relation_size('{name}')" for name in metadata.tables)
+            self.usage = f"SELECT {' + '.join(sizes)}"
         else:
             self.clock = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS integer)"
             self.begin = "BEGIN IMMEDIATE"
             self.has_tables = "SELECT 1 FROM sqlite_master WHERE name = 'failwell_notes'"
             self.set_up_lock = "SELECT 1"
+            # The whole file: adding up the journal's rows would read them all.
+            self.usage = """SELECT (page_count - freelist_count) * page_size
+                FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
         self.now = f"SELECT {self.clock}"
         self.format = _FORMAT
         self.set_format = "INSERT INTO failwell_notes VALUES ('', 'format', '', '', :format)"
@@ -157,7 +167,8 @@ class Statements:
                 ON CONFLICT DO NOTHING""",
             "seen": seen,
             "assumed": f"""{seen} AND ({_FORMAT} AND name = '') = {FORMAT}
-                AND NOT EXISTS (SELECT FROM failwell_entries WHERE {_RUN} AND name = :assumed)""",
+                AND NOT EXISTS (
+                    SELECT 1 FROM failwell_entries WHERE {_RUN} AND name = :assumed)""",
             "puts": f"""
                 INSERT INTO failwell_entries (space, run, name, value, blob, deadline, boot)
                 SELECT :space, :run, name, value, substr(:data, start, size), deadline, boot

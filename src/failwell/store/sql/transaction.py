@@ -28,7 +28,7 @@ from failwell.store.sql.statements import BLOB, COLUMNS, TOMBSTONE
 SEP = "\x1f"
 #: Each counter is spread over this many rows, so that workers seldom wait for each other's commit.
 COUNTER_ROWS = 8
-#: How often a run is read on PostgreSQL before it is locked.
+#: How often a run is read on a server before it is locked.
 UNLOCKED_TRIES = 2
 #: In milliseconds: a step that takes longer has begun its ending since its claim.
 FRESH = 50
@@ -97,10 +97,10 @@ class SqlTransaction(ExitStack):
     def read(self) -> View:
         db, event = self._db, self._event
         self._reads += 1
-        if not self._locked and (self._reads > UNLOCKED_TRIES or not db.sql.postgres):
+        if not self._locked and (self._reads > UNLOCKED_TRIES or db.sql.one_writer):
             self.enter_context(db.transaction())
             self._locked = True
-        if self._locked and db.sql.postgres:
+        if self._locked and not db.sql.one_writer:
             db.ask(db.sql.lock, self._key)
         names, tombstones = consulted(event)
         names += [TOMBSTONE + name for name in tombstones]
@@ -169,7 +169,7 @@ class SqlTransaction(ExitStack):
             swaps = [one._asdict() | {"last": one is edit.memos[-1]} for one in edit.memos]
             return bool(db.ask(db.sql.started(*parts), parameters | {"memos": dump(swaps)}))
         first = "assumed" if self._assumed else "create" if seen is None else "seen"
-        if db.sql.postgres:
+        if not db.sql.one_writer:
             return bool(db.ask(db.sql.joined(first, *parts), parameters))
         for part in (first, *parts):
             db.ask(db.sql.alone(part), parameters)

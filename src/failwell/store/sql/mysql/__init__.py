@@ -1,0 +1,1 @@
+"""The SQL journal on MySQL and MariaDB."""
