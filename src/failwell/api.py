@@ -23,6 +23,7 @@ from failwell.engine.start.terms import Terms
 from failwell.engine.undo import asking
 from failwell.engine.undo.deciding import Answers
 from failwell.hooks.install import install
+from failwell.operate import forgetting
 from failwell.operate import search as searching
 
 
@@ -144,4 +145,4 @@ def forget(id: object, *, app: Celery | None = None) -> None:
     """
     context = _context(app, id)
     install(context.app)
-    erasing.forget(context, erasing.find(context, id))
+    forgetting.forget(context, erasing.find(context, id))

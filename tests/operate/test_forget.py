@@ -18,6 +18,7 @@ from failwell import points
 from failwell.context import AppContext
 from failwell.core import records
 from failwell.maintenance import sweeper
+from failwell.operate.batch import record
 from failwell.retention import pruner
 from failwell.store.interface import Change
 from failwell.store.redis.pack import Pack
@@ -119,6 +120,18 @@ def test_nothing_is_left_of_a_lone_failure(desk):
     failwell.start(case.step("again"), key="ada@lone.org/1")
     desk.end(case.step("later"))
     assert case.names("start") == ["later"]
+
+
+def test_nothing_is_left_in_the_actions_on_many_runs(desk):
+    case, ids = desk.case(), ["for-ada@bulk.org", "for-bo@bulk.org"]
+    desk.type("cancel", *ids, "--yes", "--unseen")
+    for id in ids:
+        desk.end(case.step("a").set(task_id=id))
+    desk.type("resume", *ids, "--yes", "--set", "nothing=1", code=1)
+    failwell.forget(ids[0], app=desk.app)
+    assert places(desk, "ada@bulk.org") == set()
+    [refusals, _] = [one.reasons for one in record.listed(desk.store)[:2]]
+    assert [("erased" in why, ids[1] in why) for *_, why in refusals] == [(1, 0), (0, 1)]
 
 
 @pytest.mark.parametrize("fault", [None, "exception"])

@@ -16,7 +16,7 @@ from failwell.engine import finding
 from failwell.engine.forget import erasing
 from failwell.errors import FailwellError
 from failwell.hooks.install import install
-from failwell.operate import browse, lookup, search
+from failwell.operate import browse, forgetting, lookup, search
 from failwell.operate.browse import Listed
 from failwell.operate.bulk import Receipt, is_outage
 
@@ -94,7 +94,7 @@ def _one(out: Output, context: AppContext, run: str, dry_run: bool) -> Receipt:
     if (record := context.store.load(run)) is None:
         return Receipt(run, "skipped", f"Run {run} has just been pruned.")
     try:
-        erasing.check(record) if dry_run else erasing.forget(context, record)
+        erasing.check(record) if dry_run else forgetting.forget(context, record)
     except FailwellError as error:
         if is_outage(error):
             raise

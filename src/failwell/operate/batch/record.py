@@ -4,7 +4,7 @@ import base64
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Final
@@ -128,15 +128,20 @@ class Batch:
         """From its driver's copy, unless another has taken it over."""
         if self.owner != own.owner:
             return False
-        # Other processes only ever stop a batch, or change its flags.
+        # Other processes only ever stop a batch, change its flags, or strike a reason.
         theirs = {"stopped": self.stopped or own.stopped, "flags": self.flags, "ready": self.ready}
-        vars(self).update(vars(own) | theirs, in_hand=0)
+        reasons = self.reasons + own.reasons[len(self.reasons) :]
+        vars(self).update(vars(own) | theirs, in_hand=0, reasons=reasons)
         if not self.is_acting:
             self.corrections = ""
             self.stopped *= LEFT in self.marks  # A stop may have come too late.
             if not self.count(RUNNING, STALLED) or now > self.acted + KEPT:
                 self.ended = now
         return True
+
+    def strike(self, run: str, ids: Collection[str]) -> None:
+        erased = "It has since been erased."
+        self.reasons = [[run, one[1], erased] if one[0] in ids else one for one in self.reasons]
 
     def mark(self, marks: dict[int, str]) -> None:
         letters = list(self.marks)
@@ -188,6 +193,21 @@ def runs_at(store: Store, id: str, positions: Iterable[int]) -> dict[int, str]:
         if pages[number]:
             found[at] = pages[number][index]
     return found
+
+
+def strike(store: Store, run: str, ids: Collection[str]) -> None:
+    """Leaves only a run's own id, which is random. A reason may quote its steps' ids and data."""
+    known = {run, *ids}
+    for batch in listed(store):
+        if known.intersection(one[0] for one in batch.reasons):
+            change(store, batch.id, lambda one: one.strike(run, known))
+        # Only a cancel lists an id as it was typed, for a run that the journal did not have yet.
+        for name in (f"{batch.id} {n}" for n in _pages(batch) if "unseen" in batch.flags):
+            old = store.memo(MEMO, name)
+            while (known - {run}).intersection(runs := json.loads(old or "[]")):
+                new = dump([run if one in known else one for one in runs])
+                store.swap_memos([Swap(MEMO, name, old, new)])
+                old = store.memo(MEMO, name)
 
 
 def listed(store: Store, only_open: bool = False) -> list[Batch]:
