@@ -336,6 +336,19 @@ def test_a_cause_keeps_its_first_time_when_its_run_ends_by_it_again(store):
     assert store.count(["first:boom", "again:boom"]) == [[0], [0]]
 
 
+def test_overlaps_count_the_runs_that_causes_share(store, monkeypatch):
+    monkeypatch.setattr("failwell.store.redis.queries._WALK", 2)
+    for number, causes in enumerate(["abc", "ab", "ab", "a", "a", "d"]):
+        end(store, f"run{number}")
+        store.update(f"run{number}", Change(causes=dict.fromkeys(causes, "{}")))
+    assert [store.overlaps(cause) for cause in "acde"] == [
+        {"b": 3, "c": 1},
+        {"a": 1, "b": 1},
+        {},
+        {},
+    ]
+
+
 def test_a_cause_opens_again_once_it_has_been_quiet(store):
     end(store, "one")
     end(store, "two", cause="other")

@@ -222,6 +222,9 @@ class Store(Protocol):
 
     def causes(self) -> list[CauseEntry]: ...
 
+    def overlaps(self, cause: str) -> dict[str, int]:
+        """The other causes of its runs, each with the number of runs that the two share."""
+
     def descriptions(self) -> dict[str, str]:
         """Those of the causes, by id. A cause that has just lost its last run may be among them."""
 

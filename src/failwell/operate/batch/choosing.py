@@ -41,16 +41,6 @@ def runs_of(context: AppContext, cause: str, verb: Verb, until: int | None = Non
 
 def others(context: AppContext, cause: Cause) -> list[tuple[Cause, int]]:
     """The other causes of its runs, each with the number of runs that they share."""
-    found = []
-    for other in browse.causes(context):
-        if other.id != cause.id and not (_precedes(other, cause) or _precedes(cause, other)):
-            tags = [CAUSE + one.id for one in sorted((cause, other), key=lambda one: one.runs)]
-            # The first question is cheaper, and usually settles it.
-            if context.store.tagged(tags, limit=1):
-                found.append((other, sum(1 for _ in _walk(context.store, tags, None))))
-    return sorted(found, key=lambda pair: -pair[1])
-
-
-def _precedes(one: Cause, other: Cause) -> bool:
-    """A run joins all its causes in one write, so two that share a run overlap in time."""
-    return bool(one.last and other.first and (other.first - one.last).total_seconds() > 1)
+    shared = context.store.overlaps(cause.id)
+    found = [one for one in browse.causes(context) if one.id in shared] if shared else []
+    return sorted(((one, shared[one.id]) for one in found), key=lambda pair: -pair[1])

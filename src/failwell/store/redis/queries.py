@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice, zip_longest
 from urllib.parse import unquote
@@ -48,6 +49,11 @@ _FEW = 10
 
 def _scan(run: str, cursor: str) -> Command:
     return "HSCAN", f"run:{run}", cursor, "MATCH", _SEARCHED, "COUNT", _SCAN
+
+
+def _pages(key: str, size: int) -> list[Command]:
+    """The last first, so that an entry which goes meanwhile moves no other out of sight."""
+    return [("ZRANGE", key, at, at + _WALK - 1) for at in reversed(range(0, size, _WALK))]
 
 
 class RedisQueries:
@@ -248,6 +254,32 @@ class RedisQueries:
             if runs:
                 found += [CauseEntry(readable(cause), readable(info), runs, min(times), times[1])]
         return found
+
+    def overlaps(self, cause: str) -> dict[str, int]:
+        """It reads another cause whole, or looks its own runs up in one that is much larger."""
+        keys = {one: f"tag:{CAUSE}{one}" for one in (cause, *self.descriptions())}
+        sizes = self._calls.query(*(("ZCARD", key) for key in keys.values()))
+        mine = _pages(keys[cause], sizes[0])
+        runs = [*{run for page in mine for run in self._calls.query(page)[0]}]
+        own, found, reads, weight = set(runs), Counter[str](), list[tuple[str, Command]](), 0
+
+        def read() -> None:
+            replies = self._calls.query(*(command for _, command in reads))
+            for (other, (name, *_)), reply in zip(reads, replies, strict=True):
+                shared = own.intersection(reply) if name == "ZRANGE" else [*filter(None, reply)]
+                found[readable(other)] += len(shared)
+            reads.clear()
+
+        for (other, key), size in [*zip(keys.items(), sizes, strict=True)][1:]:
+            starts = range(0, len(runs), _WALK)
+            scores = (("ZMSCORE", key, *runs[at : at + _WALK]) for at in starts)
+            for command in _pages(key, size) if size <= 2 * len(runs) else scores:
+                reads.append((other, command))
+                if (weight := weight + min(size, 2 * len(runs), _WALK)) >= _WALK:
+                    weight = 0
+                    read()
+        read()
+        return dict(+found)
 
     def descriptions(self) -> dict[str, str]:
         return pairs(*self._calls.query(("HGETALL", "causes")))

@@ -281,6 +281,16 @@ class SqlQueries:
             found.append(CauseEntry(cause, info, number, min(oldest, first or oldest), last))
         return found
 
+    def overlaps(self, cause: str) -> dict[str, int]:
+        own = tags.alias()
+        its_runs = sa.select(own.c.run).where(
+            own.c.space == self.space, own.c.tag == CAUSE + cause, own.c.at >= 0
+        )
+        others = _starts(tags.c.tag, CAUSE), tags.c.tag != CAUSE + cause, tags.c.at >= 0
+        where = self._of(tags, *others, tags.c.run.in_(its_runs))
+        rows = self._query(sa.select(tags.c.tag, sa.func.count()).where(where).group_by(tags.c.tag))
+        return {tag.removeprefix(CAUSE): number for tag, number in rows}
+
     def descriptions(self) -> dict[str, str]:
         return {cause: str(info) for cause, info in self._notes("cause", notes.c.value).items()}
 
