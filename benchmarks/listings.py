@@ -7,10 +7,12 @@ is one whole request or command inside this process, with its queries but withou
 import argparse
 import itertools
 import json
+import re
 import statistics
 import sys
 import time
 from contextlib import suppress
+from html import unescape
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -30,6 +32,8 @@ from lab import Lab
 from support import Postgres, Redis, forget_celery_environment
 
 TARGET_MS = 200
+#: It is many requests, so the target is not for it.
+WHOLE_SEARCH = "every part of /search?id=nowhere"
 #: The copies end within the last 20 hours, so the histograms have to count every one.
 SPREAD_MS = 20 * 3600 * 1000
 TASKS = ("step", "late", "retry_if_lost", "unsaved", "silent")
@@ -111,13 +115,18 @@ def fill(lab, url, size):
 def subjects(app):
     """Each page and listing by name, as a function that fails unless it works."""
     context = AppContext.of(app)
-    cause = browse.causes(context)[0].id
+    cause, *_, smallest = (one.id for one in browse.causes(context))
     run = browse.runs(context, browse.Filter(cause=cause), limit=10)[-1].id
     client = wsgi_app(app, authorize=lambda request: True).test_client()
 
     def get(path):
         response = client.get(path, follow_redirects=True)
         assert response.status_code == 200, response.text
+        return response.text
+
+    def get_every_part(path):
+        while onward := re.search('id="onward" href="([^"]*)', get(path)):
+            path = unescape(onward[1])
 
     def type_in(line):
         # As on a terminal, where there is more to lay out than in a pipe.
@@ -129,6 +138,7 @@ def subjects(app):
         "/",
         "/causes/{cause}",
         "/causes/{cause}/resume",
+        "/causes/{smallest}/dismiss",
         "/runs",
         "/runs?after={cursor}",
         "/runs?state=failed&task=lab.step&since=12h",
@@ -136,6 +146,11 @@ def subjects(app):
         "/runs?task=lab.late&cause={cause}",
         "/runs/{run}",
         "/search?id={prefix}",
+        # Words that no run has, that look like the start of an id, and that every run has.
+        "/search?id=nowhere",
+        "/search?id=nowhere&part={cursor}",
+        "/search?id=137",
+        "/search?id=name=b",
         "/metrics",
     )
     lines = (
@@ -150,9 +165,11 @@ def subjects(app):
     )
     now = context.store.now()
     cursor = Cursor(now, now - SPREAD_MS // 2, run)
-    ids = {"cause": cause, "run": run, "prefix": run[:8], "cursor": cursor}
-    return {f"GET {path}": (get, path.format(**ids)) for path in pages} | {
-        line: (type_in, line.format(**ids)) for line in lines
+    ids = {"cause": cause, "run": run, "prefix": run[:8], "cursor": cursor, "smallest": smallest}
+    return {
+        **{f"GET {path}": (get, path.format(**ids)) for path in pages},
+        **{line: (type_in, line.format(**ids)) for line in lines},
+        WHOLE_SEARCH: (get_every_part, "/search?id=nowhere"),
     }
 
 
@@ -220,7 +237,9 @@ def main(argv=None):
     for name in next(iter(found.values())):
         cells = ["{:9.0f}{:6.0f}{:6.0f}".format(*timings[name]) for timings in found.values()]
         print(f"{name:46}" + "".join(cells))
-    slowest = max(one.median for timings in found.values() for one in timings.values())
+    slowest = max(
+        one.median for each in found.values() for name, one in each.items() if name != WHOLE_SEARCH
+    )
     print(f"The slowest median is {slowest:.0f} ms; the target is under {TARGET_MS} ms.")
     return int(slowest >= TARGET_MS and not options.smoke)
 

@@ -1,17 +1,20 @@
 """Looking: on the dashboard's own server with Redis, and in Django with PostgreSQL."""
 
 import re
+import threading
 from html import unescape
 
 import pytest
 from celery import chain, chord
 from selenium.webdriver import Keys
 from selenium.webdriver.common.by import By
+from werkzeug.serving import make_server
 
 import failwell
 from apps.front_ends.pressing import read
 from failwell.operate import browse, paging
-from failwell.web import pages
+from failwell.operate import search as searching
+from failwell.web import pages, wsgi_app
 from support import wait_for
 
 pytestmark = pytest.mark.worker
@@ -89,6 +92,61 @@ def test_search_says_when_there_is_more(desk, client, monkeypatch):
     first = search(client, "colour=teal")
     assert "7 runs, and there are older ones" in read(first)
     assert sorted(rows(first) + rows(client.get(onward(first)))) == sorted(runs)
+
+
+@pytest.fixture
+def in_parts(monkeypatch):
+    """Each part of a search reads two runs."""
+    monkeypatch.setattr(pages, "SEARCH_TIME", 0)
+    monkeypatch.setattr(searching, "_FIRST_PAGE", 2)
+
+
+def test_a_long_search_says_so_and_goes_on_by_its_link(desk, client, in_parts, monkeypatch):
+    def parts(address):
+        yield (page := client.get(address))
+        if link := re.search('id="onward" href="([^"]*)', page.text):
+            assert "Still looking" in read(page)
+            assert "No run has" not in read(page)
+            yield from parts(unescape(link[1]))
+
+    outage = desk.outage(1, message=(word := desk.case().name))
+    for _ in range(4):
+        outage.runs += desk.more(outage, 1, message=word)
+    walk = parts(f"/search?id={word}")
+    first = next(walk)
+    assert "2 runs so far" in read(first)
+    fail_again(desk, outage.runs[0])  # It moves to where the search has been.
+    *rest, last = walk
+    assert [run for page in (first, *rest, last) for run in rows(page)] == outage.runs[::-1]
+    assert re.search("errors 5 runs (?!so far)", read(last))
+    assert "No run has that" in read([*parts("/search?id=nowhere")][-1])
+
+    monkeypatch.setattr(pages, "RUNS", 4)
+    *_, full = parts(f"/search?id={word}")
+    assert "4 runs, and older ones may match too" in read(full)
+    assert [run for page in parts(onward(full)) for run in rows(page)] == [outage.runs[1]]
+
+
+def test_a_long_search_goes_on_by_itself_or_says_that_it_has_stopped(desk, me, in_parts):
+    outage = desk.outage(5, message=(word := desk.case().name))
+    desk.outage(2)
+    refusing = threading.Event()
+    site = wsgi_app(desk.app, authorize=lambda one: not (refusing.is_set() and "part" in one.args))
+    server = make_server("127.0.0.1", 0, site, threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    try:
+        refusing.set()
+        me.browser.get(f"http://127.0.0.1:{server.port}/search?id={word}")
+        me.sees("The search has stopped short", "Keep looking")
+        refusing.clear()
+        me.browser.refresh()
+        wait_for(lambda: "errors 5 runs Run" in me.text(), what="the whole search")
+        assert "looking" not in me.text()
+        listed = js(me, "return [...document.querySelectorAll('tbody tr')].map((row) => row.id)")
+        assert sorted(listed) == sorted(f"runs-{run}" for run in outage.runs)
+    finally:
+        server.shutdown()
+        server.server_close()
 
 
 def test_paging_misses_and_repeats_no_run(desk, client, monkeypatch):

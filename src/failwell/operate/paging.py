@@ -10,7 +10,7 @@ from failwell.core.search.query import Query
 from failwell.engine.stalls import judging
 from failwell.operate import browse, search
 from failwell.operate.browse import Cause, Filter, Listed
-from failwell.operate.search import Match
+from failwell.operate.search import Allowance, Match
 from failwell.store.interface import Place, key
 
 T = TypeVar("T")
@@ -25,6 +25,10 @@ class Cursor(NamedTuple):
     #: Of the last run shown, its time; of the last cause, its size.
     rank: int
     id: str
+
+    @property
+    def place(self) -> Place:
+        return Place(self.rank, self.id)
 
     def __str__(self) -> str:
         return f"{self.began}.{self.rank}.{self.id}"
@@ -47,22 +51,43 @@ class Page(Generic[T]):
     changed: set[str] = field(default_factory=set)
     #: Too many have changed to look through them all.
     overtaken: bool = False
+    #: A search ran out of time. It has not looked beyond ``next``.
+    unfinished: bool = False
 
 
-def runs(
-    context: AppContext, wanted: Filter, query: Query | None, after: Cursor | None, size: int
-) -> Page[Listed]:
+def runs(context: AppContext, wanted: Filter, after: Cursor | None, size: int) -> Page[Listed]:
     """Newest first. A run that has moved to the front since the first page is put at its start."""
     judging.without_workers(context)
     wanted, began = _narrowed(context, wanted), after.began if after else context.store.now()
-    place = after and Place(after.rank, after.id)
-    found = list(islice(search.matches(context, wanted, query, place), size + 1))
-    moved, overtaken = _moved(context, wanted, query, after) if after else ([], False)
+    found = list(islice(search.matches(context, wanted, None, after and after.place), size + 1))
+    moved, overtaken = _moved(context, wanted, None, after) if after else ([], False)
+    return replace(_page(context, began, found, moved, size), overtaken=overtaken)
+
+
+def matches(
+    context: AppContext, query: Query, after: Cursor | None, size: int, allowance: Allowance
+) -> Page[Listed]:
+    """As ``runs``, but only as far as it gets in its time."""
+    judging.without_workers(context)
+    start = after or Cursor(context.store.now(), 2**53, "")
+    found = list(islice(search.within(context, allowance, query, after and after.place), size + 1))
+    moved, overtaken = _moved(context, Filter(), query, start)
+    if reached := allowance.reached:
+        moved = [one for one in moved if one.place >= reached]  # The next part has the others.
+    page = replace(_page(context, start.began, found, moved, size), overtaken=overtaken)
+    if reached and not page.next:
+        return replace(page, next=Cursor(start.began, *reached), unfinished=True)
+    return page
+
+
+def _page(
+    context: AppContext, began: int, found: list[Match], moved: list[Match], size: int
+) -> Page[Listed]:
     merged = {one.place.run: one for one in (*moved, *found)}
     found = sorted(merged.values(), reverse=True)
     onward = Cursor(began, *found[size - 1].place) if len(found) > size else None
     shown = search.listed(context, iter(found), size)
-    return Page(shown, onward, {one.place.run for one in moved}, overtaken)
+    return Page(shown, onward, {one.place.run for one in moved})
 
 
 def _narrowed(context: AppContext, wanted: Filter) -> Filter:
@@ -82,7 +107,7 @@ def _moved(
     latest = islice(search.matches(context, recent, query), MOVED + 1)
     texts = {one.place.run: one.texts for one in latest if one.place.at >= after.began}
     found = [Match(Place(head.created, head.id), texts[head.id]) for head in store.heads([*texts])]
-    below = [one for one in found if one.place < (after.rank, after.id)]
+    below = [one for one in found if one.place < after.place]
     return sorted(below, reverse=True), len(texts) > MOVED
 
 

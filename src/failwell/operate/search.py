@@ -19,7 +19,7 @@ from failwell.engine import finding
 from failwell.operate import browse, lookup
 from failwell.operate.browse import Filter, Listed
 from failwell.settings import duration
-from failwell.store.interface import Place, Store
+from failwell.store.interface import ALL, Place, Store
 
 #: The first page is small, so that a recent run is found at once.
 _FIRST_PAGE, _LARGEST_PAGE = 100, 2000
@@ -29,6 +29,30 @@ class Match(NamedTuple):
     #: As ``after``, it gives the matches that follow this one.
     place: Place
     texts: list[Text]
+
+
+class Allowance:
+    """The time that a search of all runs may take. It reads one page in any case."""
+
+    def __init__(self, seconds: float) -> None:
+        self._until = time.monotonic() + seconds
+        #: The last run that was read, if the time ran out before the runs did.
+        self.reached: Place | None = None
+
+    def of(self, pages: Iterator[list[Place]]) -> Iterator[list[Place]]:
+        last = None
+        for page in pages:
+            if last and time.monotonic() > self._until:
+                self.reached = last
+                return
+            yield page
+            last = page[-1]
+
+
+def within(
+    context: AppContext, allowance: Allowance, query: Query, after: Place | None
+) -> Iterator[Match]:
+    return _fitting(context.store, allowance.of(_pages(context.store, [ALL], 0, after)), query)
 
 
 def matches(

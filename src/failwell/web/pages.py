@@ -28,6 +28,8 @@ routes = Blueprint("pages", __name__)
 CAUSES, RUNS, STEPS = 20, 50, 100
 #: A page reads this many runs to count the failed items of its causes.
 _COUNTED = 40
+#: In seconds. A search then answers with what it has, and its page asks for the next part.
+SEARCH_TIME = 0.06
 _FILTERS = ("state", "task", "cause", "since")
 _KEPT = (*_FILTERS, "id", "after", "stops", "step", "items", "wrong", "undos", "busy", "steps")
 
@@ -119,7 +121,7 @@ def runs() -> ResponseReturnValue:
     typed = {name: request.args.get(name, "").strip() for name in _FILTERS}
     found, problem = Page[Listed]([]), ""
     try:
-        found = paging.runs(context, _filter(context, **typed), None, after, RUNS)
+        found = paging.runs(context, _filter(context, **typed), after, RUNS)
     except (ValueError, lookup.NoMatch, lookup.Ambiguous) as error:
         problem = str(error)
     choices = {"states": (UNSUCCESSFUL, *RUN_STATES), "tasks": sorted(lookup.tasks(context))}
@@ -139,9 +141,12 @@ def _filter(context: AppContext, state: str, task: str, cause: str, since: str) 
 
 @routes.get("/search", endpoint="search")
 def find() -> ResponseReturnValue:
-    context, typed, after = dashboard().context, request.args.get("id", "").strip(), _cursor()
+    context, typed = dashboard().context, request.args.get("id", "").strip()
     if not typed:
         return redirect(url_for(".runs"))
+    allowance, after = search.Allowance(SEARCH_TIME), _cursor("part") or _cursor()
+    # The matches of this page's earlier parts.
+    earlier = min(max(request.args.get("found", 0, type=int), 0), RUNS - 1)
     named = searching.by_id(context, "" if after else typed)
     if isinstance(only := named.only, Cause):
         return redirect(url_for(".cause", id=only.id))
@@ -153,8 +158,10 @@ def find() -> ResponseReturnValue:
     except ValueError as error:
         problem = "" if named.hits else str(error)
     else:
-        found = paging.runs(context, browse.Filter(), query, after, RUNS)
-    listing = page("matches.html", typed=typed, named=named, runs=found, problem=problem)
+        found = paging.matches(context, query, after, RUNS - earlier, allowance)
+    total = earlier + len(found.shown)
+    counts = {"earlier": earlier, "total": total, "looking": found.unfinished and total < RUNS}
+    listing = page("matches.html", typed=typed, named=named, runs=found, problem=problem, **counts)
     return listing, 422 if problem else 200
 
 

@@ -51,8 +51,9 @@ def by_id(context: AppContext, typed: str) -> ById:
     whole = {run: list[str]() for run in holders if run} | whole
     if hits := _hits(context, whole):
         return ById(hits[:BY_ID], [], sure=True, more=len(hits) > BY_ID)
-    causes = browse.causes(context) if re.fullmatch("[0-9a-f]{1,12}", forms[-1]) else []
-    causes = [one for one in causes if one.id.startswith(forms[-1])]
+    # Counting the causes' runs is dear in SQL.
+    fitting = {id for id in store.descriptions() if id.startswith(forms[-1])}
+    causes = [one for one in browse.causes(context) if one.id in fitting] if fitting else []
     if causes and causes[0].id == forms[-1]:
         return ById([], causes, sure=True)
     starts = (key(tidy), key(tidy.lower()))
