@@ -9,6 +9,8 @@ from support import wait_for
 
 pytestmark = pytest.mark.worker
 
+SETTINGS = {"failwell_stalled_after": "1s"}
+
 #: For what is the same wherever the dashboard runs.
 once = pytest.mark.parametrize("at_work", ["redis"], indirect=True)
 
@@ -123,6 +125,47 @@ def test_a_roll_back_asks_about_a_lost_step(me):
         ("undo-b", ["receipt"]),
         ("undo-a", ["a()"]),
     ]
+
+
+@pytest.mark.parametrize("page", ["run", "cause"])
+def test_a_stalled_run_is_resumed_to_its_end(me, page):
+    desk, case = me.desk, me.desk.case()
+    result = chain(case.step("a"), case.step("b").set(queue=case.name), case.step("c")).delay()
+    with desk.app.connection() as broker:
+        wait_for(lambda: broker.default_channel.queue_purge(case.name), what="its message")
+    desk.app.control.add_consumer(case.name, reply=False)
+    run = desk.seen(result, lambda run: run.stalled and run.stalled.reason == "message_gone")
+    if page == "run":
+        me.visit(f"/runs/{run.id}")
+        me.sees("its message is gone")
+        me.control("Resume").click()
+        me.sees("It succeeded.", "3 succeeded")
+    else:
+        me.visit(f"/causes/{desk.cause_of(run.id)}")
+        me.open("Resume all")
+        me.agree()
+        me.sees("all succeeded", "Succeeded 1")
+    assert (result.get(timeout=30), case.names("start")) == ("c(b(a()))", ["a", "b", "c"])
+
+
+@once
+@pytest.mark.expects_log(r"is lost: \S+ died")
+def test_an_answer_does_not_hold_for_an_attempt_that_was_lost_since(me):
+    case = me.desk.case()
+    run = me.desk.end(case.step("a", "kill_child")).id
+    me.visit(f"/runs/{run}")
+    me.open("Decide and resume")
+    me.field("[name=rerun_lost]").click()
+    me.field("[name$=':name']").send_keys("new")
+    me.desk.resume(run, rerun_lost=True)
+    me.desk.ended(run)
+    case.mend()
+    me.agree()
+    me.sees("Somebody has acted on this run")
+    assert me.desk.report(run).resumes == 1
+    me.field("[name$=':name']").send_keys(Keys.ENTER)
+    me.sees("It succeeded.")
+    assert case.names("start") == ["a", "a", "new"]
 
 
 def test_with_no_worker_a_resume_outlives_the_dashboard(me):

@@ -145,6 +145,8 @@ def test_a_lost_step_is_run_again_only_when_ticked(desk, client):
     run = desk.end(case.step("a", "kill_child")).id
     case.mend()
     path = f"/causes/{desk.cause_of(run)}/resume"
+    refused = confirm(client, path, rate="fast", **{"set::name": HOSTILE})
+    assert 'name="set::name" value="&#34;&gt;&lt;img' in refused.text
     result = finished(client, confirm(client, path))
     assert "Refused 1" in result
     assert "Tick “Run lost steps again”" in result

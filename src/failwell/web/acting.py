@@ -12,15 +12,15 @@ from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import Forbidden
 
 from failwell.core.records import ERASED, Record
+from failwell.core.report import audit
 from failwell.core.report.assemble import assemble
 from failwell.core.report.run import Run
 from failwell.core.ticket import digest, fresh
 from failwell.core.undo.doubts import Evidence
 from failwell.engine import finding
-from failwell.engine.forget import erasing
 from failwell.engine.undo.deciding import ENDINGS
 from failwell.errors import FailwellError
-from failwell.operate import browse, bulk, lookup
+from failwell.operate import browse, bulk, forgetting, lookup
 from failwell.operate.batch import choosing, record, steering
 from failwell.operate.browse import Cause
 from failwell.operate.bulk import Verb
@@ -45,7 +45,7 @@ def _only_for_those_who_act() -> None:
 
 @routes.app_template_global()
 def once_for(run: Run, slug: str) -> str:
-    """For a button with no dialog. It changes when somebody has acted on the run."""
+    """It changes when somebody has acted on the run. A button with no dialog acts under it."""
     return digest(run.id, slug, str(run.history[-1:]), size=8)
 
 
@@ -96,10 +96,15 @@ def on_run(id: str, slug: str) -> ResponseReturnValue:
     if slug == "forget":
         return _forget(id)
     found = lookup.record(context, id)
+    run = assemble(found).run
     try:
-        action = forms.action(_verb(slug), assemble(found).run.steps)
+        action = forms.action(_verb(slug), run.steps)
     except ValueError as error:
         return _ask_run(found, slug, str(error)), 422
+    # What was found out about a lost step does not hold for an attempt that somebody made since.
+    is_stale = request.form.get("seen") not in (None, once_for(run, slug))
+    if is_stale and action.id not in audit.action_ids(found):
+        return _ask_run(found, slug, "Somebody has acted on this run since you were asked."), 409
     receipt = bulk.apply(context, action, found.head.id)
     if receipt.result != "done":
         return _ask_run(found, slug, receipt.reason), 422
@@ -112,7 +117,7 @@ def _forget(id: str) -> ResponseReturnValue:
     if not (found := context.store.load(id)):
         raise finding.unknown(context, id)
     try:
-        erasing.forget(context, found)
+        forgetting.forget(context, found)
     except FailwellError as error:
         if bulk.is_outage(error) or found.head.state == ERASED:
             raise

@@ -57,19 +57,18 @@
       return complain(form, "The dashboard did not answer. Try again: this form acts only once.");
     }
     if (answer.response.redirected) return location.assign(answer.response.url);
-    // A conflict changes the question. After any other refusal, what was typed stays.
+    const why = answer.page.querySelector(".problem, .empty p, h1 + p");
+    // A conflict changes the question. After any other refusal, the form stays.
     if (answer.form && answer.response.status === 409) {
-      for (const field of answer.form.querySelectorAll(".field input")) {
-        field.value = body.get(field.name) ?? "";
-      }
       form.replaceWith(answer.form);
       form = answer.form;
     }
-    const why = answer.page.querySelector(".problem, .empty p, h1 + p");
     complain(form, why?.textContent ?? `The dashboard answered ${answer.response.status}.`);
   }
 
   addEventListener("click", (event) => {
+    // The second half of a double click must not answer a question that the first brought up.
+    if (event.detail > 1 && event.target.closest?.("form.ask button")) return event.preventDefault();
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     const link = event.target.closest?.("a[data-ask], dialog a[data-back]");
     if (!link) return;
