@@ -62,10 +62,11 @@ def start(
         return starting.start(context, workflow, terms)
 
 
-def report(id: object, *, app: Celery | None = None) -> Run:
+def report(id: object, app: Celery | None = None) -> Run:
     """The whole run that an id belongs to: a run's, a step's or a group's, a result, or a key.
 
-    Raises ``UnknownRun`` until a worker has seen the run, unless ``start`` sent it.
+    Raises ``UnknownRun`` until a worker has seen the run, unless ``start`` sent it. It does not
+    wait for the run, but gives the journal up to 2 seconds to record a result that is stored.
     """
     return reporting.report(_context(app, id), id)
 

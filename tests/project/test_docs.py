@@ -1,4 +1,4 @@
-"""The docs' examples run as written, and their links lead somewhere.
+"""The docs' examples run as written, their links lead somewhere, and their names are the code's.
 
 CONTRIBUTING.md says how each kind of block is read. A page's session runs in a process of its own,
 which is this file as a script, so that its app and tasks never meet those of other tests.
@@ -6,37 +6,31 @@ which is this file as a script, so that its app and tasks never meet those of ot
 
 import doctest
 import importlib
+import inspect
+import logging
+import pkgutil
 import re
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
+import click
 import pytest
 
+import failwell
+from failwell import cli
+from failwell.settings import PARSERS
 from support import Worker, wait_for
 from support.processes import clean_environment
 
 ROOT = Path(__file__).resolve().parents[2]
-WITH_EXAMPLES = [
-    "README.md",
-    *(
-        f"docs/{name}.md"
-        for name in (
-            "stops",
-            "errbacks",
-            "reports",
-            "resuming",
-            "loops",
-            "starting",
-            "undo",
-            "searching",
-        )
-    ),
-]
 PAGES = sorted(
     str(path.relative_to(ROOT)) for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 )
+TEXTS = {page: (ROOT / page).read_text(encoding="utf-8") for page in PAGES}
+WITH_EXAMPLES = [page for page in PAGES if "```pycon" in TEXTS[page]]
+MANUAL = "\n".join(TEXTS[page] for page in PAGES if re.fullmatch(r"README.md|docs/[^/]+", page))
 
 SHOWN_URL = '"redis://localhost"'
 RESTART = "<!-- restart the worker -->"
@@ -111,7 +105,7 @@ def check_log(worker, lines):
 @pytest.mark.worker
 @pytest.mark.parametrize("page", WITH_EXAMPLES)
 def test_the_examples_give_what_they_show(page, tmp_path, redis_server):
-    play((ROOT / page).read_text(encoding="utf-8"), tmp_path, redis_server.fresh())
+    play(TEXTS[page], tmp_path, redis_server.fresh())
 
 
 def anchors(page):
@@ -136,6 +130,38 @@ def test_relative_links_resolve(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     assert [page for page in PAGES if page.startswith("docs") and f"({page})" not in readme] == []
+
+
+def parameters(function):
+    found = inspect.signature(function).parameters.values()
+    return [(one.name, one.kind, one.default) for one in found]
+
+
+def test_every_function_is_documented_with_its_signature():
+    """A signature is a whole line or code span. One with ``...`` in it is only a call."""
+    documented = set()
+    for name, shown in re.findall(r"(?:^|`)failwell\.([\w.]+)\((.*?)\)(?:`|$)", MANUAL, re.M):
+        if "..." not in shown:
+            as_shown = eval(f"lambda {shown}: None", {"logging": logging})
+            real = pkgutil.resolve_name(f"failwell.{name}")
+            assert parameters(as_shown) == parameters(real), name
+            documented.add(name)
+    functions = {name for name in failwell.__all__ if inspect.isfunction(getattr(failwell, name))}
+    assert functions - documented == set()
+
+
+def test_the_settings_and_options_that_the_manual_names_exist():
+    known = {"app", "worker", *PARSERS}  # The first two are pytest's fixtures.
+    metrics = (ROOT / "src/failwell/web/metrics.py").read_text(encoding="utf-8")
+    named = set(re.findall(r"\bfailwell_(\w+)", MANUAL))
+    assert {name for name in named - known if f'"{name}"' not in metrics} == set()
+
+    context = click.Context(cli.main)
+    commands = [cli.main.get_command(context, name) for name in cli.main.list_commands(context)]
+    options = [one for command in commands for one in command.get_params(context)]
+    flags = {flag for one in options for flag in (*one.opts, *one.secondary_opts)}
+    pages = TEXTS["docs/command-line.md"] + TEXTS["docs/dashboard.md"]
+    assert set(re.findall(r"--[a-z][a-z-]+", pages)) - flags == set()
 
 
 class AnyId(doctest.OutputChecker):
