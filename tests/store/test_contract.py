@@ -336,6 +336,23 @@ def test_a_cause_keeps_its_first_time_when_its_run_ends_by_it_again(store):
     assert store.count(["first:boom", "again:boom"]) == [[0], [0]]
 
 
+@pytest.mark.parametrize("endings", [0, 1])
+def test_a_cause_has_its_first_time_again_when_a_dismissed_run_comes_back(store, endings):
+    end(store, "one")
+    [before], causes = store.causes(), {"boom": "about boom"}
+    for change in [Change(state="failed", causes=causes)] * endings + [
+        Change(causes={}, fields={"dismissed": "{}"}),
+        Change(causes=causes, fields={"dismissed": None}),
+    ] * 2:
+        next_millisecond(store)
+        store.update("one", change)
+        assert [cause.first for cause in store.causes()] == [before.first] * len(change.causes)
+    assert store.count(["first:boom", "aside:boom"]) == [[1], [0]]
+    store.update("one", Change(causes={}, fields={"dismissed": "{}"}))
+    store.drop("one")
+    assert store.count(["first:boom", "aside:boom"]) == [[0], [0]]
+
+
 def test_overlaps_count_the_runs_that_causes_share(store, monkeypatch):
     monkeypatch.setattr("failwell.store.redis.queries._WALK", 2)
     for number, causes in enumerate(["abc", "ab", "ab", "a", "a", "d"]):

@@ -32,15 +32,30 @@ CAUSE = "cause:"
 AGAIN = "again:"
 FIRST = "first:"
 OF_A_CAUSE = (CAUSE, AGAIN, FIRST)
+#: A dismissed run keeps that first time here, in case it comes back. All four are of one length.
+ASIDE = "aside:"
 
 
-def tags_with(tags: Sequence[str], causes: Iterable[str], ends: bool) -> list[str]:
+def tags_with(
+    tags: Sequence[str], causes: Iterable[str], ends: bool, dismissed: bool = False
+) -> list[str]:
     """A run's tags, once these are all its causes."""
-    found = [tag for tag in tags if not tag.startswith(OF_A_CAUSE)]
+    found = [tag for tag in tags if not tag.startswith((*OF_A_CAUSE, ASIDE))]
     for cause in sorted(causes):
-        again = FIRST + cause in tags or (ends and CAUSE + cause in tags)
+        again = FIRST + cause in tags or ASIDE + cause in tags or (ends and CAUSE + cause in tags)
         found += [prefix + cause for prefix in (OF_A_CAUSE if again else (CAUSE,))]
+    if dismissed:
+        found += [ASIDE + tag[len(CAUSE) :] for tag in tags if tag.startswith(CAUSE)]
     return found
+
+
+def backdated(old: Sequence[str], new: Iterable[str]) -> dict[str, str]:
+    """The added tags that take the time of an old one, each with that one."""
+    added = (tag for tag in new if tag.startswith((FIRST, ASIDE)) and tag not in old)
+    return {
+        tag: next(one for kind in (FIRST, ASIDE, CAUSE) if (one := kind + tag[len(CAUSE) :]) in old)
+        for tag in added
+    }
 
 
 def key(text: str) -> str:

@@ -28,6 +28,7 @@ from failwell.store.interface import (
     STATE,
     UNSUCCESSFUL,
     MemoMoved,
+    backdated,
     tags_with,
 )
 from failwell.store.redis import memos, swap, tombstones
@@ -203,7 +204,8 @@ class RedisTransaction:
 
     def _add_progress(self, arguments: Arguments, request: Request, view: View, edit: Edit) -> None:
         run = view.run
-        if tags := [*edit.tags, *(_with_causes(run.tags, edit) if edit.causes else ())]:
+        regroups = edit.causes or edit.fields.get(DISMISSED)
+        if tags := [*edit.tags, *(_with_causes(run.tags, edit) if regroups else ())]:
             request["id"] = self._run
             request["tags"] = [(tag, arguments.key(f"tag:{tag}")) for tag in tags]
         if edit.opened:
@@ -214,7 +216,7 @@ class RedisTransaction:
             request["cancelled"] = int(edit.cancelled)
         if not edit.active:
             request["passive"] = True
-        if edit.progress != _NO_PROGRESS or edit.fields.get(DISMISSED):
+        if edit.progress != _NO_PROGRESS or regroups:
             request["progress"] = self._progress(arguments, run, edit, edit.progress)
         if edit.if_none_open and edit.children and view is self._guess:
             request["at_zero"] = {}  # Unlikely with children, so that is left to a conflict.
@@ -232,8 +234,8 @@ class RedisTransaction:
         if state:
             request |= {"state": state, "drop_blobs": state == "succeeded"}
             commands += _retagging(self._run, run.state, state, _kept(run.tags, edit))
-            if edit.causes:
-                commands += self._first_times(run.tags, edit)
+        if edit.causes is not None:
+            commands += self._first_times(run.tags, edit)
         if edit.fields.get(DISMISSED):
             commands.append(("ZADD", f"tag:{DISMISSED}", NOW, self._run))
         if due is not None and due < 0:
@@ -244,10 +246,9 @@ class RedisTransaction:
         return request
 
     def _first_times(self, tags: Sequence[str], edit: Edit) -> Iterator[Command]:
-        for tag in _with_causes(tags, edit):
-            if tag.startswith(FIRST) and tag not in tags:
-                [at] = self._calls.query(("ZSCORE", f"tag:{CAUSE}{tag[len(FIRST) :]}", self._run))
-                yield "ZADD", f"tag:{tag}", at or NOW, self._run
+        for tag, source in backdated(tags, _with_causes(tags, edit)).items():
+            [at] = self._calls.query(("ZSCORE", f"tag:{source}", self._run))
+            yield "ZADD", f"tag:{tag}", at or NOW, self._run
 
     def _updating(
         self, request: Request, put: dict[str, str | bool], view: View, edit: Edit
@@ -294,7 +295,7 @@ def _joined(tags: Sequence[str]) -> str:
 
 
 def _with_causes(tags: Sequence[str], edit: Edit) -> list[str]:
-    return tags_with(tags, edit.causes or (), _ends(edit.state))
+    return tags_with(tags, edit.causes or (), _ends(edit.state), bool(edit.fields.get(DISMISSED)))
 
 
 def _kept(tags: Sequence[str], edit: Edit) -> Sequence[str]:

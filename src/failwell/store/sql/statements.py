@@ -5,7 +5,7 @@ from functools import cache
 
 from failwell.core.records import FORMAT, KEY
 from failwell.core.search import texts
-from failwell.store.interface import CAUSE, FIRST
+from failwell.store.interface import ASIDE, CAUSE, FIRST
 from failwell.store.sql.schema import metadata
 
 HEAD = ("state", "created", "updated", "task", "summary")
@@ -15,6 +15,11 @@ COLUMNS = (*HEAD, "open", "version", "revision", "care", "cancelled", "due", "ta
 BLOB = "b:"
 #: Before a step's or a fence's name, it asks for that one's tombstone: a note named RUN~NAME.
 TOMBSTONE = "~"
+#: The parts that copy a cause's tag with its time, each with the copy's name.
+COPIES = {
+    part: f"'{prefix}' || substr(tag, {len(CAUSE) + 1})"
+    for part, prefix in (("firsts", FIRST), ("asides", ASIDE))
+}
 
 _RUN = "space = :space AND run = :run"
 _BLOBS = f"{_RUN} AND name >= 'b:' AND name < 'b;'"
@@ -196,11 +201,14 @@ class Statements:
                 INSERT INTO failwell_tags (space, run, tag, at)
                 SELECT :space, :run, value, :now FROM {self._texts("tagged")} WHERE {{saved}}
                 ON CONFLICT (space, run, tag) DO UPDATE SET at = excluded.at""",
-            "firsts": f"""
+            **{
+                part: f"""
                 INSERT INTO failwell_tags (space, run, tag, at)
-                SELECT space, run, '{FIRST}' || substr(tag, {len(CAUSE) + 1}), at FROM failwell_tags
-                WHERE {_RUN} AND tag IN (SELECT value FROM {self._texts("firsts")})
-                AND {{saved}} ON CONFLICT DO NOTHING""",
+                SELECT space, run, {tag}, at FROM failwell_tags
+                WHERE {_RUN} AND tag IN (SELECT value FROM {self._texts(part)})
+                AND {{saved}} ON CONFLICT DO NOTHING"""
+                for part, tag in COPIES.items()
+            },
             "untagged": f"""
                 DELETE FROM failwell_tags
                 WHERE {_RUN} AND tag IN (SELECT value FROM {self._texts("untagged")})

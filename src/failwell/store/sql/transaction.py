@@ -19,6 +19,7 @@ from failwell.store.interface import (
     STATE,
     UNSUCCESSFUL,
     MemoMoved,
+    backdated,
     tags_with,
 )
 from failwell.store.sql import memos
@@ -272,12 +273,13 @@ class SqlTransaction(ExitStack):
             return []
         tags = list(dict.fromkeys((*run.tags, *edit.tags)))
         if edit.causes is not None:
-            tags = tags_with(tags, edit.causes, ends=state not in (None, "running"))
+            ends, dismissed = state not in (None, "running"), bool(edit.fields.get(DISMISSED))
+            tags = tags_with(tags, edit.causes, ends, dismissed)
         tagged, untagged = set(tags).difference(run.tags), set(run.tags).difference(tags)
-        if firsts := {tag for tag in tagged if tag.startswith(FIRST)}:
-            # Before "tagged", which moves the time that this copies.
-            parts["firsts"] = dump(sorted(CAUSE + tag[len(FIRST) :] for tag in firsts))
-            tagged -= firsts
+        # Before "untagged" and "tagged", which take or move the times that these copy.
+        if copied := backdated(run.tags, tagged):
+            parts["asides" if edit.fields.get(DISMISSED) else "firsts"] = dump([*copied.values()])
+            tagged -= copied.keys()
         if state:
             tagged |= {STATE + state, ALL}
             if run.state:

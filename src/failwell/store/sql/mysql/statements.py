@@ -11,11 +11,10 @@ from typing import Any
 
 from failwell.core.records import KEY
 from failwell.core.search import texts
-from failwell.store.interface import CAUSE, FIRST
 from failwell.store.sql.mysql.session import MysqlSession, Routine
 from failwell.store.sql.schema import metadata
 from failwell.store.sql.session import Values
-from failwell.store.sql.statements import COLUMNS, HEAD, TOMBSTONE, Statements
+from failwell.store.sql.statements import COLUMNS, COPIES, HEAD, TOMBSTONE, Statements
 
 #: A statement's parameters, with its lists as JSON.
 Given = Mapping[str, Any]
@@ -204,12 +203,14 @@ _PARTS: dict[str, str] = {
     "untagged": _listing(
         f"DELETE FROM failwell_tags WHERE {_RUN} AND tag IN :untagged", "untagged"
     ),
-    "firsts": _listing(
-        f"""INSERT IGNORE INTO failwell_tags (space, run, tag, at)
-        SELECT space, run, '{FIRST}' || substr(tag, {len(CAUSE) + 1}), at FROM failwell_tags
-        WHERE {_RUN} AND tag IN :firsts""",
-        "firsts",
-    ),
+    **{
+        part: _listing(
+            f"""INSERT IGNORE INTO failwell_tags (space, run, tag, at)
+            SELECT space, run, {tag}, at FROM failwell_tags WHERE {_RUN} AND tag IN :{part}""",
+            part,
+        )
+        for part, tag in COPIES.items()
+    },
     "losses": f"""
         INSERT INTO {_INTO_NOTES} VALUES (:space, 'losses', '', :losses, {CLOCK})
         {_ON_DUPLICATE} {_replaced("number")},
