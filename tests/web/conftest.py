@@ -56,6 +56,7 @@ class Operator:
 
     def agree(self):
         button = self.browser.find_element(By.CSS_SELECTOR, "dialog button")
+        ActionChains(self.browser).reset_actions()  # Or its count of clicks would go on.
         ActionChains(self.browser).double_click(button).perform()
 
     def resize(self, width, height):

@@ -1,10 +1,11 @@
 """Acting from Chromium: on the dashboard's own server with Redis, and in Django with PostgreSQL."""
 
 import pytest
-from celery import chain
+from celery import chain, group
 from selenium.webdriver import ActionChains, Keys
 
 import failwell
+from apps.front_ends.pressing import confirm, read
 from support import wait_for
 
 pytestmark = pytest.mark.worker
@@ -37,6 +38,7 @@ def test_a_resume_that_fails_again_says_so_and_stops(me):
 
 def test_a_dismissal_takes_the_runs_that_were_confirmed_and_can_be_undone(me):
     outage = me.desk.outage(2)
+    first = me.desk.causes()[outage.cause]["first"]
     me.visit(f"/causes/{outage.cause}")
     me.open("Dismiss")
     me.sees("Dismiss 2 runs?")
@@ -48,7 +50,8 @@ def test_a_dismissal_takes_the_runs_that_were_confirmed_and_can_be_undone(me):
     me.sees("Restored 2", "Open the cause (5 runs)")
     # They are no longer the first to go from a full journal.
     me.desk.store.trim("dismissed", 0, None, 100)
-    assert me.desk.causes()[outage.cause]["runs"] == 5
+    cause = me.desk.causes()[outage.cause]
+    assert (cause["runs"], cause["first"]) == (5, first)
 
 
 @once
@@ -127,25 +130,65 @@ def test_a_roll_back_asks_about_a_lost_step(me):
     ]
 
 
-@pytest.mark.parametrize("page", ["run", "cause"])
-def test_a_stalled_run_is_resumed_to_its_end(me, page):
-    desk, case = me.desk, me.desk.case()
-    result = chain(case.step("a"), case.step("b").set(queue=case.name), case.step("c")).delay()
+def test_stalled_runs_are_resumed_to_their_end(me):
+    desk, cases = me.desk, [me.desk.case(), me.desk.case()]
     with desk.app.connection() as broker:
-        wait_for(lambda: broker.default_channel.queue_purge(case.name), what="its message")
-    desk.app.control.add_consumer(case.name, reply=False)
-    run = desk.seen(result, lambda run: run.stalled and run.stalled.reason == "message_gone")
-    if page == "run":
-        me.visit(f"/runs/{run.id}")
-        me.sees("its message is gone")
-        me.control("Resume").click()
-        me.sees("It succeeded.", "3 succeeded")
+        for case in cases:
+            case.sent = (case.step("a") | case.step("b").set(queue="gone") | case.step("c")).delay()
+            wait_for(lambda: broker.default_channel.queue_purge("gone"), what="its message")
+    desk.app.control.add_consumer("gone")
+    one, other = (
+        desk.seen(case.sent, lambda run: run.stalled and run.stalled.reason == "message_gone").id
+        for case in cases
+    )
+    me.visit(f"/runs/{one}")
+    me.sees("its message is gone")
+    me.control("Resume").click()
+    me.sees("It succeeded.", "3 succeeded")
+    me.visit(f"/causes/{desk.cause_of(other)}")
+    me.open("Resume all")
+    me.agree()
+    me.sees("all succeeded", "Succeeded 1")
+    for case in cases:
+        assert (case.sent.get(timeout=30), case.names("start")) == ("c(b(a()))", ["a", "b", "c"])
+
+
+@pytest.mark.expects_log("stopped: access revoked")
+def test_a_dialog_names_other_causes_and_an_action_that_began_meanwhile(me):
+    outage = me.desk.outage(2)
+    me.desk.end(group(outage.step("a", "stop"), outage.task("upstream")))
+    path = f"/causes/{outage.cause}"
+    me.visit(path)
+    me.open("Dismiss")
+    me.sees("leave other causes too: Stop in lab.step: 1 of its 1 run")
+    other_process = me.desk.client()
+    resume = confirm(other_process, f"{path}/resume", rate="1/h").location
+    wait_for(lambda: "Failed again 1" in read(other_process.get(resume)), what="the first run")
+    me.agree()
+    me.sees("Another action on this cause", "at most 1 an hour, with 2 runs to go")
+    me.field("[name=replace]").click()
+    me.agree()
+    me.sees("Dismissed 3")
+    me.visit(resume)
+    me.sees("stopped it, to dismiss the cause instead", "Left as they were 2")
+
+
+@pytest.mark.parametrize("kills", [False, True])
+def test_a_cancel_says_what_came_of_it(me, kills):
+    case = me.desk.case()
+    run = me.desk.seen(case.step("a", gate="go").delay()).id
+    case.wait_started("a")
+    me.visit(f"/runs/{run}")
+    me.open("Cancel")
+    if kills:
+        me.field("[name=terminate]").click()
+    me.agree()
+    if kills:
+        me.sees("It ended as cancelled", "may already have done its work", "Decide and resume")
     else:
-        me.visit(f"/causes/{desk.cause_of(run.id)}")
-        me.open("Resume all")
-        me.agree()
-        me.sees("all succeeded", "Succeeded 1")
-    assert (result.get(timeout=30), case.names("start")) == ("c(b(a()))", ["a", "b", "c"])
+        me.sees("It ends once its running steps have")
+        case.open()
+        me.sees("The cancel came too late")
 
 
 @once
@@ -162,7 +205,10 @@ def test_an_answer_does_not_hold_for_an_attempt_that_was_lost_since(me):
     case.mend()
     me.agree()
     me.sees("Somebody has acted on this run")
-    assert me.desk.report(run).resumes == 1
+    # A double click's second half, had the answer been that quick.
+    slow = "new MouseEvent('click', {detail: 2, bubbles: true, cancelable: true})"
+    click = f"return document.querySelector('dialog button').dispatchEvent({slow})"
+    assert (me.browser.execute_script(click), me.desk.report(run).resumes) == (False, 1)
     me.field("[name$=':name']").send_keys(Keys.ENTER)
     me.sees("It succeeded.")
     assert case.names("start") == ["a", "a", "new"]

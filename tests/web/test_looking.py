@@ -225,6 +225,7 @@ def test_the_task_filter_knows_a_step_that_never_ran(desk, client):
     run = desk.end(chain(case.step("a", "exception"), case.step("b", task="silent")))
     page = client.get("/runs?task=silent")
     assert (rows(page), '<option value="lab.silent">' in page.text) == ([run.id], True)
+    assert '<div class="clip" title="lab.step">' in page.text
 
 
 @pytest.mark.expects_log(r"is lost: \S+ died")
