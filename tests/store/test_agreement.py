@@ -172,7 +172,7 @@ def test_the_stores_agree(request, draw):
                     assert store.usage().bytes == store.usage().tombstones
                 store.disconnect()
                 histories.append(history)
-            for on_redis, on_postgres, on_sqlite in zip(*histories, strict=False):
-                assert on_redis == on_postgres == on_sqlite
+            for on_redis, *on_sql in zip(*histories, strict=False):
+                assert on_sql == [on_redis] * len(on_sql)
 
         check()

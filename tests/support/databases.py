@@ -46,7 +46,8 @@ class MariaDB(Server):
             return cursor.fetchall()
 
     def _url(self, database: str) -> str:
-        return f"mysql+pymysql://root@{HOST}:{self.port}/{database}"
+        # Or PyMySQL would read the system's certificates for every connection.
+        return f"mysql+pymysql://root@{HOST}:{self.port}/{database}?ssl_disabled=true"
 
     def _launch(self) -> Process:
         data, env = self.folder / "data", clean_environment("MYSQL", "MARIADB")

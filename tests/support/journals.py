@@ -28,6 +28,13 @@ def location_of(url):
     return locate(app, Settings(backend=url))
 
 
+def run_sql(url, statement):
+    engine = sa.create_engine(url, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT")
+    with engine.connect() as connection:
+        result = connection.execute(sa.text(statement))
+        return result.all() if result.returns_rows else None
+
+
 class Place(ExitStack):
     """An empty journal. Making a server's database is slow, so only ``own`` ones get theirs."""
 

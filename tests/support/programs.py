@@ -2,8 +2,11 @@
 
 import os
 import shutil
+import subprocess
 from collections.abc import Iterable
 from pathlib import Path
+
+from support.ports import HOST
 
 
 class MissingServer(Exception):
@@ -17,3 +20,13 @@ def find_program(name: str, *, package: str, prefer: Iterable[Path] = ()) -> Pat
     if found is None:
         raise MissingServer(f"{name} is not installed: sudo apt-get install {package}")
     return Path(found)
+
+
+def make_certificate(folder: Path) -> tuple[str, str]:
+    """A self-signed one for the loopback address, and its key."""
+    cert, key = str(folder / "cert.pem"), str(folder / "key.pem")
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
+    names = ["-subj", "/CN=failwell", "-addext", f"subjectAltName=IP:{HOST}"]
+    files = ["-keyout", key, "-out", cert]
+    subprocess.run([*command.split(), *names, *files], check=True, capture_output=True)
+    return cert, key

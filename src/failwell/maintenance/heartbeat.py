@@ -20,6 +20,7 @@ from failwell.errors import JournalUnavailable
 from failwell.settings import BEATS_PER_LEASE
 from failwell.store.interface import Store
 from failwell.store.locate import Location
+from failwell.store.login import Login, Way
 
 
 @dataclass
@@ -30,6 +31,12 @@ class Heartbeat:
     about: dict[str, object]
     #: In seconds.
     lease: float
+    #: How the helper was last told to connect.
+    _told: Way | None = None
+
+    @property
+    def _login(self) -> Login:
+        return getattr(self.location, "login", None) or Login()
 
     @property
     def interval(self) -> float:
@@ -43,10 +50,17 @@ class Heartbeat:
     def note(self, news: dict[str, object], helper: "subprocess.Popen[bytes] | None") -> None:
         if any(self.about.get(name) != value for name, value in news.items()):
             self.about.update(news)
-            if helper and helper.stdin:
-                with suppress(OSError, ValueError):  # It has died, or is being stopped.
-                    helper.stdin.write(pickle.dumps(news))
-                    helper.stdin.flush()
+            _tell(helper, news)
+        # The helper cannot ask the app for a new password.
+        if helper and not self._login.doubt and self._login.way != self._told:
+            self._told = self._login.way
+            _tell(helper, self._told)
+
+    def hear(self, news: dict[str, object] | Way) -> None:
+        if isinstance(news, Way):
+            self._login.adopt(news)
+        else:
+            self.about.update(news)
 
     def spawn_helper(self) -> "subprocess.Popen[bytes]":
         """It ends when its standard input closes, as it does however the worker dies."""
@@ -62,6 +76,14 @@ class Heartbeat:
         helper.stdin.write(data)
         helper.stdin.flush()
         return helper
+
+
+def _tell(helper: "subprocess.Popen[bytes] | None", news: object) -> None:
+    if helper and helper.stdin:
+        # It has died or is being stopped, or the app connects with what cannot be pickled.
+        with suppress(OSError, ValueError, TypeError, AttributeError, pickle.PicklingError):
+            helper.stdin.write(pickle.dumps(news))
+            helper.stdin.flush()
 
 
 def _is_paused(pid: int) -> bool:
@@ -87,6 +109,6 @@ def serve() -> None:
         due = time.monotonic() + heartbeat.interval
         while select.select([news], [], [], max(0, due - time.monotonic()))[0]:
             try:
-                heartbeat.note(pickle.load(news), None)
+                heartbeat.hear(pickle.load(news))
             except (EOFError, pickle.UnpicklingError):
                 return

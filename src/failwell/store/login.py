@@ -71,12 +71,15 @@ class Login:
         if self.ask_app is None:
             return False
         try:
-            self.way, self.doubt = self.ask_app(), ""
+            self.adopt(self.ask_app())
         except Exception as error:
             if self.doubt:
                 self.doubt = f"the app cannot connect: {type(error).__name__}: {one_line(error)}"
             return False
         return True
+
+    def adopt(self, way: Way) -> None:
+        self.way, self.doubt = way, ""
 
     def __getstate__(self) -> dict[str, object]:
         return vars(replace(self, ask_app=None))

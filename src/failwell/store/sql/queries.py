@@ -1,4 +1,4 @@
-"""The journal on PostgreSQL or SQLite: the operations that span runs."""
+"""The journal in SQL: the operations that span runs."""
 
 import json
 from collections import Counter
@@ -13,7 +13,7 @@ from failwell.core.records import STEP, Head, Record, StepState, dump
 from failwell.core.search import texts
 from failwell.store.interface import CAUSE, FIRST, CauseEntry, Orphan, Place, Usage
 from failwell.store.sql.link import SqlConnections
-from failwell.store.sql.schema import entries, ids, metadata, notes, runs, tags
+from failwell.store.sql.schema import entries, ids, notes, runs, tags
 from failwell.store.sql.session import Session, Statement, Values
 from failwell.store.sql.statements import BLOB, HEAD
 from failwell.store.sql.transaction import SEP, read_row, run_view
@@ -201,8 +201,8 @@ class SqlQueries:
         return self.heads(page)
 
     def heads(self, runs: Sequence[str]) -> list[Head]:
-        # Planned afresh, since the best way to join depends on the table's size.
-        rows = self._query(sa.text(self.sql.heads).bindparams(space=self.space, names=dump(runs)))
+        given = {"space": self.space, "names": dump(runs)}
+        rows = self.link.run(lambda db: db.ask_afresh(self.sql.heads, given))
         heads = {head.id: head for head in map(head_of, rows) if head.state}
         return [heads[run] for run in runs if run in heads]
 
@@ -212,6 +212,8 @@ class SqlQueries:
     def _next(self, names: Sequence[str], since: int, after: Place | None, limit: int) -> Query:
         query = self._newest(names[0], since).limit(limit)
         if after:
+            # MySQL seeks in an index only by the first.
+            query = query.where(tags.c.at <= after.at)
             query = query.where(sa.tuple_(tags.c.at, tags.c.run) < tuple(after))
         for other, name in ((tags.alias(), name) for name in names[1:]):
             has = sa.select(other.c.at).where(other.c.space == self.space, other.c.tag == name)
@@ -247,14 +249,16 @@ class SqlQueries:
         if not self._query(newest.offset(WALK).limit(1)):
             return []
         found = [run for run, _ in self._query(newest)]
-        joined = (sa.func.string_agg if self.postgres else sa.func.group_concat)(tags.c.run, SEP)
         for name in names[1:]:
-            [(text,)] = self._query(
-                sa.select(joined).where(self._of(tags, tags.c.at >= 0, tag=name))
-            )
-            members = set(str(text or "").split(SEP))
+            members = self._members(name)
             found = [run for run in found if run in members]
         return found[offset : offset + limit]
+
+    def _members(self, tag: str) -> set[str]:
+        # One text is quicker to fetch than its rows, but MySQL would cut it short.
+        joined = sa.func.string_agg(tags.c.run, SEP) if self.postgres else tags.c.run
+        rows = self._query(sa.select(joined).where(self._of(tags, tags.c.at >= 0, tag=tag)))
+        return {run for (text,) in rows for run in str(text or "").split(SEP)}
 
     def count(self, tags: Sequence[str], edges: Sequence[int] = (0,)) -> list[list[int]]:
         spans = [(tag, *span) for tag in tags for span in pairwise([*edges, _NEVER])]
@@ -313,13 +317,7 @@ class SqlQueries:
         return sorted(space for (space,) in self._query(spaces))
 
     def usage(self) -> Usage:
-        if self.postgres:
-            sizes = " + ".join(f"pg_total_relation_size('{name}')" for name in metadata.tables)
-            return Usage(self._ask(f"SELECT {sizes}")[0][0])
-        # The whole file: adding up the journal's rows would read them all.
-        pages = "pragma_page_count, pragma_freelist_count, pragma_page_size"
-        used = "(page_count - freelist_count) * page_size"
-        return Usage(self._ask(f"SELECT {used} FROM {pages}")[0][0])
+        return Usage(int(self._ask(self.sql.usage)[0][0]))
 
     def now(self) -> int:
         return int(self._ask(self.sql.now)[0][0])

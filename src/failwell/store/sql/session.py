@@ -29,6 +29,8 @@ _POSTGRES = {
     "fallback_application_name": "failwell",
 }
 _MYSQL = {"connect_timeout": CONNECT_TIMEOUT, "read_timeout": 60}
+#: Only its latest releases know the other.
+_MYSQL_CONNECTOR = {"connect_timeout": CONNECT_TIMEOUT}
 SQLITE_TIMEOUT = 30
 
 
@@ -61,7 +63,8 @@ class Database:
             fixed = {"check_same_thread": False, "isolation_level": None}
             self.options = {"timeout": SQLITE_TIMEOUT, **self.options, **fixed}
         else:
-            self.options = {**(_POSTGRES if sql.postgres else _MYSQL), **self.options}
+            mysql = _MYSQL_CONNECTOR if kind.driver == "mysqlconnector" else _MYSQL
+            self.options = {**(_POSTGRES if sql.postgres else mysql), **self.options}
         self.compiled: dict[str, str] = {}
 
     def connect(self) -> Any:
