@@ -15,6 +15,9 @@ BESIDE_CELERY = {
     for benchmark in (
         steps.chain,
         steps.chord,
+        steps.slow_chain,
+        steps.lone_task,
+        steps.watched_chain,
         steps.chain_postgres,
         steps.chord_postgres,
         publishing.delay,

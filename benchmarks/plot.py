@@ -13,6 +13,9 @@ PLAIN, OURS, TARGET = "#a8b0b9", "#1f6fb2", "#c0392b"
 TITLES = {
     "chain": "Step of a chain, Redis",
     "chord": "Step of a chord, Redis",
+    "slow-chain": "Step of 60 ms, Redis",
+    "lone-task": "Lone task, Redis",
+    "watched-chain": "With a router and a receiver",
     "long-chain": "Step of a long chain, Redis",
     "stop": "Stop against an exception",
     "chain-postgres": "Step of a chain, PostgreSQL",

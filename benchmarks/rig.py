@@ -38,13 +38,16 @@ class Side(ExitStack):
 
     ``keep`` lowers the journal's caps, so that a short run pays for pruning as a long one does.
     With ``counted``, every connection goes through a proxy that counts round trips.
+    With ``watched``, the app has a router and a ``before_task_publish`` receiver.
     """
 
-    def __init__(self, install, results="redis", keep=None, counted=False, settings=None):
+    def __init__(
+        self, install, results="redis", keep=None, counted=False, settings=None, watched=False
+    ):
         super().__init__()
         self.install, self.keep, self.worker = install, keep, None
         self._results, self._counted, self._expected = results, counted, 0
-        self._settings = settings or {}
+        self._settings, self._watched = settings or {}, watched
 
     def __enter__(self):
         try:
@@ -67,7 +70,7 @@ class Side(ExitStack):
         if self.install and self.keep is not None:
             caps = ("failwell_keep_succeeded", "failwell_keep_unsuccessful")
             self.settings |= dict.fromkeys(caps, self.keep)
-        self.app = build(self.folder, self.settings, self.install)
+        self.app = build(self.folder, self.settings, self.install, self._watched)
         self.callback(self._disconnect)
         # Makes Celery's tables, which its pool processes would race each other for.
         self.app.backend.get_state("none")
@@ -80,10 +83,12 @@ class Side(ExitStack):
             self.store.disconnect()
         self.app.close()
 
-    def start_worker(self, *args):
+    def start_worker(self, *args, processes=2):
         about = {"folder": str(self.folder), "settings": self.settings, "install": self.install}
+        about["watched"] = self._watched
         env = {"BENCH": json.dumps(about), "TMPDIR": str(self.folder)}
-        worker = Worker("benchmarks.app", env, args=["--loglevel=WARNING", *args], cwd=ROOT)
+        args = ["--loglevel=WARNING", *args]
+        worker = Worker("benchmarks.app", env, concurrency=processes, args=args, cwd=ROOT)
         self.worker = self.enter_context(worker)
         return self
 

@@ -11,28 +11,45 @@ from benchmarks.workloads import Workload, chain_of, noop_chain, noop_chord
 
 def chain(effort):
     """No-op steps in three-step chains, on Redis."""
-    return _compare(noop_chain(3, effort.size(400, 10)), effort.rounds(21), 1.15)
+    return _compare(noop_chain(3, effort.size(400, 10)), effort.rounds(11), 1.0)
 
 
 def chord(effort):
     """No-op steps in a chord of 1,000, on Redis."""
-    return _compare(noop_chord(effort.size(1000, 20)), effort.rounds(11), 1.15)
+    return _compare(noop_chord(effort.size(1000, 20)), effort.rounds(7), 1.0)
+
+
+def slow_chain(effort):
+    """Steps that sleep for 60 ms, in three-step chains."""
+    work = Workload(chain_of("nap", "nap", "nap"), 3, effort.size(15, 2))
+    return _compare(work, effort.rounds(7), 1.05)
+
+
+def lone_task(effort):
+    """No-op tasks with nothing after them."""
+    work = Workload(lambda side: side.task("noop"), 1, effort.size(1000, 20))
+    return _compare(work, effort.rounds(7), 1.05)
+
+
+def watched_chain(effort):
+    """Three-step chains, with a router and a before_task_publish receiver."""
+    return _compare(noop_chain(3, effort.size(400, 10)), effort.rounds(7), 1.15, watched=True)
 
 
 def chain_postgres(effort):
     """Three-step chains, with results and journal in PostgreSQL."""
-    return _compare(noop_chain(3, effort.size(150, 5)), effort.rounds(11), 1.5, "postgres")
+    return _compare(noop_chain(3, effort.size(150, 5)), effort.rounds(7), 1.2, results="postgres")
 
 
 def chord_postgres(effort):
     """A chord of 1,000, with results and journal in PostgreSQL."""
-    return _compare(noop_chord(effort.size(1000, 10)), effort.rounds(3), 1.5, "postgres")
+    return _compare(noop_chord(effort.size(1000, 10)), effort.rounds(3), 1.2, results="postgres")
 
 
 def stop(effort):
     """The second of three steps stops, where plain Celery's raises an exception."""
     work = Workload(chain_of("noop", "leave", "noop"), 2, effort.size(400, 10))
-    return _compare(work, effort.rounds(5), 1.0, per="chain")
+    return _compare(work, effort.rounds(5), 0.7, per="chain")
 
 
 def long_chain(effort):
@@ -51,17 +68,19 @@ def long_chain(effort):
 
 
 @contextmanager
-def _warm_sides(warm_up, results="redis"):
+def _warm_sides(warm_up, processes=2, **kind):
     """The warm-up also fills the journal to its cap, so each later run pushes an old one out."""
-    with Side(False, results) as plain, Side(True, results, keep=warm_up.count) as ours:
+    with Side(False, **kind) as plain, Side(True, keep=warm_up.count, **kind) as ours:
         for side in (plain, ours):
-            warm_up.run(side.start_worker())
+            warm_up.run(side.start_worker(processes=processes))
         yield plain, ours
 
 
-def _compare(work, rounds, limit, results="redis", per="step"):
+def _compare(work, rounds, limit, per="step", **kind):
     few = work._replace(count=max(1, work.count // 5))
-    with _warm_sides(few, results) as sides:
+    with _warm_sides(few, processes=1, **kind) as sides:
+        alone = alternate(sides, rounds, work.run)
+    with _warm_sides(few, **kind) as sides:
         costs = alternate(sides, rounds, work.run)
         if work.count == 1:
             latencies = [[cost.wall for cost in own] for own in costs]
@@ -69,14 +88,15 @@ def _compare(work, rounds, limit, results="redis", per="step"):
             latencies = alternate(sides, min(few.count, 20), lambda side: _latency(side, work))
     units = work.count * (work.steps if per == "step" else 1)
 
-    def each(part):
-        return [1000 * median(getattr(cost, part) for cost in own) / units for own in costs]
+    def each(part, taken=costs):
+        return [1000 * median(getattr(cost, part) for cost in own) / units for own in taken]
 
-    trips = [one * work.count / few.count / units for one in _trips(few, results)]
+    trips = [one * work.count / few.count / units for one in _trips(few, **kind)]
     return [
-        Figure(f"CPU per {per}", "ms", *each("cpu"), ratio_at_most=limit),
+        Figure(f"CPU per {per}, two pool processes", "ms", *each("cpu"), ratio_at_most=limit),
         Figure("  of the worker", "ms", *each("worker")),
         Figure("  of the servers", "ms", *each("servers")),
+        Figure(f"CPU per {per}, one pool process", "ms", *each("cpu", alone), ratio_at_most=limit),
         Figure(f"publisher's CPU per {per}", "ms", *each("publisher")),
         Figure(f"round trips per {per}, with publishing", "trips", *trips),
         Figure("throughput", f"{per}s/s", *(1000 / wall for wall in each("wall"))),
@@ -92,11 +112,11 @@ def _latency(side, work):
     return time.perf_counter() - started
 
 
-def _trips(work, results):
+def _trips(work, **kind):
     """Counted on workers of their own, since the counting proxy would distort the times."""
     counts = []
     for install in (False, True):
-        with Side(install, results, counted=True) as side:
+        with Side(install, counted=True, **kind) as side:
             noop_chain(3, 4).run(side.start_worker())
             before = side.trips
             work.publish(side)

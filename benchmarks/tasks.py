@@ -6,22 +6,35 @@ import sys
 import time
 from pathlib import Path
 
-from celery import Celery
+from celery import Celery, signals
 
 import failwell
 from benchmarks import payments
 
 
-def build(folder, settings, install):
+def build(folder, settings, install, watched=False):
     app = Celery("bench", set_as_current=False)
     app.conf.update(settings)
+    if watched:
+        app.conf.task_routes = [_route]
+        signals.before_task_publish.connect(_trace)
     if install:
         failwell.install(app)
+    _add_tasks(app, folder, install)
+    return app
+
+
+def _add_tasks(app, folder, install):
     # One byte for each step, so that the harness sees progress without asking a measured server.
     marks = os.open(Path(folder, "marks"), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
     @app.task(name="noop", shared=False)
     def noop(value=None):
+        os.write(marks, b".")
+
+    @app.task(name="nap", shared=False)
+    def nap(value=None):
+        time.sleep(0.06)
         os.write(marks, b".")
 
     @app.task(name="fragile", shared=False)
@@ -56,7 +69,13 @@ def build(folder, settings, install):
         seconds = time.perf_counter() - started
         return {"seen": seen, "seconds": seconds, "memory": _peak_memory() - peak}
 
-    return app
+
+def _route(name, args, kwargs, options, task=None, **_):
+    return {"queue": "celery"}
+
+
+def _trace(headers, **_):
+    headers["trace"] = "0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331"
 
 
 def _bare(users):
