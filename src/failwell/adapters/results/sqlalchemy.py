@@ -3,17 +3,52 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import tzinfo
-from functools import cached_property
+from functools import cache, cached_property
+from types import SimpleNamespace
+from typing import Any
 from zoneinfo import ZoneInfo
 
+from celery import states
+from celery.app.task import Context
 from sqlalchemy import text, update
+from sqlalchemy.dialects import postgresql
+from sqlalchemy.exc import SQLAlchemyError
 
 from failwell.adapters import compat
 from failwell.adapters.results.base import Results, printable
+from failwell.adapters.results.overrides import Overrides
 from failwell.store.locate import Location, sql_location
 
 
+@cache
+def _insert_if_new(table: Any) -> Any:
+    return postgresql.insert(table).on_conflict_do_nothing().returning(table.c.id)
+
+
+class SqlAlchemyOverrides(Overrides):
+    _failwell_last = ""
+
+    def _store_result(
+        self,
+        task_id: str,
+        result: Any,
+        state: str,
+        traceback: str | None = None,
+        request: Context | None = None,
+        **more: Any,
+    ) -> Any:
+        # An insert that meets a row would use up one of the table's ids.
+        has_row, self._failwell_last = self._failwell_last == task_id, task_id
+        if state == states.SUCCESS and request and self.failwell_in_step():
+            is_first = not (has_row or getattr(request, "retries", 0))
+            if is_first and vars(self)["failwell_results"].store_first(task_id, result, request):
+                return None
+        store = super()._store_result  # type: ignore[misc]
+        return store(task_id, result, state, traceback, request=request, **more)
+
+
 class SqlAlchemyResults(Results):
+    overrides = SqlAlchemyOverrides
     on_sql = cleans_up = True
 
     def journal_location(self) -> Location | None:
@@ -23,6 +58,30 @@ class SqlAlchemyResults(Results):
         except ImportError:  # Results may use a driver that the journal cannot.
             self.journal_lacks = "needs psycopg. Install it with: pip install 'failwell[postgres]'"
             return None
+
+    @cached_property
+    def _takes_inserts(self) -> bool:
+        """A subclass may store in its own way."""
+        kinds = compat.plain_type(self.backend), self.backend.task_cls
+        stock = all(kind.__module__.startswith("celery.backends.database") for kind in kinds)
+        return stock and str(self.backend.url).startswith("postgresql")
+
+    def store_first(self, step_id: str, result: object, request: Context) -> bool:
+        """Celery's read, insert and update in one statement. False if Celery must do it after all.
+
+        That pays for most of the journal.
+        """
+        backend = self.backend
+        if not self._takes_inserts:
+            return False
+        table = backend.task_cls.__table__
+        row = SimpleNamespace(**dict.fromkeys(table.columns.keys()) | {"task_id": step_id})
+        backend._update_result(row, result, states.SUCCESS, traceback=None, request=request)
+        values = {name: value for name, value in vars(row).items() if value is not None}
+        # Celery has its own policy for retries, and its own errors.
+        with suppress(SQLAlchemyError), backend.ResultSession().get_bind().begin() as connection:
+            return bool(connection.execute(_insert_if_new(table), values).first())
+        return False
 
     def storable(self, traceback: str) -> str:
         return printable(traceback)
