@@ -1,5 +1,6 @@
 """Takes runs out of Redis, with their entries in every index and their share of its usage."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from failwell.core.records import worker_of
@@ -21,30 +22,47 @@ from failwell.store.redis.transaction import forget_if_unused
 
 def drop(calls: Calls, runs: Sequence[StoredRun], tag: str | None = None) -> int:
     """Those that are as they were read, and still have ``tag``. Says how many."""
-    writes, causes = [], set[str]()
+    if len(runs) > 1 and all(run.hash.get("state") == "succeeded" for run in runs):
+        # These seldom change, and together they take a third of the commands.
+        guards = [guard for run in runs for guard in run.unchanged]
+        commands, causes = _dropping(calls, runs, tag)
+        if calls.commit([Guarded(guards, commands), *map(forget_if_unused, causes)])[0]:
+            return len(runs)
+    writes, causes = [], set()
     for run in runs:
-        if "state" in run.hash:
-            tags = [STATE + run.hash["state"], *run.tags]
-            size, blob_size = number(run.hash.get("size")), number(run.hash.get("blob_size"))
-            commands = [*_releasing(run)]
-        else:
-            tags, size, blob_size, listed = _traces(calls, run)
-            commands = [("SET", "scrub", "0", "NX")] if listed else []
-        causes.update(one for one in tags if one.startswith(CAUSE))
-        tags += [ALL, UNSUCCESSFUL, SAVED, DISMISSED]
-        commands += [("ZREM", f"tag:{one}", run.id) for one in {*tags, tag or ALL}]
-        members = [f"{id}{SEP}{run.id}" for id in run.ids]
-        commands += [
-            ("ZREM", "ids", *members[at : at + 1000]) for at in range(0, len(members), 1000)
-        ]
-        commands += [("UNLINK", f"run:{run.id}"), ("UNLINK", f"saved:{run.id}")]
-        commands.append(("ZREM", "due", run.id))
-        freed = (("rows", size), ("saved", blob_size))
-        commands += [("HINCRBY", "usage", part, -amount) for part, amount in freed if amount > 0]
+        commands, its_causes = _dropping(calls, [run], tag)
+        causes |= its_causes
         # Another worker may have been first. Only the one that takes it off the index goes on.
         first: list[tuple[str, Command]] = [("1", ("ZREM", f"tag:{tag}", run.id))] if tag else []
         writes.append(Guarded([*run.unchanged, *first], commands))
     return sum(calls.commit([*writes, *map(forget_if_unused, causes)])[: len(writes)])
+
+
+def _dropping(
+    calls: Calls, runs: Sequence[StoredRun], tag: str | None
+) -> tuple[list[Command], set[str]]:
+    """The commands, and the tags of the runs' causes."""
+    commands: list[Command] = []
+    members, freed, causes = defaultdict[str, list[str]](list), Counter[str](), set[str]()
+    for run in runs:
+        if "state" in run.hash:
+            tags = [STATE + run.hash["state"], *run.tags]
+            size, blob_size = number(run.hash.get("size")), number(run.hash.get("blob_size"))
+            commands += _releasing(run)
+        else:
+            tags, size, blob_size, listed = _traces(calls, run)
+            commands += [("SET", "scrub", "0", "NX")] if listed else []
+        causes.update(one for one in tags if one.startswith(CAUSE))
+        for one in {*tags, ALL, UNSUCCESSFUL, SAVED, DISMISSED, tag or ALL}:
+            members[f"tag:{one}"].append(run.id)
+        members["due"].append(run.id)
+        members["ids"] += [f"{id}{SEP}{run.id}" for id in run.ids]
+        commands += [("UNLINK", f"run:{run.id}"), ("UNLINK", f"saved:{run.id}")]
+        freed.update(rows=max(size, 0), saved=max(blob_size, 0))
+    for key, own in members.items():
+        commands += [("ZREM", key, *own[at : at + 1000]) for at in range(0, len(own), 1000)]
+    commands += [("HINCRBY", "usage", part, -amount) for part, amount in freed.items() if amount]
+    return commands, causes
 
 
 def _releasing(run: StoredRun) -> Iterator[Command]:
