@@ -136,3 +136,18 @@ def test_a_fork_does_not_use_its_parents_producer(redis_server):
             finally:
                 os._exit(2)
         assert os.waitpid(pid, 0)[1] == 0
+
+
+def test_an_acknowledgement_outlasts_a_closed_connection_and_raises_a_refusal():
+    with Redis() as server, sender(server.url, False) as app, app.connection() as connection:
+        client, channel, taken = redis.Redis.from_url(server.url), connection.default_channel, []
+        broker_on(connection).unacked("line", "worker").watch(channel, set())
+        channel.basic_consume("warm", False, taken.append, "consumer")
+        while len(taken) < 2:
+            connection.drain_events(timeout=30)
+        client.client_kill_filter(_type="normal")
+        taken[0].ack()
+        assert client.hkeys("unacked") == [taken[1].delivery_tag.encode()]
+        client.set("unacked_index", "no sorted set")
+        with pytest.raises(redis.ResponseError, match="WRONGTYPE"):
+            taken[1].ack()

@@ -4,6 +4,7 @@ The commands and their errors are kombu's. Sparing that work pays for much of th
 """
 
 import os
+import re
 import threading
 import time
 from collections.abc import Sequence
@@ -26,23 +27,29 @@ _KEPT_FOR = 1.0
 _SMALLEST_POOL = 4
 _ANY_COMMAND = () if redis.VERSION >= (5, 3) else ("_",)
 _MULTI, _EXEC = pack([b"MULTI"]), pack([b"EXEC"])
+_ALL_DONE = re.compile(rb"\+OK\r\n(?:\+QUEUED\r\n)+\*\d+\r\n(?::\d+\r\n)+")
 
 
 #: Its name, a key without the channel's prefix, and arguments.
 Command = tuple[str, ...]
+#: A connection, its pool, and until when it is kept.
+_Lease = tuple[Any, Any, float]
 
 
-def send(channel: Any, *commands: Command) -> None:
-    """Several go as one transaction."""
-    if (line := vars(channel).get("failwell_line")) is None and _is_plain(channel):
+def transact(channel: Any, *commands: Command) -> None:
+    """For commands that are safe to repeat. After any trouble, kombu's client has its own go."""
+    if not (line := _line_of(channel)) or not line.transact(commands):
+        with channel.conn_or_acquire() as client, client.pipeline() as pipe:
+            for command in commands:
+                pipe.execute_command(*command)
+            pipe.execute()
+
+
+def _line_of(channel: Any) -> "_Line | None":
+    line: _Line | None = vars(channel).get("failwell_line")
+    if line is None and _is_plain(channel):
         line = channel.failwell_line = _Line(channel)
-    if line:
-        line.send(commands)
-        return
-    with channel.conn_or_acquire() as client, client.pipeline() as pipe:
-        for command in commands:
-            pipe.execute_command(*command)
-        pipe.execute()
+    return line
 
 
 def _is_plain(channel: Any) -> bool:
@@ -60,48 +67,63 @@ class _Line:
 
     def __init__(self, channel: Any) -> None:
         self._channel = channel
-        #: The connection, its pool, and until when it is kept.
-        self._kept: list[tuple[Any, Any, float]] = []
+        self._kept: list[_Lease] = []
 
-    def send(self, commands: Sequence[Command]) -> None:
-        pool, prefix = self._channel.pool, self._channel.global_keyprefix
-        # Another language's client may give a message a number for its tag.
-        packed = [
-            pack([str(part).encode() for part in (name, prefix + key, *rest)])
-            for name, key, *rest in commands
-        ]
-        if len(packed) > 1:
-            packed = [_MULTI, *packed, _EXEC]
-        connection, until = self._take(pool)
+    def send(self, command: Command) -> None:
+        lease = connection, _, _ = self._take(checked=True)
         try:
-            connection.send_packed_command([b"".join(packed)])
-            for _ in packed:
-                reply = connection.read_response()
+            connection.send_packed_command([self._pack(command)])
+            connection.read_response()
         except BaseException:
-            connection.disconnect()
-            pool.release(connection)
+            self._discard(lease)
             raise
-        if self._kept:
-            pool.release(connection)
-        else:
-            self._kept.append((connection, pool, until))
-        for one in reply if isinstance(reply, list) else ():
-            if isinstance(one, Exception):
-                raise one
+        self._keep(lease)
 
-    def _take(self, pool: Any) -> tuple[Any, float]:
-        now = time.monotonic()
+    def transact(self, commands: Sequence[Command]) -> bool:
+        """False unless every command gave a number. Parsing that would cost more than the trip."""
+        request = b"".join([_MULTI, *map(self._pack, commands), _EXEC])
+        lease = connection, _, _ = self._take(checked=False)
+        reply, lines = b"", 2 * len(commands) + 2
         try:
-            connection, its_pool, until = self._kept.pop()
+            with suppress(OSError):
+                connection._sock.sendall(request)
+                while more := connection._sock.recv(4096):
+                    reply += more
+                    if reply.count(b"\n") >= lines or b"-" in more:
+                        break
+        finally:
+            done = bool(_ALL_DONE.fullmatch(reply)) and reply.count(b"\n") == lines
+            (self._keep if done else self._discard)(lease)
+        return done
+
+    def _pack(self, command: Command) -> bytes:
+        name, key, *rest = command
+        return pack([*map(str.encode, (name, self._channel.global_keyprefix + key, *rest))])
+
+    def _take(self, checked: bool) -> _Lease:
+        now, pool = time.monotonic(), self._channel.pool
+        try:
+            lease = connection, its_pool, until = self._kept.pop()
         except IndexError:
             pass
         else:
             # After a fork or a reconnect the channel has a new pool.
             if its_pool is pool:
-                if now < until and _is_sound(connection):
-                    return connection, until
+                if now < until and connection._sock and (not checked or _is_sound(connection)):
+                    return lease
                 pool.release(connection)
-        return pool.get_connection(*_ANY_COMMAND), now + _KEPT_FOR
+        return pool.get_connection(*_ANY_COMMAND), pool, now + _KEPT_FOR
+
+    def _keep(self, lease: _Lease) -> None:
+        if self._kept:
+            lease[1].release(lease[0])
+        else:
+            self._kept.append(lease)
+
+    def _discard(self, lease: _Lease) -> None:
+        connection, pool, _ = lease
+        connection.disconnect()
+        pool.release(connection)
 
 
 def _is_sound(connection: Any) -> bool:
@@ -117,11 +139,12 @@ class _Publishing:
 
     def _put(self, queue: str, message: Any, **options: Any) -> None:
         channel: Any = self
-        if "_publish_batch" in options or getattr(channel, "_expires", None):
+        line = _line_of(channel)
+        if not line or "_publish_batch" in options or getattr(channel, "_expires", None):
             super()._put(queue, message, **options)  # type: ignore[misc]
             return
         key = channel._q_for_pri(queue, channel._get_message_priority(message, reverse=False))
-        send(channel, ("LPUSH", key, dumps(message)))
+        line.send(("LPUSH", key, dumps(message)))
 
 
 class _Kept:

@@ -97,21 +97,22 @@ class _Noting:
         key = channel._q_for_pri(queue, channel._get_message_priority(raw))
         self.failwell_lost.discard(tag)
         entry = dumps([raw, route["exchange"], route["routing_key"]])
-        redis_line.send(
+        name = str(tag)  # Another language's client may give a message a number for its tag.
+        redis_line.transact(
             channel,
-            ("ZADD", self.unacked_index_key, now, tag),
-            ("HSET", self.unacked_key, tag, entry),
-            ("HSET", self.failwell_notes, tag, f"{now} {channel.global_keyprefix}{key}"),
+            ("ZADD", self.unacked_index_key, now, name),
+            ("HSET", self.unacked_key, name, entry),
+            ("HSET", self.failwell_notes, name, f"{now} {channel.global_keyprefix}{key}"),
         )
         virtual.QoS.append(self, message, tag)  # type: ignore[arg-type]
 
     def ack(self, tag: str) -> None:
         try:
-            redis_line.send(
+            redis_line.transact(
                 self.channel,
-                ("ZREM", self.unacked_index_key, tag),
-                ("HDEL", self.unacked_key, tag),
-                ("HDEL", self.failwell_notes, tag),
+                ("ZREM", self.unacked_index_key, str(tag)),
+                ("HDEL", self.unacked_key, str(tag)),
+                ("HDEL", self.failwell_notes, str(tag)),
             )
         except Exception:
             # Its task has started, so it is not one of those that a lost connection left.
