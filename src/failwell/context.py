@@ -87,6 +87,14 @@ class WorkerState:
         if self.handshake:
             self.handshake.give(delivery_of(owner))
 
+    def note_interrupted(self, owner: str) -> None:
+        """Before the main process ends a step that a pool process may still be running."""
+        if self.handshake:
+            self.handshake.interrupt(delivery_of(owner))
+
+    def may_be_interrupted(self, owner: str) -> bool:
+        return not self.handshake or self.handshake.may_be_interrupted(delivery_of(owner))
+
     def put_down(self, owner: str, succeeded: bool = False) -> None:
         """It has ended, so a step that it still holds shows that its close was lost."""
         number = delivery_of(owner)

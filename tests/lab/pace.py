@@ -7,4 +7,5 @@ import os
 from failwell.engine.step import attempt
 
 assert attempt.QUICK_STEP, "Setting a name that nothing reads would change nothing."
+attempt.SURELY_ALIVE *= 0
 attempt.QUICK_STEP = math.inf if json.loads(os.environ["LAB"])["settings"]["lab_quick"] else -1

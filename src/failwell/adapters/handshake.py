@@ -2,7 +2,7 @@
 
 On prefork, the pool process claims the step while the main process acknowledges it. The pool
 process says that it has through shared memory. Neither waits for the other, which would cost more
-than the claim itself.
+than the claim itself. In the same way, the main process says when it takes a running step over.
 """
 
 import mmap
@@ -31,13 +31,14 @@ class Handshake:
         self._held: dict[int, Callable[[], None]] = {}
         self._due = 0.0
         with tempfile.TemporaryFile() as file:
-            file.write(bytes(8 * SLOTS))
+            file.write(bytes(2 * 8 * SLOTS))
             file.flush()
             self._map(os.dup(file.fileno()))
 
     def _map(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._claimed = memoryview(mmap.mmap(descriptor, 8 * SLOTS)).cast("q")
+        numbers = memoryview(mmap.mmap(descriptor, 2 * 8 * SLOTS)).cast("q")
+        self._claimed, self._interrupted = numbers[:SLOTS], numbers[SLOTS:]
 
     def __getstate__(self) -> Any:
         return DupFd(self._descriptor)
@@ -50,6 +51,13 @@ class Handshake:
 
     def given(self, number: int) -> bool:
         return self._claimed[number % SLOTS] == number + 1
+
+    def interrupt(self, number: int) -> None:
+        slot = number % SLOTS
+        self._interrupted[slot] = max(self._interrupted[slot], number + 1)
+
+    def may_be_interrupted(self, number: int) -> bool:
+        return self._interrupted[number % SLOTS] > number
 
     def hold(self, number: int, let_go: Callable[[], None]) -> None:
         """Most requests end, and let go by themselves, before the timer comes round."""

@@ -39,6 +39,8 @@ from failwell.store.interface import (
 
 #: A step this quick cannot have been given up or cancelled unseen, so it skips one round trip.
 QUICK_STEP = 0.05
+#: As a share of the lease. Nobody is given up before it has been watched for a third of one.
+SURELY_ALIVE = 0.25
 #: In seconds: how long a message waits for a halt that is ending its step.
 _HALT_TAKES = 3.0
 #: After these, the store can tell by itself that the run has succeeded.
@@ -276,17 +278,31 @@ class Attempt(Sender):
             redeliverable=acks_late and not self.record.queue,
         )
 
-    def commit(self) -> bool:
+    def commit(self, returned: bool = False) -> bool:
         """Whether the step is still this attempt's to end. A fault of ours proves nothing."""
         if self.over or self._committed or self.journal is None:
             return not self.over
         if not self.claim(spool=False):
             return False
-        if self.deaths or time.monotonic() - self._confirmed > QUICK_STEP:
+        age = time.monotonic() - self._confirmed
+        if self.deaths or (age > QUICK_STEP and not (returned and self._is_uncontested(age))):
             self._confirmed = time.monotonic()
             self._committed = self._begin_ending()
             return self._committed
         return True
+
+    def _is_uncontested(self, age: float) -> bool:
+        """Whether no rescuer, redelivery, deadline or main process can have taken the step.
+
+        A chord's member asks all the same, since its join must know of a cancel.
+        """
+        context, delivery = self.context, self.delivery
+        return (
+            age < SURELY_ALIVE * context.settings.lease
+            and not (delivery.acks_late or delivery.is_poll or self.live_request.chord)
+            and tickets.DEADLINE not in delivery.ticket.flags
+            and not context.worker.may_be_interrupted(self.owner)
+        )
 
     def doubt(self) -> None:
         """The step may be taken from it at any moment, so it asks before it ends."""

@@ -106,7 +106,7 @@ def raise_instead(attempt: Attempt, error: BaseException) -> None:
 def insist(attempt: Attempt, *value: object) -> None:
     """Before the body's value, retry or replacement goes on: raises unless it still may."""
     _raise_swallowed(attempt)
-    if not attempt.commit():
+    if not attempt.commit(returned=bool(value)):
         attempt.body.returned(*value)
         raise _halt(attempt, Late())
 

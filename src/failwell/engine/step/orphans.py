@@ -184,6 +184,7 @@ def take(attempt: Attempt, take_from: str) -> bool:
 def interrupt(attempt: Attempt, ending: Ending) -> bool:
     """Ends a running step from the worker's main process. False if it had ended already."""
     owner = attempt.owner
+    attempt.context.worker.note_interrupted(owner)
     if attempt.over or not attempt.claim(spool=False):
         attempt.abandon()
         return False
@@ -203,6 +204,7 @@ def interrupt(attempt: Attempt, ending: Ending) -> bool:
 
 def end_unstarted(attempt: Attempt, ending: Ending) -> bool:
     """A copy of the message that is running elsewhere is left to finish."""
+    attempt.context.worker.note_interrupted(attempt.owner)  # It may just have started here.
     if attempt.over or not attempt.claim(waiting=True, spool=False):
         attempt.abandon()
         return False
