@@ -44,6 +44,8 @@ NAIVE_DATE_DONE = tuple(celery.VERSION[:2]) < (5, 4)
 _LOCAL_DATE_DONE = tuple(celery.VERSION[:2]) >= (5, 5)
 #: A later Celery may store more with a result than we know of.
 KNOWS_RESULT_FIELDS = tuple(celery.VERSION[:2]) <= (5, 7)
+#: The one whose ``send_task`` the shortcut in ``successor.py`` is tested against.
+KNOWS_SENDING = tuple(celery.VERSION[:2]) == (5, 7)
 
 #: The loggers that print a traceback when a chord's header did not succeed.
 CHORD_LOGGERS = (

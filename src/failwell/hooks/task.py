@@ -9,7 +9,7 @@ from celery.app.task import Context
 from celery.canvas import Signature, group
 from celery.exceptions import Ignore, ImproperlyConfigured, Retry
 
-from failwell.adapters import compat
+from failwell.adapters import compat, successor
 from failwell.adapters.mixing import mixed
 from failwell.context import AppContext
 from failwell.core import canvas, marks, outline
@@ -149,18 +149,18 @@ class TaskHooks:
             raise
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
-        if options.get("retries") and (own := Attempt.current()):
-            if own.id == str(options.get("task_id")):
-                retrying.store_first(own)
+        plain, attempt = super().apply_async, Attempt.current()  # type: ignore[misc]
+        if attempt and options.get("retries") and attempt.id == str(options.get("task_id")):
+            retrying.store_first(attempt)
         try:
-            return super().apply_async(args, kwargs, *more, **options)  # type: ignore[misc]
+            if attempt and attempt.outbox.phase is Phase.ONWARD and not more:
+                return successor.send(self, plain, args, kwargs, options)
+            return plain(args, kwargs, *more, **options)
         except TypeError:
-            attempt = Attempt.current()
             onward = attempt and (attempt.outbox.phase is Phase.ONWARD or attempt.outbox.joining)
             if not onward or _fits(self, args, kwargs):
                 raise
         except Exception as error:
-            attempt = Attempt.current()
             if attempt and attempt.outbox.is_retry(options.get("task_id")):
                 with Contained("defer the retry of", attempt.name, attempt.id):
                     if deferring.keep_retry(attempt, error, [args, kwargs, options]):

@@ -40,7 +40,7 @@ class SqlAlchemyOverrides(Overrides):
         # An insert that meets a row would use up one of the table's ids.
         has_row, self._failwell_last = self._failwell_last == task_id, task_id
         if state == states.SUCCESS and request and self.failwell_in_step():
-            is_first = not (has_row or getattr(request, "retries", 0))
+            is_first = not (has_row or getattr(request, "retries", None))
             if is_first and vars(self)["failwell_results"].store_first(task_id, result, request):
                 return None
         store = super()._store_result  # type: ignore[misc]
