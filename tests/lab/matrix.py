@@ -48,8 +48,14 @@ FAULTS = {
     "hard_limit": Fault("TimeLimitExceeded", does="hang", options={"time_limit": 3}),
     "child_killed": Fault("WorkerLostError", "lost", does="kill_child"),
     "terminated": Fault("TaskRevokedError", "cancelled", "REVOKED", does="hang"),
-    "worker_killed": Fault("WorkerLostError", "lost", does="hang", options={"queue": "doomed"}),
+    "worker_killed": Fault("WorkerLostError", "lost", does="hang"),
 }
+
+
+def queues_of(lab):
+    """The default queue, and one of the same kind for the worker that is killed."""
+    usual = lab.app.conf.task_default_queue
+    return usual, "doomed" + ".fifo" * usual.endswith(".fifo")
 
 
 class Cell:
@@ -65,6 +71,8 @@ class Cell:
         if name != "X" or fault is None:
             return self.case.step(name)
         signature = self.case.step(name, fault.does, fault.task).set(**fault.options)
+        if self.fault_name == "worker_killed":
+            return signature.set(queue=queues_of(self.lab)[1])
         if self.fault_name == "expired":
             past = "2020-01-01T00:00:00+00:00"
             if self.lab.settings["broker_url"].startswith(("amqp", "pyamqp")):
@@ -189,12 +197,16 @@ class Matrix:
 
     def run_on_workers(self):
         lab, control = self.lab, self.lab.app.control
+        usual, doomed_queue = queues_of(lab)
+        with lab.app.connection() as connection:
+            broadcasts = connection.supports_exchange_type("fanout")
         # Room for all that hang until they are terminated.
         room = max(4, len(self.of("terminated")) + 2)
-        self.worker = lab.worker(concurrency=room, args=["-Q", "celery"])
-        doomed = lab.worker(pool="threads", concurrency=len(SHAPES), args=["-Q", "doomed"])
-        revoked = [cell.ids["X"] for cell in self.of("revoked")]
-        assert len(control.revoke(revoked, reply=True, limit=2, timeout=30)) == 2
+        self.worker = lab.worker(concurrency=room, args=["-Q", usual])
+        on_doomed = {"pool": "threads", "concurrency": len(SHAPES), "args": ["-Q", doomed_queue]}
+        doomed = lab.worker(**on_doomed)
+        if revoked := [cell.ids["X"] for cell in self.of("revoked")]:
+            assert len(control.revoke(revoked, reply=True, limit=2, timeout=30)) == 2
         for cell in self.of("terminated") + self.of("worker_killed"):
             cell.submit()
         for cell in self.of("terminated") + self.of("worker_killed"):
@@ -204,7 +216,8 @@ class Matrix:
                 cell.ids["X"], lambda run, cell=cell: cell.case.states(run).get("X") == "running"
             )
         doomed.kill()
-        control.revoke([cell.ids["X"] for cell in self.of("terminated")], terminate=True)
+        if terminated := [cell.ids["X"] for cell in self.of("terminated")]:
+            control.revoke(terminated, terminate=True)
         # On their own, since a wait for a busy SQLite file counts towards a time limit.
         limited = self.of("soft_limit") + self.of("hard_limit")
         for cell in limited:
@@ -214,7 +227,16 @@ class Matrix:
         for cell in [*self.healthy.values(), *self.cells.values()]:
             if cell.result is None:
                 cell.submit()
-        control.add_consumer("doomed", destination=[self.worker.name])
+        if broadcasts:
+            declared = lab.app.amqp.queues[doomed_queue]
+            control.add_consumer(
+                doomed_queue,
+                exchange_type=declared.exchange.type,
+                options={"queue_arguments": declared.queue_arguments},
+                destination=[self.worker.name],
+            )
+        else:
+            lab.worker(**on_doomed)
 
 
 class Outcomes:

@@ -21,7 +21,7 @@ import pytest
 from celery import chord
 from celery.backends.redis import RedisBackend
 
-from lab.matrix import FAULTS
+from lab.matrix import FAULTS, queues_of
 from lab.shapes import SHAPES
 
 
@@ -62,13 +62,16 @@ class MatrixTests:
         # A worker that stops gives back what it holds, so no poll can be missed between two turns.
         worker.stop(60)
         assert worker.returncode == 0
-        assert polled_groups(lab) | counted_groups(lab) == {stuck.parent.id}
+        assert self.waiting_chords(lab) == {stuck.parent.id}
+
+    def waiting_chords(self, lab):
+        return polled_groups(lab) | counted_groups(lab)
 
 
 def polled_groups(lab):
     found = set()
     with lab.app.connection() as connection:
-        for name in ("celery", "doomed"):
+        for name in queues_of(lab):
             queue = lab.app.amqp.queues[name](connection.default_channel)
             while message := queue.get(no_ack=True):
                 if message.headers["task"] == "celery.chord_unlock":
