@@ -42,7 +42,8 @@ test-in = SQLALCHEMY_1_4=$(abspath $(VENVS)/sqlalchemy-1.4) $(VENVS)/$(1)/bin/py
 ON_CELERY := adapters hooks loops testing cli/test_cli.py project/test_without_sqlalchemy.py \
 	$(patsubst %,engine/test_%.py,allow_failure broker_outages cancel canvases chains endings joins \
 		matrix protocol_1 resume start stops) \
-	maintenance/test_lost_workers.py maintenance/test_redelivery.py store/test_contract.py
+	maintenance/test_lost_workers.py maintenance/test_redelivery.py store/test_contract.py \
+	platforms/test_sqs.py::test_a_requeued_loop_goes_on_from_its_checkpoint
 WHICH := "test_contract or not (postgres or rabbitmq or django or test_matrix and sqlite)"
 
 test-oldest: $(VENVS)/oldest/.installed $(VENVS)/sqlalchemy-1.4 servers ## Run CI's tests on the lowest versions of everything

@@ -12,6 +12,7 @@ _POSTGRES_STATES = ("08", "25006", "28", "40", "53", "55P03", "57", "58")
 _MYSQL_CODES = {1040, 1045, 1053, 1205, 1213, 1290, 1927, 2002, 2003, 2005, 2006, 2013, 2055, 4031}
 _SQLITE_TEXTS = ("is locked", "unable to open", "disk I/O error", "disk is full")
 _REDIS_TEXTS = ("read only replica", "maxmemory", "MISCONF", "BUSY", "CLUSTERDOWN", "MASTERDOWN")
+_AWS_TEXTS = ("Throttl", "ThroughputExceeded", "RequestLimitExceeded")
 _NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 
 
@@ -25,6 +26,11 @@ def _mysql(error: Any) -> bool:
     return bool(error.args and error.args[0] in _MYSQL_CODES)
 
 
+def _aws(error: Any) -> bool:
+    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    return status >= 500 or status == 429 or _says(_AWS_TEXTS)(error.response.get("Error"))
+
+
 def _says(texts: tuple[str, ...]) -> Callable[[Any], bool]:
     return lambda error: any(text in str(error) for text in texts)
 
@@ -36,6 +42,8 @@ _MIXED: dict[tuple[str, str], Callable[[Any], bool]] = {
     ("MySQLdb", "OperationalError"): _mysql,
     ("pymysql", "OperationalError"): _mysql,
     ("sqlite3", "Error"): _says(_SQLITE_TEXTS),
+    ("botocore.exceptions", "ClientError"): _aws,
+    ("botocore.exceptions", "ParamValidationError"): lambda error: False,
     ("redis.exceptions", "ClusterDownError"): lambda error: True,
     ("redis.exceptions", "ResponseError"): _says(_REDIS_TEXTS),
     ("redis.exceptions", "DataError"): lambda error: False,

@@ -16,6 +16,7 @@ from failwell.core.redaction.redact import one_line
 from failwell.core.report import phrases
 from failwell.core.ticket import fresh
 from failwell.engine import finding
+from failwell.engine.cancel import require_terminate
 from failwell.engine.resume.choice import Options
 from failwell.engine.undo.deciding import Answers
 from failwell.errors import UnknownRun
@@ -155,6 +156,8 @@ def roll_back(
 @with_context
 def cancel(context: AppContext, terminate: bool, unseen: bool, **shared: Any) -> None:
     """Let no further step of a run start."""
+    if terminate:
+        require_terminate(context)
     _perform(context, Action("cancel", terminate=terminate, unseen=unseen), **shared)
 
 

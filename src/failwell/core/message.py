@@ -1,5 +1,6 @@
 """A task's message as the journal saves it: its own bytes, headers and route."""
 
+from base64 import b64decode
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
@@ -45,8 +46,39 @@ def moment(text: object) -> float | None:
 Content = tuple[str, str, bytes | str]
 
 
+#: Where kombu puts what SQS said of a delivery, and the only sign there of an earlier one.
+_SQS, RECEIVE_COUNT = "sqs_message", "ApproximateReceiveCount"
+
+
+def came_back(delivery_info: Mapping[str, Any]) -> bool:
+    if _SQS in delivery_info:
+        return int(delivery_info[_SQS].get("Attributes", {}).get(RECEIVE_COUNT, 1)) > 1
+    return bool(delivery_info.get("redelivered"))
+
+
 def is_redelivered(request: canvas.Request) -> bool:
-    return bool((request.get("delivery_info") or {}).get("redelivered"))
+    return came_back(request.get("delivery_info") or {}) or came_back(_whole_info(request))
+
+
+def id_at_broker(request: canvas.Request) -> str | None:
+    """SQS gives one, which every delivery of a message shares, and no other message has."""
+    return _whole_info(request).get(_SQS, {}).get("MessageId") or None
+
+
+def _whole_info(request: canvas.Request) -> Mapping[str, Any]:
+    """Celery copies only four of its entries into the request."""
+    return (request.get("properties") or {}).get("delivery_info") or {}
+
+
+def _note_sqs_delivery(properties: dict[str, Any], received: Mapping[str, Any]) -> None:
+    """Its delay is over. kombu had moved its attributes out, and has them if it fetched them."""
+    for name in ("DelaySeconds", "delay_seconds"):
+        properties.pop(name, None)
+    for name, given in received.get("MessageAttributes", {}).items():
+        own = {key: given[key] for key in ("DataType", "StringValue") if key in given}
+        if binary := given.get("BinaryValue"):
+            own["BinaryValue"] = b64decode(binary) if isinstance(binary, str) else binary
+        properties.setdefault("message_attributes", {})[name] = own
 
 
 @dataclass
@@ -69,6 +101,8 @@ class Message:
     ) -> "Message":
         content_type, content_encoding, body = content
         kept = {name: value for name, value in properties.items() if name not in _NOT_PROPERTIES}
+        if _SQS in properties.get("delivery_info", ()):
+            _note_sqs_delivery(kept, properties["delivery_info"][_SQS])
         lifetime = kept.pop("expiration", None)
         if lifetime is not None and not headers.get("expires"):
             # A sender gives it in seconds, and the broker carries it as text, in milliseconds.

@@ -352,6 +352,9 @@ def _claim(view: View, claim: Claim) -> Decision:
     edit = _edit_for(view, claim, first=claim.sender.partition(":")[0] in ("", step_key))
     _set_step(edit, step_key, old, new)
     edit.fields[attempt_field(step_key, claim.attempt_number)] = claim.record
+    if old and old.status == RETURNABLE and not view.run.cancelled:
+        # The broker has brought it back after all, and what it sends this time must run.
+        edit.fields[_fence(claim)] = None
     edit.task = claim.task
     unplanned = bool(not view.run.state and claim.sender and not claim.tags)
     return Decision(edit, True, new.deaths, unplanned)
@@ -484,5 +487,5 @@ def _set_step(edit: Edit, step_key: str, old: StepState | None, new: StepState) 
     edit.opened += new.open - bool(old and old.open)
 
 
-def _fence(event: Close | BeginEnding) -> str:
+def _fence(event: Write | BeginEnding) -> str:
     return f"{FENCE}{event.step_key}:{event.attempt_number}"

@@ -17,8 +17,8 @@ from failwell.core import canvas, outcome, outline, records
 from failwell.core import ticket as tickets
 from failwell.core.attempts import AttemptRecord
 from failwell.core.canvas import Request
-from failwell.core.message import Message, is_redelivered
-from failwell.core.ticket import HEADER, Ticket, fresh
+from failwell.core.message import Message, id_at_broker, is_redelivered
+from failwell.core.ticket import HEADER, Ticket, digest, fresh
 from failwell.engine.step import orphans
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.conclusion import conclude
@@ -30,42 +30,46 @@ _UNTICKETED = tickets.PLAN + tickets.FOREIGN + tickets.REUSED
 
 def ticket_for(context: AppContext, request: Request) -> Ticket:
     """For a message that has none: a step that the journal expects, or the first of a run."""
+    # SQS may deliver a message twice without a sign. Then both get the same ticket.
+    seed = (context.namespace, id_at_broker(request) or fresh(16))
+    new = Ticket(tickets.run_id(*seed), digest(*seed), 0, digest(*seed, size=4), flags=_UNTICKETED)
     may_be_known = is_redelivered(request) or request.get("parent_id") or request.get("retries")
     if context.journal and may_be_known:
-        if known := context.journal.ask(lambda store: _expected(store, request)):
+        if known := context.journal.ask(lambda store: _expected(store, request, new)):
             return known
     group = _outermost_group(request)
     if group is None:
-        return Ticket(tickets.run_id(), fresh(), 0, fresh(4), flags=_UNTICKETED)
+        return new
     # Nobody has said how many members there are, but they all name the same group.
     run = tickets.run_id(context.namespace, group)
     position = index if isinstance(index := request.get("group_index"), int) else 0
-    return Ticket(
-        run, fresh(), 0, fresh(4), flags=_UNTICKETED + tickets.UNTRACKED, position=position
-    )
+    return new._replace(run=run, flags=_UNTICKETED + tickets.UNTRACKED, position=position)
 
 
-def _expected(store: Store, request: Request) -> Ticket | None:
+def _expected(store: Store, request: Request, new: Ticket) -> Ticket | None:
     """A redelivery of a message that had no ticket, or a step sent by a worker without failwell."""
     step_id = str(request["id"])
-    for run in store.find(key(step_id)):
+    for run in sorted(store.find(key(step_id)), key=lambda run: run != new.run):
         record = store.load(run)
         if record is None:
             continue
-        for name, step_state in record.step_states.items():
+        if new.step_key in record.step_states:
+            return new._replace(run=run)
+        for name, state in record.step_states.items():
             attempt = record.latest(name)
-            if attempt.id == step_id and _stands_for(request, step_state, attempt):
-                return Ticket(
-                    run, name, step_state.attempt_number, step_state.nonce, flags=_UNTICKETED
-                )
+            if attempt.id == step_id and (
+                state.nonce == new.nonce or _stands_for(request, state, attempt)
+            ):
+                nonce = state.nonce or new.nonce
+                return Ticket(run, name, state.attempt_number, nonce, flags=_UNTICKETED)
         if record.head.state == "running":
-            return Ticket(run, fresh(), 0, fresh(4), flags=_UNTICKETED + tickets.UNTRACKED)
+            return new._replace(run=run, flags=_UNTICKETED + tickets.UNTRACKED)
     return None
 
 
 def _stands_for(request: Request, step_state: records.StepState, attempt: AttemptRecord) -> bool:
     """The same id is no proof: of two messages that share a step key, one is dropped."""
-    if is_redelivered(request) and step_state.owner:
+    if is_redelivered(request) and step_state.owner and not id_at_broker(request):
         return step_state.open or attempt.state == "lost"
     replaces_it = int(request.get("replaced_task_nesting") or 0) > attempt.depth
     return replaces_it and step_state.status == records.QUEUED
@@ -109,8 +113,11 @@ def lift_old_revoke(backend: Backend, step_id: str, ticket: Ticket, revoked: Lim
         revoked.discard(step_id)
 
 
-def end_undeliverable(context: AppContext, message: Any, error: Exception) -> None:
-    """The worker has thrown a message away: its task is unknown here, or it cannot be read."""
+def end_undeliverable(context: AppContext, message: Any, error: Exception) -> bool:
+    """The worker cannot run a message: its task is unknown here, or it cannot be read.
+
+    False if its step has since been resumed or closed, with a result that Celery must not replace.
+    """
     headers = message.headers or {}
     content = (message.content_type, message.content_encoding, message.body)
     saved = Message.of(headers, message.properties or {}, message.delivery_info or {}, content)
@@ -120,12 +127,21 @@ def end_undeliverable(context: AppContext, message: Any, error: Exception) -> No
     except Exception:
         fields, unreadable = outline.request_of(saved, context.accept), True
     if "id" not in fields or "task" not in fields:
-        return
+        return True
     packed = tickets.packed_in(headers.get(HEADER), context.namespace, str(fields["id"]))
-    ticket = Ticket.unpack(packed) if packed else ticket_for(context, fields)
+    delivered = fields | {"properties": message.properties}
+    ticket = Ticket.unpack(packed) if packed else ticket_for(context, delivered)
     attempt = Attempt(
         Delivery(context, ticket, fields, saved.content), context.worker.new_owner(saved)
     )
+    # SQS keeps a rejected message for its dead-letter queue, and delivers it again meanwhile.
+    run = attempt.load_run() if is_redelivered(delivered) else None
+    if state := run and run.step_states.get(ticket.step_key):
+        if (state.attempt_number, state.status == records.CLOSED) > (ticket.attempt_number, False):
+            return False
+        if (state.status, state.nonce) == (records.RETURNABLE, ticket.nonce):
+            return True  # Its errbacks have run.
     attempt.note(unreadable=unreadable)
     ending = outcome.failed(NotRegistered(fields["task"]) if isinstance(error, KeyError) else error)
     orphans.end_unstarted(attempt, replace(ending, returnable=True))
+    return True

@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from failwell.adapters.brokers import broker_on
 from failwell.context import AppContext
 from failwell.core import outcome
 from failwell.core.records import Record
@@ -11,11 +12,14 @@ from failwell.core.report.assemble import assemble
 from failwell.core.report.stall import stalls_in
 from failwell.engine import finding, results
 from failwell.engine.stalls import halting
+from failwell.errors import FailwellError
 from failwell.retention import cancels
 
 
 def cancel(context: AppContext, reference: Any, terminate: bool = False) -> bool | None:
     """False if the run had already ended. ``None`` if the journal knows of no such run."""
+    if terminate:
+        require_terminate(context)
     store = context.store
     record = finding.find(store, reference) or _forbid(context, reference)
     if record is None:
@@ -35,6 +39,21 @@ def cancel(context: AppContext, reference: Any, terminate: bool = False) -> bool
     if running := [step.id for step in steps if step.state == "running"]:
         context.app.control.revoke(running, terminate=True)
     return True
+
+
+def why_not_terminate(context: AppContext) -> str:
+    """Empty if workers can be told to kill a step."""
+    if not broker_on(context.app.connection_for_write()).has_fanout:
+        return "this broker has no broadcast"
+    return "" if context.app.conf.worker_enable_remote_control else "remote control is turned off"
+
+
+def require_terminate(context: AppContext) -> None:
+    if why := why_not_terminate(context):
+        raise FailwellError(
+            f"Running steps cannot be killed, since {why}. Nothing was cancelled. Cancel without "
+            "terminate: they then finish, and no further step starts."
+        )
 
 
 def _forbid(context: AppContext, reference: Any) -> Record | None:

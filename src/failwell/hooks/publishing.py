@@ -19,6 +19,10 @@ from failwell.engine.start.starter import Starter
 
 _MARKS = (marks.ON_END, marks.ALLOW, marks.UNDO)
 _OURS = (tickets.HEADER, outline.HEADER, *_MARKS)
+_TOO_LARGE = (
+    "Task %s[%s] fits the broker's size limit only without failwell's headers, so its report may "
+    "have gaps, and it may not be resumable. Give it smaller arguments."
+)
 
 
 def with_tickets(context: AppContext, send: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,20 +52,17 @@ def with_tickets(context: AppContext, send: Callable[..., Any]) -> Callable[...,
         recorder = None if type(sender) is Sender else Recorder(producer)
         with Contained("give a ticket to", name, fields["id"]):
             points.reach("before ticketing")
-            if marks.ON_END in embed and context.journal is None:
-                logger.warning(
-                    "on_end needs a journal, so its handler will not run. %s", HOW_TO_TURN_ON
-                )
             outgoing = _outgoing(name, message, recorder)
-            own = sender.ticket_for(outgoing)
-            if options.get("argsrepr") is not None or options.get("kwargsrepr") is not None:
-                own = own._replace(flags=own.flags + tickets.OWN_REPR)
-            if type(sender) is not Sender and not broker_on(producer.connection).needs_declare(
-                options
-            ):
-                options.setdefault("declare", [])
+            own = _prepare(sender, producer, outgoing, options)
             headers[tickets.HEADER], ticket = own.header(context.namespace, outgoing.id), own
-        answer = send(recorder or producer, name, message, **options)
+        try:
+            answer = send(recorder or producer, name, message, **options)
+        except Exception as error:
+            # A start has recorded its steps, and would not know this one without its ticket.
+            if type(sender) is Starter or not _make_room(producer, headers, error):
+                raise
+            answer, ticket = send(producer, name, message, **options), None
+            logger.warning(_TOO_LARGE, name, fields["id"])
         if ticket is None:
             sender.lose_track(str(fields["id"]))
             return answer
@@ -75,6 +76,32 @@ def with_tickets(context: AppContext, send: Callable[..., Any]) -> Callable[...,
         return answer
 
     return send_task_message
+
+
+def _prepare(
+    sender: Sender, producer: Producer, outgoing: Outgoing, options: dict[str, Any]
+) -> tickets.Ticket:
+    """Gives a message's ticket, and changes the options that turn on its sender."""
+    if marks.ON_END in outgoing.embed and sender.context.journal is None:
+        logger.warning("on_end needs a journal, so its handler will not run. %s", HOW_TO_TURN_ON)
+    own = sender.ticket_for(outgoing)
+    if options.get("argsrepr") is not None or options.get("kwargsrepr") is not None:
+        own = own._replace(flags=own.flags + tickets.OWN_REPR)
+    if type(sender) is not Sender:
+        broker = broker_on(producer.connection)
+        if not broker.needs_declare(options):
+            options.setdefault("declare", [])
+        if own.resumed:
+            options |= broker.options_after_resume(options, own.resumed)
+    return own
+
+
+def _make_room(producer: Producer, headers: dict[str, Any], error: Exception) -> bool:
+    """Takes our headers off a message that was refused for its size. False if that is no help."""
+    if not broker_on(producer.connection).is_too_large(error):
+        return False
+    headers.pop(outline.HEADER, None)
+    return bool(headers.pop(tickets.HEADER, None))
 
 
 def _add_outline(name: str, message: Any, serializer: str) -> None:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -48,6 +49,8 @@ class RequestHooks:
     _failwell_attempt: Attempt | None = None
     _failwell_delivery: Handed
     _failwell_requeued = False
+    #: It was rejected for good, but SQS or a dead-letter exchange may bring it back.
+    _failwell_returnable = False
     #: The handshake that is holding back its acknowledgement.
     _failwell_holding: Handshake | None = None
     _failwell_terminated = False
@@ -203,6 +206,7 @@ class RequestHooks:
 
     def reject(self, requeue: bool = False) -> None:
         self._failwell_requeued = requeue and not self.acknowledged
+        self._failwell_returnable = not (requeue or self.acknowledged)
         super().reject(requeue)  # type: ignore[misc]
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
@@ -264,7 +268,8 @@ class RequestHooks:
             self.send_event("task-succeeded", result=None, runtime=0)
 
     def failwell_failed(self, error: BaseException, trace: str | None) -> None:
-        ending = classify.failed_outside(error, trace)
+        returnable = self._failwell_returnable and self.task.name != UNLOCK
+        ending = replace(classify.failed_outside(error, trace), returnable=returnable)
         timed_out = isinstance(error, TimeLimitExceeded)
         if self._failwell_end(ending) and not (timed_out and compat.TIME_LIMIT_RUNS_HOOKS):
             try:

@@ -103,7 +103,9 @@ class ConsumerStep(bootsteps.StartStopStep):
             consumers.after_connecting(consumer)
             kept = [one._failwell_owner for one in consumers.scheduled if one.app is consumer.app]
             self.context.worker.note_connected(kept)
-            broker_on(consumer.connection).tolerate_outages(channel, self.earlier)
+            broker = broker_on(consumer.connection)
+            broker.prepare_to_consume(channel)
+            broker.tolerate_outages(channel, self.earlier)
             if revokes := journal and journal.ask(lambda store: store.revokes()):
                 consumers.recall_revokes(revokes)
             try:
@@ -140,7 +142,9 @@ def _ending_the_step(context: AppContext, discard: Callable[..., None]) -> Calla
         try:
             # First, because the broker forgets the message once Celery has discarded it.
             with fresh_connections():
-                arrival.end_undeliverable(context, message, error)
+                if not arrival.end_undeliverable(context, message, error):
+                    message.ack()
+                    return
         except Exception:
             logger.exception("Could not end the workflow of a message that cannot be run")
         discard(*args)
@@ -158,6 +162,11 @@ def _check_settings(context: AppContext) -> None:
     for key, meant in settings.unknown(context.app.conf):
         hint = f" Did you mean {meant}?" if meant else ""
         logger.warning("failwell has no setting %s, so it has no effect.%s", key, hint)
+    if not broker_on(context.app.connection_for_read()).has_fanout:
+        logger.warning(
+            "This broker has no broadcast, so Celery's revoke, inspect and ping reach no worker. "
+            "Use failwell.cancel, without terminate."
+        )
     if context.app.conf.task_protocol == 1:
         logger.warning(
             "task_protocol is 1, so Celery may repeat the steps of a chain that is nested, "

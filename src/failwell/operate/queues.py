@@ -27,9 +27,13 @@ def unconsumed(context: AppContext, patience: float) -> dict[str, int]:
     with impatient_connection(app) as connection:
         broker = broker_on(connection)
         seen = {name: broker.glance(name) for name in sorted((names | broker.queues()) - {""})}
-        full = {name: one for name, one in seen.items() if one and one.depth and not one.consumers}
+        full = {
+            name: one
+            for name, one in seen.items()
+            if one and one.depth and not (one.consumers or one.in_flight)
+        }
         unknown = {name for name, one in full.items() if one.consumers is None}
-        if unknown - consumed and app.conf.worker_enable_remote_control:
+        if unknown - consumed and broker.has_fanout and app.conf.worker_enable_remote_control:
             replies = app.control.inspect(timeout=patience, connection=connection).active_queues()
             consumed.update(one["name"] for reply in (replies or {}).values() for one in reply)
         # A consumer that is no Celery worker shows only by taking messages.

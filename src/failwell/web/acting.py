@@ -17,7 +17,7 @@ from failwell.core.report.assemble import assemble
 from failwell.core.report.run import Run
 from failwell.core.ticket import digest, fresh
 from failwell.core.undo.doubts import Evidence
-from failwell.engine import finding
+from failwell.engine import cancel, finding
 from failwell.engine.undo.deciding import ENDINGS
 from failwell.errors import FailwellError
 from failwell.operate import browse, bulk, forgetting, lookup
@@ -47,6 +47,11 @@ def _only_for_those_who_act() -> None:
 def once_for(run: Run, slug: str) -> str:
     """It changes when somebody has acted on the run. A button with no dialog acts under it."""
     return digest(run.id, slug, str(run.history[-1:]), size=8)
+
+
+@routes.app_template_global()
+def why_not_terminate() -> str:
+    return cancel.why_not_terminate(dashboard().context)
 
 
 @routes.app_template_global()

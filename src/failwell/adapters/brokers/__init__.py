@@ -6,11 +6,9 @@ from kombu.connection import Connection
 from failwell.adapters.brokers.base import Broker
 from failwell.adapters.brokers.rabbitmq import RabbitMQ
 from failwell.adapters.brokers.redis import RedisBroker
+from failwell.adapters.brokers.sqs import SQS
 
-_KINDS: dict[str, type[Broker]] = {"amqp": RabbitMQ, "redis": RedisBroker}
-
-#: In seconds: kombu's default on Redis, and twice RabbitMQ's consumer timeout.
-_VISIBILITY_TIMEOUT = 3600.0
+_KINDS: dict[str, type[Broker]] = {"amqp": RabbitMQ, "redis": RedisBroker, "sqs": SQS}
 
 
 def broker_on(connection: Connection) -> Broker:
@@ -25,11 +23,13 @@ def impatient_connection(app: Celery, url: str | None = None) -> Connection:
     )
     others = 0 if connection.transport_cls == "sentinel" else len(connection.alt[1:])
     retries = {"max_retries": others, "interval_start": 0, "interval_step": 0}
-    connection.transport_options = (connection.transport_options or {}) | retries
+    own = broker_on(connection).impatient_options()
+    connection.transport_options = (connection.transport_options or {}) | retries | own
     return connection
 
 
 def visibility_timeout(app: Celery) -> float:
     """The most seconds for which any broker keeps back a message that is not acknowledged."""
     given = (app.conf.broker_transport_options or {}).get("visibility_timeout")
-    return max(float(given) if isinstance(given, int | float) else 0.0, _VISIBILITY_TIMEOUT)
+    usual = broker_on(app.connection_for_read()).keeps_back
+    return max(float(given) if isinstance(given, int | float) else 0.0, usual)

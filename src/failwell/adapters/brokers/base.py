@@ -23,6 +23,9 @@ class Glance(NamedTuple):
     consumers: int | None = None
     #: Then this changes whenever a message is taken.
     oldest: str = ""
+    #: Only a broker that counts roughly gives these: taken but not acknowledged, and not yet due.
+    in_flight: int = 0
+    delayed: int = 0
 
 
 class Broker:
@@ -30,6 +33,10 @@ class Broker:
     drops_expired = False
     #: It says how many consumers a queue has, of whatever kind.
     shows_consumers = False
+    #: Its counts are estimates that lag, and it keeps no order.
+    counts_roughly = False
+    #: In seconds: kombu's visibility timeout on Redis, and twice RabbitMQ's consumer timeout.
+    keeps_back = 3600.0
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -42,6 +49,10 @@ class Broker:
     def journal_location(self) -> Location | None:
         """Where a journal could be kept on the same server."""
         return None
+
+    def impatient_options(self) -> dict[str, Any]:
+        """Transport options of its own, with which a call waits only seconds."""
+        return {}
 
     def glance(self, queue: str) -> Glance | None:
         """In a fixed few calls. ``None`` if this kind of broker cannot tell."""
@@ -58,6 +69,9 @@ class Broker:
     def tolerate_outages(self, channel: Any, earlier: WeakSet[Any]) -> None:
         """For each channel that a worker takes tasks from, with one set to remember them in."""
 
+    def prepare_to_consume(self, channel: Any) -> None:
+        """For each channel that a worker takes tasks from."""
+
     def prepare_to_publish(self, app: Celery) -> None:
         """In a worker, whose steps send one message at a time."""
 
@@ -67,6 +81,14 @@ class Broker:
 
     def properties_to_resend(self, message: Message) -> dict[str, Any]:
         return dict(message.properties)
+
+    def options_after_resume(self, options: dict[str, Any], resumed: int) -> dict[str, Any]:
+        """Those to change in a message that may also have been sent before the resume."""
+        return {}
+
+    def is_too_large(self, error: Exception) -> bool:
+        """Whether it refused a message for a size that counts the headers."""
+        return False
 
     def route_to_resend(self, message: Message, wait: int) -> tuple[str, str]:
         """The exchange and routing key of a saved message, whose ETA is ``wait`` seconds away."""

@@ -9,6 +9,8 @@ from weakref import WeakSet
 from celery import Celery
 from kombu.entity import Queue
 
+from failwell.core.message import came_back
+
 
 class Intake:
     def __init__(self, app: Celery, note: Callable[[str], None]) -> None:
@@ -28,7 +30,7 @@ class Intake:
     def _receive(self, queue: str, receive: Callable[[Any], Any], message: Any) -> Any:
         self._note(queue)
         if (message.properties.get("priority") or 0) == self._priority:
-            self._taken[queue] += not (message.delivery_info or {}).get("redelivered")
+            self._taken[queue] += not came_back(message.delivery_info or {})
         return receive(message)
 
 
