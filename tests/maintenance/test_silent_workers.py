@@ -79,6 +79,31 @@ def test_a_connection_that_the_server_closed_is_no_proof_of_a_death(servers, how
 
 
 @LOST
+@OUTAGE
+def test_a_death_with_no_proof_is_noticed_though_outages_keep_coming(servers, redis_server):
+    url = redis_server.fresh()
+    with (
+        Proxy(redis_server) as proxy,
+        Lab(*servers("redis"), failwell_backend=url, failwell_lease="1s") as lab,
+    ):
+        far = {"failwell_backend": proxy.through(url)}
+        survivor, store = lab.worker(**SURVIVOR, settings=far), lab.app.failwell_context.store
+        with lab.worker(pool="solo", args=["-Q", "victim"], settings=far):
+            case, result = start_on(lab, "victim")
+            proxy.cut()
+        for outages in range(1, 9):
+            wait_for(lambda n=outages: survivor.log().count("is unreachable") >= n)
+            proxy.heal()
+            back = store.now()
+            wait_for(lambda back=back: case.events("errback") or store.now() > back + 4000)
+            if case.events("errback"):
+                break
+            proxy.cut()
+        assert case.events("errback"), "each outage began the wait again"
+        assert (lab.ended(result).cause.state, outages > 2) == ("lost", True)
+
+
+@LOST
 def test_a_dead_workers_step_is_lost_though_its_index_was_evicted(servers):
     broker, backend = servers("redis")
     with Lab(broker, backend) as lab, redis.from_url(backend) as client:

@@ -146,11 +146,14 @@ class Keeper:
     def _must_pause(self) -> bool:
         return self.forks.wanted or self.stopping.is_set()
 
+    def _liveness(self) -> LivenessCheck:
+        store, lease = self.journal.store, self.heartbeat.lease
+        return LivenessCheck(store, self.presence, lease, lambda: self.healthy_since)
+
     def _tend(self) -> None:
-        liveness = LivenessCheck(self.presence, self.heartbeat.lease)
-        upkeep = Upkeep(self.context, liveness, lambda: [*self._queues()])
+        upkeep = Upkeep(self.context, self._liveness(), lambda: [*self._queues()])
         redelivery = self.unacked and Redelivery(
-            self.context, self.unacked, self.presence, self.presences[-1]
+            self.context, self.unacked, self._liveness(), self.presences[-1]
         )
         self.context.app.set_current()
         while not self.stopping.wait(self._rest):

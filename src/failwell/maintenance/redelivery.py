@@ -22,10 +22,10 @@ if TYPE_CHECKING:  # It needs redis-py.
 
 class Redelivery:
     def __init__(
-        self, context: AppContext, unacked: "Unacked", in_journal: Presence, on_broker: Presence
+        self, context: AppContext, unacked: "Unacked", liveness: LivenessCheck, on_broker: Presence
     ) -> None:
         self._context, self._unacked, self._on_broker = context, unacked, on_broker
-        self._liveness = LivenessCheck(in_journal, context.settings.lease)
+        self._liveness = liveness
         #: When each holder with no lease was first seen so.
         self._silent: dict[Holder, float] = {}
         self._next_look = 0.0
@@ -41,10 +41,13 @@ class Redelivery:
     def _look(self, trusted: Callable[[], bool], stopping: Callable[[], bool]) -> None:
         context, store, now = self._context, self._context.store, time.monotonic()
         self._next_look = now + context.settings.lease / BEATS_PER_LEASE
+        if not trusted():
+            return
         others = [one for one in self._unacked.holders() if one.worker_id != context.worker.id]
         live = store.workers() if others else {}
-        # Asked last, since the question itself may have waited out an outage.
-        silent = [one for one in others if one.worker_id not in live and trusted()]
+        if not trusted():  # The question itself may have waited out an outage.
+            return
+        silent = [one for one in others if one.worker_id not in live]
         self._silent = {one: self._silent.get(one, now) for one in silent}
         dead = self._liveness.dead_among([one.worker_id for one in silent])
         for holder, since in self._silent.items():

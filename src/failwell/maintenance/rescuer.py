@@ -53,9 +53,13 @@ class Rescuer:
 
     def run(self, trusted: Callable[[], bool], stopping: Callable[[], bool]) -> None:
         context, store = self._context, self._context.store
-        overdue = set(store.orphaned(BATCH)) if trusted() else set()
+        if not trusted():
+            return
+        overdue = set(store.orphaned(BATCH))
         # The question itself may have waited out an outage.
-        suspects = overdue | self._unindexed if trusted() else set()
+        if not trusted():
+            return
+        suspects = overdue | self._unindexed
         silent = {worker_of(one.owner) for one in suspects}
         dead = self._liveness.dead_among(silent) if self._liveness else silent
         if not trusted():

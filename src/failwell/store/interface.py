@@ -206,6 +206,9 @@ class Store(Protocol):
     def workers(self) -> dict[str, str]:
         """The live workers' info by their ids."""
 
+    def lease_end(self, worker_id: str) -> int:
+        """As its last sign of life has set it; 0 if there is no record of one."""
+
     def orphaned(self, limit: int) -> list[Orphan]:
         """The steps held by workers whose lease has run out."""
 

@@ -55,6 +55,10 @@ class Presence(ABC):
             return False
         return bool(self._read(worker_id))
 
+    def is_open(self, worker_id: str) -> bool:
+        """Its connection stands, so it is frozen, or its host has only just vanished."""
+        return self._is_connected(worker_id)
+
     def leave(self) -> None:
         """For a process that lives on."""
         try:

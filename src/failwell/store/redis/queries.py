@@ -105,6 +105,9 @@ class RedisQueries:
         known = pairs(infos)
         return {readable(one): readable(known[one]) for one in live if one in known}
 
+    def lease_end(self, worker_id: str) -> int:
+        return number(self._calls.query(("ZSCORE", "leases", worker_id))[0])
+
     def orphaned(self, limit: int) -> list[Orphan]:
         [dead] = self._calls.query(_DEAD)
         if not dead:

@@ -146,6 +146,13 @@ class SqlQueries:
         rows = self._query(sa.select(notes.c.name, notes.c.value).where(self._live()))
         return {worker_id: str(info) for worker_id, info in rows}
 
+    def lease_end(self, worker_id: str) -> int:
+        beat = sa.select(notes.c.number).where(self._of(notes, kind="worker", name=worker_id))
+        # A publisher has no heartbeat, and renews its step.
+        held = self._of(entries, entries.c.deadline.is_not(None), boot=worker_id)
+        ends = self._query(sa.union_all(beat, sa.select(entries.c.deadline).where(held)))
+        return max((end for (end,) in ends if isinstance(end, int)), default=0)
+
     def _orphaned(self, limit: int) -> Query:
         dead = entries.c.boot.not_in(sa.select(notes.c.name).where(self._live()))
         where = self._of(entries, entries.c.deadline <= self.clock, dead)
