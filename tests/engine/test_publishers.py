@@ -9,7 +9,9 @@ from celery.exceptions import WorkerLostError
 from celery.signals import before_task_publish
 
 import failwell
-from failwell.engine.joining import will
+from failwell.core.records import MEMBERS, Head, Record, StepState, dump
+from failwell.core.ticket import HEADER, Ticket, packed_in
+from failwell.engine.joining import unseen
 from failwell.testing import Worker
 from lab import Lab
 from support import wait_for
@@ -70,12 +72,45 @@ def test_a_dead_publishers_run_fails_and_a_slow_ones_does_not(lab):
     assert (lab.ended(slow.id("b")).state, slow.events("errback")) == ("succeeded", [])
 
 
-def test_a_dead_publishers_poll_ends(servers):
-    """It polls without a pause, so its run never stands still."""
-    with Lab(*servers("sqlite"), **SETTINGS, result_chord_retry_interval=0.01) as lab:
-        lab.worker(pool="threads", args=["-Q", "celery"])
-        [case] = publish(lab, "chord:exit")
-        ends_as_lost(case, "b", errbacks=1)
+class TestWithPolls:
+    """A chord polls without a pause, so its run never stands still."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def cases(cls, servers):
+        settings = SETTINGS | {"failwell_stalled_after": "2s", "result_chord_retry_interval": 0.05}
+        with Lab(*servers("sqlite"), **settings) as lab:
+            lab.worker(pool="threads", args=["-Q", "celery"])
+            plans = ["chord:exit", "lazy_group:die_after", "lazy_chord:die", "more_lazy_group:die"]
+            plans += ["astray_group:die_after", "astray_chord:die_after"]
+            yield dict(zip(plans, publish(lab, *plans), strict=True))
+
+    def stalls(self, case):
+        run = case.lab.seen(case.id("s"), lambda run: run.stalled or run.state != "running")
+        assert (run.state, run.stalled and run.stalled.task) == ("running", "celery.group")
+        assert case.events("errback") + case.events("ended") == []
+
+    @pytest.mark.parametrize("plan", ["chord:exit", "lazy_chord:die"])
+    def test_a_dead_publishers_poll_ends(self, cases, plan):
+        ends_as_lost(cases[plan], "b", errbacks=1)
+
+    def test_a_generator_that_was_sent_whole_succeeds(self, cases):
+        [ended] = cases["lazy_group:die_after"].wait("ended")
+        assert ended["summary"]["counts"] == {"succeeded": 3}
+
+    def test_a_generator_of_unknown_length_stalls_and_can_be_cancelled(self, cases):
+        self.stalls(case := cases["more_lazy_group:die"])
+        case.lab.cancel(case.id("s"))
+        assert case.lab.ended(case.id("s")).state == "cancelled"
+
+    def test_a_member_in_a_queue_with_no_consumer_runs_once_there_is_one(self, cases):
+        astray = [cases[f"astray_{shape}:die_after"] for shape in ("group", "chord")]
+        for case in astray:
+            self.stalls(case)
+        astray[0].app.control.add_consumer("astray")
+        for case in astray:
+            assert (case.lab.ended(case.id("s")).state, case.events("errback")) == ("succeeded", [])
+        assert astray[1].result("b").get(timeout=30) == "b([s(), t(), u()])"
 
 
 def test_a_group_from_a_process_without_failwell_ends_after_its_slowest_member(lab):
@@ -101,33 +136,51 @@ def test_a_group_from_a_process_without_failwell_ends_after_its_slowest_member(l
     assert told == [[{"succeeded": 3}], [{"failed": 1, "skipped": 1, "succeeded": 1}]]
 
 
-def test_a_publisher_knows_how_many_steps_it_starts(lab):
+def test_a_publisher_says_how_many_steps_go_where_before_it_sends_the_last(lab, request):
     case = lab.case()
-    case.app = app = lab.new_app()
+    case.app = app = lab.new_app(task_routes={"lab.silent": "routed"})
 
-    def step():
-        return case.task("step", name="a")
+    def step(task="step", **options):
+        return case.task(task, name="a").set(**options)
 
-    shapes = [
-        group(step(), group(step(), step())),
-        group(step() | step(), chord([step(), step()], step())),
-        chord([group(step(), step()) | step(), step()], group(step(), step())),
-        chord(group(step(), step()), step()),
-        group(chord([], group(step(), step())), step()),
-    ]
-    sent = []
+    def lazy(count):
+        return (step(queue=f"q{number}") for number in range(count))
 
-    def note(headers, **_):
-        sent.append(headers["id"])
+    def note(headers, routing_key, **_):
+        run = Ticket.unpack(packed_in(headers[HEADER], "lab", headers["id"])).run
+        seen.append((app.failwell_context.store.load(run).get(MEMBERS), routing_key))
 
+    def send(shape, **options):
+        """Returns what the journal had as the last member went, and where each did go."""
+        seen.clear()
+        shape.apply_async(**options)
+        return seen[-1][0], [queue for _, queue in seen]
+
+    seen = []
+    before_task_publish.connect(note)
+    request.addfinalizer(lambda: before_task_publish.disconnect(note))
     with Worker(app):
-        before_task_publish.connect(note)
-        for shape in shapes:
-            width, before = will.width(shape), len(sent)
-            shape.delay()
-            assert width == len(sent) - before, shape
-        before_task_publish.disconnect(note)
-    assert will.width(group(step() for _ in range(2))) is None
+        for options in ({}, {"queue": "given"}):
+            for shape in (
+                group(step(), group(step("silent"), step(queue="own"))),
+                group(step() | step(queue="later"), chord([step(), step()], step(queue="later"))),
+                chord([group(step(), step()) | step(), step()], group(step(), step())),
+                chord(group(step(), step(queue="own")), step()).set(queue="outer"),
+                group(step(), step(queue="own"), queue="outer"),
+                app.tasks["lab.step"].chunks([()] * 6, 2).group(),
+                group(lazy(6)),
+                chord(lazy(6), step()),
+                group(step(), group(lazy(6)), chord(lazy(6), step())),
+            ):
+                told, sent = send(shape, **options)
+                assert told == {"width": len(sent), "queues": sorted(set(sent))}, shape
+        for detour in (step(countdown=9), chord([], step())):
+            assert send(group(step(), detour))[0] == {"width": 2, "queues": []}
+
+    routed = []
+    case.app = app = lab.new_app(task_routes=[lambda name, *_, **__: routed.append(name)])
+    with Worker(app):
+        assert (send(group(step(), step()))[0], len(routed)) == ({"width": 2, "queues": []}, 2)
 
 
 PATCHED_LATE = """
@@ -146,3 +199,21 @@ def test_two_greenlets_publish_at_once_though_gevent_has_patched_late():
     """As under ``gunicorn --preload``, where a lock made on import blocks the whole process."""
     pytest.importorskip("gevent")
     subprocess.run([sys.executable, "-c", PATCHED_LATE], check=True, timeout=40)
+
+
+@pytest.mark.parametrize(
+    ("members", "gaps"),
+    [
+        ({"s:0": {"n": 0}, "t:0": {"n": 1}}, False),
+        ({"t:0": {"n": 1}}, True),
+        ({"s:0": {"n": 0}, "after:0": {"sender": "t:0"}}, True),
+        ({"s:0": {"turn": 20, "sender": "s:19"}}, True),
+    ],
+    ids=["none", "a member", "a sender", "a first attempt"],
+)
+def test_a_gap_in_the_record_is_no_sign_of_a_member_that_was_never_sent(members, gaps):
+    fields = {f"a:{name}": dump({"sender": "p:0"} | one) for name, one in members.items()}
+    states = {name.partition(":")[0]: StepState() for name in ("p", *members)}
+    run = Record(Head("run", "running", 0, 0, "", ""), 1, 0, False, states, fields, [], set(), 0)
+    sent = [one for one in run.attempts.values() if one.sender_key == "p"]
+    assert unseen.has_gaps(run, sent) is gaps

@@ -1,6 +1,7 @@
 """Sends workflows of the members s, t and u, each from a process that meets its fate at u.
 
-Each argument is a case, a shape and a fate, joined by colons.
+Each argument is a case, a shape and a fate, joined by colons. A shape is a group or a chord: it
+may be ``lazy``, from a generator; have ``more`` members after u; or send u ``astray``.
 """
 
 import os
@@ -32,11 +33,16 @@ def send(case, shape, fate):
                 sys.exit()
 
     (after_task_publish if fate == "die_after" else before_task_publish).connect(meet_fate)
-    workflow = group(*map(step, "stu"), app=app)
-    if shape == "chord":
+    # On a member, since on the group it would run the generator.
+    members = [failwell.on_end(step("s"), app.signature("lab.ended", (), {"case": case}))]
+    members += map(step, "tuvwxyz" if "more" in shape else "tu")
+    if "astray" in shape:
+        members[2].set(queue="astray")
+    workflow = group((one for one in members) if "lazy" in shape else members, app=app)
+    if "chord" in shape:
         errback = app.signature("lab.errback", (), {"case": case})
         workflow = chord(workflow, step("b").on_error(errback), app=app)
-    failwell.on_end(workflow, app.signature("lab.ended", (), {"case": case})).delay()
+    workflow.delay()
 
 
 if __name__ == "__main__":

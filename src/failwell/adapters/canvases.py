@@ -23,6 +23,11 @@ def given(options: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
+def is_known(members: object) -> bool:
+    """Whether they can be gone through without running a generator."""
+    return type(members) in (list, tuple) or getattr(members, "_regen__done", False)
+
+
 def send_group(
     send: Callable[..., Any],
     members: group,

@@ -133,8 +133,6 @@ class AttemptRecord:
     # In place of a step
     is_publisher: bool = False
     is_resume: bool = False
-    #: How many steps a publisher is to send, if that is known.
-    width: int = 0
 
     #: What a later failwell has stored.
     unknown: Mapping[str, object] | None = None

@@ -52,6 +52,7 @@ ERRBACKS_OWED = "halting"  # it was failed from outside, and its errbacks are st
 RESTORED = "restored"  # when a run that is no longer dismissed had ended
 STALLED = "stalled"  # the steps that cannot advance, and since when others have waited
 PARTLY_SENT = "broken"  # publishing its group or chord raised half-way
+MEMBERS = "members"  # how many steps its publisher is to send, and to which queues
 STARTED = "started"  # ``start`` wrote the run; its deadline, and the flags of its tickets
 KEY = "key"  # the key that it was started with
 HOLD = "hold"  # the memo by which it holds that key, as it was written
@@ -142,6 +143,16 @@ class Record:
     @property
     def open(self) -> bool:
         return any(step_state.open for step_state in self.step_states.values())
+
+    @property
+    def only_polls(self) -> bool:
+        """No step is open but chords' polls."""
+        return all(step.task == canvas.UNLOCK for _, step in self.open_attempts())
+
+    @property
+    def silent_publisher(self) -> AttemptRecord | None:
+        """It has died or exited, and may not have sent all the members."""
+        return next((one for one in self.attempts.values() if one.is_publisher and one.gap), None)
 
     @property
     def flags(self) -> str:

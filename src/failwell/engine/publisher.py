@@ -23,13 +23,13 @@ from failwell.errors import JournalUnavailable
 from failwell.retention import pruner
 from failwell.settings import BEATS_PER_LEASE
 from failwell.store.guard import Journal, send
-from failwell.store.interface import Claim, Close, Store, Verdict, Write, key
+from failwell.store.interface import Change, Claim, Close, Store, Verdict, Write, key
 
 SILENT = "Its publisher went silent; members may be missing."
 
 
 class Publisher(Sender):
-    def __init__(self, outer: Sender, workflow: Signature) -> None:
+    def __init__(self, outer: Sender, workflow: Signature, options: Request) -> None:
         super().__init__(outer.context, outer.parent)
         self.ticket = ticket = outer.new_run()
         self._step = (ticket.run, ticket.step_key, 0, self.context.temporary_owner())
@@ -41,12 +41,15 @@ class Publisher(Sender):
         self._recorded = False
         self._renewed = 0.0
         self._workflow = workflow
+        self._census = will.census(self.context, workflow, options)
+        self._fields = {"parent": self.parent} if self.parent else {}
         self._pulse = Pulse(self.context, records.worker_of(self._step[-1]), self._beat)
 
     def covers(self, canvas: Signature, options: Request) -> bool:
         return True
 
     def ticket_for(self, message: Outgoing) -> Ticket:
+        self._count(message)
         self._hold(message)
         if group := message.headers.get("group"):
             self._groups[key(str(group))] = None
@@ -58,6 +61,15 @@ class Publisher(Sender):
 
     def lose_track(self, step_id: str) -> None:
         self._finish_by = records.SWEEP
+
+    def _count(self, message: Outgoing) -> None:
+        """Before the last member is sent, so that the journal can tell whether it has them all."""
+        with Contained("count the members with", message.task, message.id):
+            if (journal := self.context.journal) and (members := next(self._census, "")):
+                self._fields[records.MEMBERS] = members
+                if self._recorded:
+                    change = Change(fields={records.MEMBERS: members})
+                    journal.ask(lambda store: store.update(self.ticket.run, change))
 
     def _hold(self, message: Outgoing) -> None:
         context, journal = self.context, self.context.journal
@@ -78,12 +90,13 @@ class Publisher(Sender):
     def _build_claim(self, first: Outgoing) -> Claim:
         record, saved, ids = changed(self._record, start=now(), state="running"), b"", list[str]()
         with Contained("record the shape of", self._workflow.task, self.ticket.run):
-            record, saved, ids = will.draw_up(self.context, self._workflow, first, record)
+            counted = records.MEMBERS in self._fields
+            record, saved, ids = will.draw_up(self.context, self._workflow, first, record, counted)
         self._record = record
         return Claim(
             *self._step,
             record.dump(),
-            fields={"parent": self.parent} if self.parent else {},
+            fields=self._fields,
             blobs={records.MESSAGE + self.ticket.step_key: saved},
             ids=[*map(key, ids)],
             lease=self.context.lease,
@@ -167,7 +180,7 @@ def publishing(context: AppContext, canvas: Signature, options: Request) -> Iter
         with outer.handing_on():
             yield
         return
-    publisher = Publisher(outer, canvas)
+    publisher = Publisher(outer, canvas, options)
     ending = Contained("record the sending of", canvas.task, publisher.ticket.run)
     try:
         with sending_as(publisher):

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from celery import Celery
+from celery.app.routes import MapRoute
 from kombu import compression, serialization
 from kombu.common import Broadcast
 from kombu.messaging import Producer
@@ -80,6 +81,14 @@ def _route(app: Celery, options: dict[str, Any]) -> dict[str, Any]:
         key = key or getattr(bound, "routing_key", "") or app.conf.task_default_routing_key
     mode = mode or app.conf.task_default_delivery_mode
     return {"exchange": exchange, "routing_key": key, "delivery_mode": mode}
+
+
+def queue_for(app: Celery, task: str, options: dict[str, Any]) -> str:
+    """Where a message will go. Empty if a router's code decides, which must not run twice."""
+    router = app.amqp.router
+    if not all(type(one) is MapRoute for one in router.routes):
+        return ""
+    return queue_of(app, Message.of({}, {}, _route(app, router.route(options, task)), ("", "", "")))
 
 
 def queue_of(app: Celery, message: Message) -> str:

@@ -60,7 +60,7 @@ def stalls_in(run: Record) -> dict[str, Stall]:
             if reason in get_args(Reason) and ((state and state.pack() == seen) or unseen):
                 step_id, task = unseen or (step.id, step.task)
                 since = datetime.fromtimestamp(noted["at"] / 1000, timezone.utc)
-                if not (unseen and run.open):
+                if not unseen or run.only_polls:
                     found[step_key] = Stall(step_id, task, step.destination, reason, since)
     except (AttributeError, KeyError, OSError, OverflowError, TypeError, ValueError):
         run.note_damage()

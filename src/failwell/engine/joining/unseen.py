@@ -1,7 +1,7 @@
 """Ends the runs that may have members which nobody has told the journal of.
 
-Their publisher had no failwell, or has died. Once every queue has let go of what it held by then,
-and the workers have had time to note what they took, a member that has not shown up never will.
+Their publisher had no failwell, or has died. Once the members' queues have let go of what they held
+by then, and the workers have had time to note what they took, one that has not shown up never will.
 """
 
 from dataclasses import replace
@@ -13,7 +13,7 @@ from failwell.context import AppContext, logger
 from failwell.core import outcome, records
 from failwell.core.attempts import AttemptRecord, changed
 from failwell.core.canvas import UNLOCK
-from failwell.core.records import Record, StepState
+from failwell.core.records import KEPT_ATTEMPTS, Record, StepState
 from failwell.core.report import verdict
 from failwell.core.report.assemble import assemble
 from failwell.core.ticket import digest
@@ -31,14 +31,12 @@ _POLLS_AHEAD = 1000
 
 def settle(context: AppContext, lookout: Lookout, run: Record) -> bool:
     """True if it has changed the run."""
-    if run.cancelled or any(step.task != UNLOCK for _, step in run.open_attempts()):
+    if run.cancelled or not run.only_polls:
         return False
-    silent = next((one for one in run.attempts.values() if one.is_publisher and one.gap), None)
-    if silent and _had_sent_all(run, silent):
-        return _rewrite(context, run, changed(silent, gap=""), Change())
-    if silent:
-        drained = _is_drained(context, lookout, run, silent.end, alone=True)
-        return drained and _give_up(context, run, silent)
+    if silent := run.silent_publisher:
+        if _had_sent_all(run, silent):
+            return _rewrite(context, run, changed(silent, gap=""), Change())
+        return _broke_off(context, lookout, run, silent) and _give_up(context, run, silent)
     if run.open or run.finish_by != records.SWEEP:
         return False
     found = verdict.decide(run, assemble(run), LEASES_OF_DOUBT * context.lease)
@@ -46,39 +44,72 @@ def settle(context: AppContext, lookout: Lookout, run: Record) -> bool:
     return drained and finish.finish(context, context.store, run.head.id, run, settled=True)
 
 
+def _sent_by(run: Record, publisher: AttemptRecord) -> list[AttemptRecord]:
+    return [one for one in run.attempts.values() if one.sender_key == publisher.step_key]
+
+
 def _had_sent_all(run: Record, publisher: AttemptRecord) -> bool:
     """Then only its close was lost."""
-    attempts = run.attempts.values()
-    sent = [one for one in attempts if one.sender_key == publisher.step_key and one.task != UNLOCK]
-    if publisher.width and len({one.step_key for one in sent}) >= publisher.width:
+    members = {one.step_key for one in _sent_by(run, publisher) if one.task != UNLOCK}
+    if 0 < run.get(records.MEMBERS).get("width", 0) <= len(members):
         return True
     return bool(publisher.join) and any(
         publisher.join in (one.join, *map(digest, one.errbacks_called))
-        for one in attempts
+        for one in run.attempts.values()
         if not one.is_publisher
     )
 
 
-def _is_drained(
-    context: AppContext, lookout: Lookout, run: Record, sent: int = 0, alone: bool = False
+def _broke_off(
+    context: AppContext, lookout: Lookout, run: Record, publisher: AttemptRecord
 ) -> bool:
-    """``alone`` also asks that no worker without failwell can have taken a member."""
-    sent, grace = max(sent, run.now - run.silence()), context.lease // 3
-    used = {one.destination for one in run.attempts.values()} - {""}
-    consumed = (queue for one in lookout.workers.values() for queue in one.queues or ())
-    logs = {one: lookout.log(one, grace) for one in {*used, *consumed, *context.app.amqp.queues}}
-    for queue, log in logs.items():
-        if log is None:  # This broker cannot say.
-            if run.now - sent < context.settings.stalled_after * 1000:
-                return False
-        elif alone and queue in used and log.others >= run.head.created:
+    """True only with proof that a member was never sent. With none, the run stalls."""
+    if run.step_states.get(publisher.step_key, StepState()).status == records.CLOSED:
+        return True  # It said so itself, as it exited.
+    queues, sent = run.get(records.MEMBERS).get("queues"), _sent_by(run, publisher)
+    if not queues or any(one.task != UNLOCK and one.destination not in queues for one in sent):
+        return False
+    if has_gaps(run, sent):
+        return False
+    since, grace = max(publisher.end, run.now - run.silence()), context.lease // 3
+    for queue in queues:
+        log = lookout.log(queue, grace)
+        # Workers with failwell consume it, and nothing else does.
+        if not (log and log.others < run.head.created <= log.ours):
             return False
+        left = log.has_left(since, run.now - grace, any_priority=True)
+        if not left or lookout.may_be_prefetched(queue):
+            return False
+    return _is_drained(context, lookout, run)
+
+
+def has_gaps(run: Record, sent: list[AttemptRecord]) -> bool:
+    """Then a member may be missing only from the record."""
+    attempts = run.attempts.values()
+    polls = [one for one in attempts if one.task == UNLOCK]
+    seen = len({one.step_key for one in (*sent, *polls)})
+    return (
+        any(one.position >= seen for one in sent)
+        or any(one.sender and one.sender_key not in run.step_states for one in attempts)
+        # Only its first attempt, which has given way, said who had sent it.
+        or any(one.attempt_number >= KEPT_ATTEMPTS and one.task != UNLOCK for one in attempts)
+        or bool(run.guesses())
+    )
+
+
+def _is_drained(context: AppContext, lookout: Lookout, run: Record) -> bool:
+    sent, grace = run.now - run.silence(), context.lease // 3
+    used = {one.destination for one in run.attempts.values()}
+    for queue, log in lookout.every_log(run, grace).items():
+        if log is None:  # This broker cannot say.
+            if lookout.is_away or run.now - sent < context.settings.stalled_after * 1000:
+                return False
         # A queue that nobody has consumed for long must not hold up every other's groups.
         elif queue not in used and log.stuck == log.looked:
             continue
         elif not log.has_left(sent, run.now - grace):
             return False
-    return True
+    return not any(one.behind for one in lookout.workers.values())
 
 
 def _rewrite(context: AppContext, run: Record, publisher: AttemptRecord, change: Change) -> bool:

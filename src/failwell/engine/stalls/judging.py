@@ -72,7 +72,9 @@ class Judge:
                 found.fates[step.step_key] = stall.reason  # The broker is away.
             else:
                 self._again(0, self._lookout.running)
-        if not waiting:
+        if run.only_polls and run.silent_publisher:
+            self._judge_the_uncounted()
+        elif not waiting:
             self._judge_the_unseen()
         return found
 
@@ -139,17 +141,23 @@ class Judge:
                 return (priority or 0) == (context.app.conf.task_default_priority or 0)
         return False
 
+    def _judge_the_uncounted(self) -> None:
+        """Its publisher has died, and nothing shows whether it had sent every member."""
+        run, since = self._run, self._run.now - self._run.silence()
+        self._again(0, self._lookout.running)
+        if since <= run.now - self._after and all(
+            not log or log.stuck == log.looked or log.has_left(since, log.looked)
+            for log in self._lookout.every_log(run).values()
+        ):
+            self._found.unseen = run.head.id, "celery.group"
+
     def _judge_the_unseen(self) -> None:
         """For a run that only its plan says is not over. The rest may be in any queue."""
         run, found, lookout = self._run, self._found, self._lookout
         self._again(0, lookout.running)
         if run.now - run.head.updated < self._after:
             return
-        if any(one.is_publisher and one.gap for one in run.attempts.values()):
-            return  # It may never have sent the rest.
-        used = {one.destination for one in run.attempts.values()} - {""}
-        consumed = (queue for one in lookout.workers.values() for queue in one.queues or ())
-        logs = {one: lookout.log(one) for one in {*used, *consumed, *self._context.app.amqp.queues}}
+        logs = lookout.every_log(run)
         if not all(
             log and log.has_left(run.head.updated, log.looked - self._after)
             for log in logs.values()

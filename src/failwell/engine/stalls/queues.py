@@ -19,7 +19,7 @@ from kombu.exceptions import OperationalError
 from failwell.adapters.brokers import broker_on, impatient_connection
 from failwell.adapters.brokers.base import Glance
 from failwell.context import AppContext, delivery_of, logger
-from failwell.core.records import dump, worker_of
+from failwell.core.records import Record, dump, worker_of
 from failwell.retention.eviction import FOR_WAITING
 from failwell.store.interface import STATE, Swap, key
 
@@ -157,6 +157,18 @@ class Lookout(ExitStack):
         if queue not in self._logs:
             self._logs[queue] = self._current(queue, max_age) if queue else None
         return self._logs[queue]
+
+    def every_log(self, run: Record, max_age: int | None = None) -> dict[str, QueueLog | None]:
+        """Of each queue that is known here, for a message whose own is not."""
+        used = {one.destination for one in run.attempts.values()} - {""}
+        consumed = (queue for one in self.workers.values() for queue in one.queues or ())
+        queues = {*used, *consumed, *self._context.app.amqp.queues}
+        return {queue: self.log(queue, max_age) for queue in queues}
+
+    @property
+    def is_away(self) -> bool:
+        """The broker has just failed to answer."""
+        return time.monotonic() < _away_until.get((self._context.namespace, ""), 0)
 
     def _current(self, queue: str, max_age: int | None) -> QueueLog | None:
         stored, now = self._store.memo(_MEMO, key(queue)), self._store.now()
