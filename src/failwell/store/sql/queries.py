@@ -1,7 +1,7 @@
 """The journal in SQL: the operations that span runs."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -257,15 +257,22 @@ class SqlQueries:
             return []
         found = [run for run, _ in self._query(newest)]
         for name in names[1:]:
-            members = self._members(name)
+            members = set(self._members(tags.c.tag == name).get(name, ()))
             found = [run for run in found if run in members]
         return found[offset : offset + limit]
 
-    def _members(self, tag: str) -> set[str]:
+    def _members(self, which: Condition) -> dict[str, list[str]]:
+        """The runs of these tags."""
+        query = sa.select(tags.c.tag).where(self._of(tags, which, tags.c.at >= 0))
         # One text is quicker to fetch than its rows, but MySQL would cut it short.
-        joined = sa.func.string_agg(tags.c.run, SEP) if self.postgres else tags.c.run
-        rows = self._query(sa.select(joined).where(self._of(tags, tags.c.at >= 0, tag=tag)))
-        return {run for (text,) in rows for run in str(text or "").split(SEP)}
+        if self.postgres:
+            query = query.add_columns(sa.func.string_agg(tags.c.run, SEP)).group_by(tags.c.tag)
+        else:
+            query = query.add_columns(tags.c.run)
+        found = defaultdict[str, list[str]](list)
+        for tag, text in self._query(query):
+            found[tag] += text.split(SEP)
+        return found
 
     def count(self, tags: Sequence[str], edges: Sequence[int] = (0,)) -> list[list[int]]:
         spans = [(tag, *span) for tag in tags for span in pairwise([*edges, _NEVER])]
@@ -293,14 +300,11 @@ class SqlQueries:
         return found
 
     def overlaps(self, cause: str) -> dict[str, int]:
-        own = tags.alias()
-        its_runs = sa.select(own.c.run).where(
-            own.c.space == self.space, own.c.tag == CAUSE + cause, own.c.at >= 0
-        )
-        others = _starts(tags.c.tag, CAUSE), tags.c.tag != CAUSE + cause, tags.c.at >= 0
-        where = self._of(tags, *others, tags.c.run.in_(its_runs))
-        rows = self._query(sa.select(tags.c.tag, sa.func.count()).where(where).group_by(tags.c.tag))
-        return {tag.removeprefix(CAUSE): number for tag, number in rows}
+        """With no join: until an outage's runs are in its statistics, PostgreSQL loops over one."""
+        runs = self._members(_starts(tags.c.tag, CAUSE))
+        own = set(runs.pop(CAUSE + cause, ()))
+        shared = {tag[len(CAUSE) :]: len(own.intersection(one)) for tag, one in runs.items()}
+        return {other: number for other, number in shared.items() if number}
 
     def descriptions(self) -> dict[str, str]:
         return {cause: str(info) for cause, info in self._notes("cause", notes.c.value).items()}
