@@ -25,6 +25,8 @@ from click.testing import CliRunner
 from failwell.cli import failwell as command
 from failwell.context import AppContext
 from failwell.operate import browse
+from failwell.operate.batch import choosing, driving, steering
+from failwell.operate.bulk import Action
 from failwell.operate.paging import Cursor
 from failwell.store.sql.schema import metadata
 from failwell.web import wsgi_app
@@ -151,6 +153,7 @@ def subjects(app):
         "/search?id=nowhere&part={cursor}",
         "/search?id=137",
         "/search?id=name=b",
+        "/actions/{action}",
         "/metrics",
     )
     lines = (
@@ -163,9 +166,15 @@ def subjects(app):
         "show {prefix}",
         "show {cause}",
     )
+    # Stopped before its first run, so that the journal stays as it is.
+    action = Action("resume", id="0123456789abcdef")
+    steering.begin(context, action, choosing.runs_of(context, cause, "resume"), "benchmark")
+    steering.stop(context, action.id, "It is only to be shown.")
+    driving.Driver(context, action.id, "benchmark").advance()
     now = context.store.now()
     cursor = Cursor(now, now - SPREAD_MS // 2, run)
     ids = {"cause": cause, "run": run, "prefix": run[:8], "cursor": cursor, "smallest": smallest}
+    ids["action"] = action.id
     return {
         **{f"GET {path}": (get, path.format(**ids)) for path in pages},
         **{line: (type_in, line.format(**ids)) for line in lines},

@@ -124,7 +124,8 @@ def test_nothing_is_left_of_a_lone_failure(desk):
 
 def test_nothing_is_left_in_the_actions_on_many_runs(desk):
     case, ids = desk.case(), ["for-ada@bulk.org", "for-bo@bulk.org"]
-    desk.type("cancel", *ids, "--yes", "--unseen")
+    waiting = desk.seen(case.step("w").set(countdown=9000).delay())
+    desk.type("cancel", *ids, waiting.id, "--yes", "--unseen")
     for id in ids:
         desk.end(case.step("a").set(task_id=id))
     desk.type("resume", *ids, "--yes", "--set", "nothing=1", code=1)
