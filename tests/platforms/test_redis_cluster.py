@@ -41,6 +41,24 @@ class Flow:
         assert (self.case.names("start"), self.case.events("errback")) == ([*"abcd"], [])
 
 
+@pytest.mark.worker
+@pytest.mark.expects_log(r"is lost: \S+ died")
+def test_broker_results_and_journal_in_one_slot(cluster_server):
+    """The scripts and transactions that also touch Celery's keys are held to a cluster's rules."""
+    url, options = cluster_server.primary("all").url, {"global_keyprefix": "{all}:"}
+    settings = {f"{owner}_transport_options": options for owner in ("broker", "result_backend")}
+    with Lab(url, url, **settings) as lab:
+        with lab.worker(pool="solo", args=["-Q", "celery,doomed"]):
+            Flow(lab).finish().check()
+            later = lab.case().step("later").apply_async(countdown=3)
+            lab.seen(later)
+            dying = Flow(lab, "go", "doomed")
+        worker = lab.worker(pool="solo", args=["-Q", "celery"])
+        assert lab.ended(dying.result).cause.state == "lost"
+        assert later.get(timeout=60) == "later()"
+        wait_for(lambda: "messages of a dead worker back" in worker.log())
+
+
 def have_moved(cluster, count):
     """So many workers are subscribed at the primary, and registered since the last of them came."""
     node, prefix = cluster.primary("lab"), "failwell:{lab}:present:"

@@ -78,6 +78,15 @@ def test_a_key_prefix_with_a_hash_tag_keeps_its_keys(stack, cluster_server):
     assert len(keys) == 3
 
 
+def test_a_single_redis_is_not_taken_for_a_cluster_for_its_braces(stack, redis_server):
+    url = redis_server.fresh()
+    store = opened(stack, location_of(url), "{shop}")
+    store.claim(claim())
+    assert store.close_with_result(close(), (b"celery-task-meta-a", b"done", 0)) is False
+    with redis.Redis.from_url(url) as client:
+        assert client.exists("failwell:{shop}:run:run")
+
+
 def test_a_result_in_another_slot_is_left_to_celery(place):
     place.store.claim(claim())
     assert place.open().close_with_result(close(), (b"celery-task-meta-a", b"done", 0)) is None

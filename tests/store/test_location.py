@@ -13,7 +13,7 @@ from celery.exceptions import ImproperlyConfigured
 
 from failwell.context import AppContext
 from failwell.errors import JournalUnavailable
-from support import Redis, wait_for
+from support import Redis, RedisCluster, wait_for
 from support.journals import claim, location_of
 from support.ports import HOST, free_port
 
@@ -143,6 +143,15 @@ def test_tls(site_of, tls_server, certificate, setting, way):
     context = site_of(**settings, **{setting: url})
     write_through(context)
     assert context.journal.location.label.startswith(f"rediss://{HOST}:{tls_server.port}/")
+
+
+def test_a_cluster_over_tls(site_of, certificate):
+    cert, key = certificate
+    with RedisCluster(certificate) as cluster:
+        other = next(node for node in cluster.nodes if node is not cluster.primary("shop"))
+        url = f"{other.url}?ssl_ca_certs={cert}&ssl_certfile={cert}&ssl_keyfile={key}"
+        write_through(site_of(failwell_backend=url))
+        assert cluster.ask(cluster.primary("shop"), "EXISTS", "failwell:{shop}:run:run")
 
 
 def test_an_unknown_certificate_is_refused(site_of, tls_server):

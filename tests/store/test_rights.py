@@ -137,6 +137,14 @@ def test_without_info_a_restart_is_still_no_proof_of_a_death():
         wait_for(lambda: new.is_gone("c"), 10, "proof of a real death")
 
 
+def test_doctor_passes_over_a_namespace_that_its_user_may_not_read(db, servers):
+    db.open(db.url).claim(claim())
+    url = db.grant("+@all", "~failwell:lab:*", "&*")
+    with Lab(*servers("redis"), failwell_backend=url) as lab:
+        found = examine(AppContext.of(lab.app), 0.01)
+    assert [finding.level for finding in found if finding.subject == "journal"] == ["ok"]
+
+
 def test_a_key_prefix_is_spelled_as_celerys_where_ours_is_denied(db):
     admins = db.open(db.url, "shop")
     assert admins.find("run") == []

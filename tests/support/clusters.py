@@ -37,9 +37,15 @@ def login(url, name):
 class RedisCluster(ExitStack):
     """It has one database, so tests keep apart by namespace."""
 
-    def __init__(self):
+    def __init__(self, certificate=None):
+        """With the files of a certificate and its key, it speaks only TLS."""
         super().__init__()
-        self.nodes, self._bus_ports = [], {}
+        self.nodes, self._bus_ports, self._tls, self._client = [], {}, {}, {}
+        if certificate:
+            cert, key = certificate
+            self._tls = {"tls-cert-file": cert, "tls-key-file": key, "tls-ca-cert-file": cert}
+            self._tls |= {"port": 0, "tls-port": "{port}", "tls-cluster": "yes"}
+            self._client = {"ssl_ca_certs": cert, "ssl_certfile": cert, "ssl_keyfile": key}
 
     def __enter__(self):
         with ExitStack() as undo:
@@ -63,7 +69,7 @@ class RedisCluster(ExitStack):
         return self.url
 
     def _new_node(self):
-        options = _OPTIONS | {"cluster-port": free_port()}
+        options = _OPTIONS | self._tls | {"cluster-port": free_port()}
         args = [part for name, value in options.items() for part in (f"--{name}", value)]
         self.nodes.append(
             node := self.enter_context(
@@ -81,10 +87,9 @@ class RedisCluster(ExitStack):
     def _live(self):
         return [node for node in self.nodes if node.alive()]
 
-    @staticmethod
-    def ask(node, command, *args):
+    def ask(self, node, command, *args):
         """The reply as Redis gives it."""
-        with redis.Redis(HOST, node.port, decode_responses=True) as client:
+        with redis.Redis.from_url(node.url, decode_responses=True, **self._client) as client:
             client.response_callbacks.clear()
             return client.execute_command(*command.split(), *args)
 

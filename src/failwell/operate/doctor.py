@@ -101,7 +101,7 @@ def _unattended(context: AppContext, location: Location) -> Iterator[Finding]:
             if store.workers() or store.counters():
                 continue
             [[runs]] = store.count([STATE + "running"])
-        except JournalTooNew:
+        except JournalUnavailable:  # It is too new, or not this user's to read.
             continue
         finally:
             if not own:

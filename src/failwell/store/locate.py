@@ -37,9 +37,10 @@ class RedisLocation:
     #: The transport options, for the key prefix and for Sentinel.
     options: dict[str, Any] = field(default_factory=dict, repr=False)
     sentinels: list[tuple[str, int]] = field(default_factory=list)
-    # What ``Keyspace`` has found out: each namespace's prefix, a cluster's nodes, and the ACL.
+    # What ``Keyspace`` has found out: each namespace's prefix, the kind of server, and the ACL.
     prefixes: dict[str, str] = field(default_factory=dict, compare=False)
     nodes: list[tuple[str, int]] = field(default_factory=list, compare=False)
+    single: bool = field(default=False, compare=False)
     has_rights: bool = field(default=False, compare=False)
 
     @property

@@ -35,13 +35,8 @@ def _with_a_spare_key(script: Script) -> Script:
 
 
 def _ask(connection: Any, *parts: bytes) -> Any:
-    try:
-        connection.send_packed_command([pack(parts)], check_health=False)
-        return connection.read_response(disable_decoding=True)
-    except BaseException as error:
-        if _reply(error)[0] if isinstance(error, exceptions.ResponseError) else True:
-            connection.disconnect()
-        raise
+    connection.send_packed_command([pack(parts)], check_health=False)
+    return connection.read_response(disable_decoding=True)
 
 
 class ClusterConnections(RedisConnections):
@@ -75,7 +70,12 @@ class ClusterConnections(RedisConnections):
         return [RedisConnections(ConnectionPool(connection_class=kind, **one)) for one in places]
 
     def _checked(self, connection: Any) -> Any:
-        _ask(connection, b"EXISTS", self._absent)
+        """Any node but the primary answers a command that has a key with a redirection."""
+        try:
+            _ask(connection, b"EXISTS", self._absent)
+        except BaseException:
+            connection.disconnect()
+            raise
         return connection
 
     def _exchange(self, connection: Any, command: list[bytes]) -> Any:

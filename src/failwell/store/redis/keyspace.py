@@ -69,19 +69,19 @@ class Keyspace(Calls):
         if self.link is not link:
             self.link.disconnect()
         self.link = link
-        if self._namespace in location.prefixes:
+        if location.prefixes.get(self._namespace) == prefix:
             vars(self)["prefix"] = prefix
             vars(self)["own_slot"] = self._has_own_slot()
         return prefix
 
     def _has_own_slot(self) -> bool:
-        return "{" in self.prefix.removeprefix(self._location.starts[0])
+        return self.clustered and "{" in self.prefix.removeprefix(self._location.starts[0])
 
     prefix = _OnFirstUse(_open)
     own_slot = _OnFirstUse(_has_own_slot)
 
     def _link_to(self, prefix: str) -> RedisConnections:
-        if "{" in prefix and "host" in self._pool.connection_kwargs:
+        if "{" in prefix and not self._location.single and "host" in self._pool.connection_kwargs:
             return ClusterConnections(self._pool, prefix, self._location.nodes)
         return self._plain
 
@@ -89,6 +89,11 @@ class Keyspace(Calls):
         """Of the prefixes that this user may use, the first with a journal, or else the first."""
         location, namespace = self._location, self._namespace
         usable, refused = [], ""
+        if "{" in location.prefix(namespace):  # Such keys suit either kind of server.
+            try:
+                self._plain.call(b"CLUSTER", b"SLOTS")
+            except ResponseError as error:
+                location.single = "cluster support disabled" in str(error)
         for start in location.starts:
             try:
                 prefix = location.prefix(namespace, start)
@@ -112,7 +117,7 @@ class Keyspace(Calls):
         """An empty script, since proxies split other commands, and a user may lack ``CLUSTER``."""
         try:
             # With no hash tag, two keys that differ in their last bit are never in one slot.
-            self._ask(prefix, "EVAL", "", "2", f"{prefix}0", f"{prefix}1")
+            self._ask(prefix, "EVAL", "return", "2", f"{prefix}0", f"{prefix}1")
         except ResponseError as error:
             if "same slot" not in str(error):
                 raise
