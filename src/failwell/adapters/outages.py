@@ -23,7 +23,8 @@ def _postgres(error: Any) -> bool:
 
 
 def _mysql(error: Any) -> bool:
-    return bool(error.args and error.args[0] in _MYSQL_CODES)
+    # MySQL's own driver gives a lost connection no number.
+    return bool(error.args and error.args[0] in (*_MYSQL_CODES, -1))
 
 
 def _aws(error: Any) -> bool:
@@ -41,6 +42,7 @@ _MIXED: dict[tuple[str, str], Callable[[Any], bool]] = {
     ("psycopg2", "Error"): _postgres,
     ("MySQLdb", "OperationalError"): _mysql,
     ("pymysql", "OperationalError"): _mysql,
+    ("mysql.connector", "DatabaseError"): _mysql,
     ("sqlite3", "Error"): _says(_SQLITE_TEXTS),
     ("botocore.exceptions", "ClientError"): _aws,
     ("botocore.exceptions", "ParamValidationError"): lambda error: False,

@@ -89,7 +89,7 @@ class _SqlitePool:
 
 
 class _Runner:
-    """A connection with a thread of its own, because the drivers have no read timeout."""
+    """A connection with a thread of its own, since no driver's timeout measures silence."""
 
     def __init__(self, database: Database, idle: "queue.LifoQueue[_Runner]") -> None:
         self.session, self._idle, self._room = session_on(database), idle, Room(database)
@@ -183,13 +183,16 @@ class _Runner:
         return answers + self._overheard
 
     def abandon(self, reply: _Reply) -> None:
-        """Frees the thread from a silent server. One that is still setting up is left to finish."""
+        """Frees the thread from a silent server. One that is still setting up is left to finish.
+
+        So is one whose driver hides its socket, as MySQL's do. Those have a timeout of their own.
+        """
         if self._reply is not reply:
             return
         self._reply, session = None, self.session
         with suppress(OSError, AttributeError, session.database.driver.Error):
             if session.ready:
-                with socket.socket(fileno=socket.dup(session.fileno())) as line:
+                with socket.socket(fileno=socket.dup(session.connection.fileno())) as line:
                     line.shutdown(socket.SHUT_RDWR)
 
     def stop(self) -> None:

@@ -28,7 +28,7 @@ _POSTGRES = {
     "client_encoding": "utf8",
     "fallback_application_name": "failwell",
 }
-_MYSQL = {"connect_timeout": CONNECT_TIMEOUT, "read_timeout": 60}
+_MYSQL = {"connect_timeout": CONNECT_TIMEOUT, "read_timeout": 15}
 #: Only its latest releases know the other.
 _MYSQL_CONNECTOR = {"connect_timeout": CONNECT_TIMEOUT}
 SQLITE_TIMEOUT = 30
@@ -169,9 +169,6 @@ class Session:
             raise
         finally:
             self.in_transaction = False
-
-    def fileno(self) -> int:
-        return int(self.connection.fileno())
 
     def headroom(self, margin: int) -> tuple[int, int]:
         """The server's free connections beyond a margin, and how many tasks may run at once."""

@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
@@ -77,6 +77,7 @@ class MysqlSession(Session):
     packet = 2**20
     #: How many of the session's variables hold a value.
     _staged = 0
+    _cursor: Any
 
     def run(self, work: Callable[[Session], T], again: Callable[[Exception], bool]) -> T:
         return super().run(lambda db: self._insist(lambda: work(db), again), again)
@@ -172,9 +173,6 @@ class MysqlSession(Session):
             raise
         finally:
             self.in_transaction = False
-
-    def fileno(self) -> int:
-        return int(getattr(self.connection, "_sock", self.connection).fileno())
 
     def headroom(self, margin: int) -> tuple[int, int]:
         [(most, own)] = self.raw("SELECT @@max_connections, @@max_user_connections")
