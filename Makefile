@@ -13,7 +13,7 @@ VERSIONS ?= oldest celery-5.4.0 celery-5.5.3 celery-5.6.0 celery-5.6.3 python3.1
 # so four processes keep two cores busy. tests/conftest.py orders the files.
 PYTEST := -m pytest -n 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: help demo test test-platforms test-oldest test-versions lint format upstream bench chaos chaos-undo upgrade-fixtures servers
+.PHONY: help demo test test-platforms test-oldest test-versions test-nautobot lint format upstream bench chaos chaos-undo upgrade-fixtures servers
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z].*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -56,6 +56,9 @@ test-versions: $(VERSIONS:%=$(VENVS)/%/.installed) $(VENVS)/sqlalchemy-1.4 serve
 		$(call test-in,$$version) -m worker $(ARGS) || failed="$$failed $$version"; \
 	done; \
 	test -z "$$failed" || { echo "Failed on:$$failed"; exit 1; }
+
+test-nautobot: $(VENVS)/nautobot/.installed servers ## Fail, kill and resume jobs in Nautobot
+	$(VENVS)/nautobot/bin/python -m pytest tools/nautobot $(ARGS)
 
 lint: $(VENV)/.installed ## Check style, formatting, types and the direction of imports
 	$(VENV)/bin/ruff check .
@@ -117,6 +120,11 @@ $(VENVS)/python%/.installed: pyproject.toml
 	@test -x $(@D)/bin/pip || python$* -m venv $(@D) || \
 		{ echo "Put python$* on PATH, or leave it out of VERSIONS."; exit 1; }
 	$(call install-for-tests,--editable ".[test]")
+
+# With the Celery and the Django that Nautobot asks for, and no SQLAlchemy.
+$(VENVS)/nautobot/.installed: pyproject.toml
+	$(call install,--editable ".[encryption]" "nautobot==3.3.*" pytest pytest-timeout --prefer-binary)
+	@touch $@
 
 # For a test's worker, which puts it before the environment's own.
 $(VENVS)/sqlalchemy-1.4: | $(VENVS)/oldest/.installed

@@ -1,0 +1,1 @@
+"""Nautobot from PyPI, with failwell installed. `make test-nautobot` runs these tests."""
