@@ -4,14 +4,17 @@ import sys
 import threading
 import uuid
 from contextlib import ExitStack, suppress
+from datetime import timedelta
 from functools import cache
 from pathlib import Path
 
 import pytest
+import redis
 from celery import chord, group
 from celery.exceptions import WorkerLostError
 from celery_once import AlreadyQueued
 from flower.events import EventsState
+from redbeat import RedBeatSchedulerEntry
 
 import failwell
 import failwell.testing
@@ -25,6 +28,7 @@ from support.processes import Process, clean_environment
 pytestmark = pytest.mark.worker
 
 WAIT = 60
+REDBEAT = "redbeat.RedBeatScheduler"
 
 
 class Rig(ExitStack):
@@ -39,6 +43,20 @@ class Rig(ExitStack):
 
     def worker(self, **options):
         return self.enter_context(Worker("apps.celery_addons.app", env=self.env, **options))
+
+    def beat(self, scheduler):
+        command = [sys.executable, "-m", "celery", "-A", "apps.celery_addons.app", "beat"]
+        env = clean_environment("CELERY_") | self.env
+        env["PYTHONPATH"] = str(Path(__file__).parents[1])
+        return Process("beat", [*command, "-S", scheduler], env=env, cwd=self.diary.folder)
+
+    def ended(self, step_id):
+        def look():
+            with suppress(failwell.UnknownRun):
+                run = failwell.report(step_id, app=self.app)
+                return run.state != "running" and run
+
+        return wait_for(look, WAIT, f"the end of {step_id}")
 
     def listen_as_flower(self):
         connection, listening = self.enter_context(self.app.connection()), threading.Event()
@@ -90,10 +108,10 @@ def rigs(redis_server, tmp_path_factory):
 
 @pytest.fixture
 def rig(request, rigs):
-    return rigs(getattr(request, "param", "default") == "log_events")
+    return rigs(getattr(request, "param", "quiet_logs") == "log_events")
 
 
-either_way = pytest.mark.parametrize("rig", ["default", "log_events"], indirect=True)
+either_way = pytest.mark.parametrize("rig", ["quiet_logs", "log_events"], indirect=True)
 
 
 @pytest.fixture
@@ -131,15 +149,33 @@ def test_a_failure_is_one_error_to_each_monitor(rig, act):
     assert rig.in_flower(result) == "FAILURE"
 
 
+def but_celerys(events):
+    """Without those from the lines that plain Celery logs too."""
+    lines = ("exited with", "Hard time limit", "Chord ")
+    return [one for one in events if not any(line in str(one["log"]) for line in lines)]
+
+
+@either_way
 def test_sentry_gets_one_event_for_a_hard_time_limit(rig, act):
-    events = rig.in_sentry(act.s("hang").set(time_limit=0.2).delay)
+    events = but_celerys(rig.in_sentry(act.s("hang").set(time_limit=0.2).delay))
     assert [event["types"] for event in events] == [["TimeLimitExceeded"]]
 
 
+@either_way
 def test_sentry_gets_one_event_for_a_failure_in_a_chord(rig, act):
     header = [act.s("fail"), act.s("succeed")]
-    events = rig.in_sentry(chord(header, act.si("succeed"), app=rig.app).delay)
+    events = but_celerys(rig.in_sentry(chord(header, act.si("succeed"), app=rig.app).delay))
     assert [event["types"] for event in events] == [["ValueError"]]
+
+
+def test_a_chain_and_its_resume_stay_in_sentrys_trace(rig, act):
+    trace = uuid.uuid4().hex
+    # Nested, as Sentry sends it.
+    first = act.s("succeed").set(headers={"headers": {"sentry-trace": f"{trace}-{trace[:16]}-0"}})
+    result = first.freeze()
+    events = rig.in_sentry((first | act.si("fail")).delay)
+    events += rig.in_sentry(lambda: failwell.resume(result))
+    assert [event["trace"] for event in events] == [trace, trace]
 
 
 @pytest.mark.expects_log(
@@ -155,8 +191,7 @@ def test_sentry_gets_one_event_for_each_cause_of_failed_items(rig):
 def test_a_lost_process_is_one_sentry_event_and_ends_in_flower(rig, act):
     step = act.s("die")
     result = step.freeze()
-    # With log events, the pool's own line about its process is one more.
-    events = [one for one in rig.in_sentry(step.delay) if "exited with" not in str(one["log"])]
+    events = but_celerys(rig.in_sentry(step.delay))
     assert [event["types"] for event in events] == [["WorkerLostError"]]
     assert rig.in_flower(result) == "FAILURE"
 
@@ -165,11 +200,13 @@ def test_a_lost_process_is_one_sentry_event_and_ends_in_flower(rig, act):
 @either_way
 def test_a_lost_worker_is_one_sentry_event_and_ends_in_flower(rig, act):
     doomed = rig.worker(concurrency=1, args=["-Q", "doomed"])
-    step = act.s("hang").set(queue="doomed")
+    password = uuid.uuid4().hex
+    step = rig.tasks["log_in"].s("hang", password).set(queue="doomed")
     result = step.freeze()
 
     def send_and_kill():
-        step.delay()
+        # The chord's own error line comes between ours and the end of the rescue.
+        chord([act.s("succeed"), step], act.si("succeed"), app=rig.app).delay()
         wait_for(lambda: getattr(rig.flower.tasks.get(result.id), "state", "") == "STARTED")
         wait_for(lambda: rig.diary.read(result.id, "start"))
         doomed.kill()
@@ -177,8 +214,9 @@ def test_a_lost_worker_is_one_sentry_event_and_ends_in_flower(rig, act):
         assert rig.in_flower(result) == "FAILURE"
         return result
 
-    [event] = rig.in_sentry(send_and_kill)
+    [event] = but_celerys(rig.in_sentry(send_and_kill))
     assert event["types"] == ["WorkerLostError"]
+    assert password not in str(event["errors"])
 
 
 @pytest.mark.expects_log("stopped: nothing to do")
@@ -215,9 +253,12 @@ def cancel_while_it_waits(result):
 
 
 @pytest.mark.expects_log("stopped: nothing to do")
-@pytest.mark.parametrize("how", ["stop", "cancel", "cancel in the queue", "expire", "skip"])
+@pytest.mark.parametrize(
+    "how", ["stop", "cancel", "cancel in the queue", "terminate", "expire", "skip"]
+)
 def test_celery_singleton_frees_its_lock_without_on_failure(rig, act, how):
-    single, args = rig.tasks["single"], (uuid.uuid4().hex, "stop" if how == "stop" else "succeed")
+    behaviour = {"stop": "stop", "terminate": "hang"}.get(how, "succeed")
+    single, args = rig.tasks["single"], (uuid.uuid4().hex, behaviour)
     step = single.si(*args)
     result = step.freeze()
     if how == "cancel":
@@ -227,13 +268,19 @@ def test_celery_singleton_frees_its_lock_without_on_failure(rig, act, how):
     elif how == "cancel in the queue":
         failwell.cancel(result)
         step.delay()
+    elif how == "terminate":
+        step.delay()
+        wait_for(lambda: rig.diary.read(result.id, "start"))
+        failwell.cancel(result, terminate=True)
+        assert rig.ended(result.id).state == "cancelled"
     elif how == "skip":
         failwell.allow_failure(act.s("fail") | step).delay().get(WAIT)
     else:
         step.apply_async(expires=-1 if how == "expire" else None)
     # The one pool process is done with it before it runs this.
     act.delay("succeed").get(WAIT)
-    assert single.delay(*args).id != result.id
+    # It expires, so that it does nothing.
+    assert single.apply_async(args, expires=-1).id != result.id
     assert rig.diary.read(result.id, "on_failure") == []
     act.delay("succeed").get(WAIT)
 
@@ -275,10 +322,70 @@ def test_pydantic_and_batches_work_in_the_test_mode(tmp_path):
 
 @pytest.mark.expects_log("stopped: nothing is due")
 def test_beat_starts_a_run_of_its_own_each_time(rig):
-    command = [sys.executable, "-m", "celery", "-A", "apps.celery_addons.app", "beat"]
-    env = clean_environment("CELERY_") | rig.env | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    with Process("beat", command, env=env, cwd=rig.diary.folder):
+    with rig.beat("celery.beat.PersistentScheduler"):
         wait_for(lambda: len(rig.diary.read("all", "tick")) >= 3, WAIT, "three ticks")
-    ids = [tick["id"] for tick in rig.diary.read("all", "tick")]
-    wait_for(lambda: all(failwell.report(id, app=rig.app).state == "stopped" for id in ids))
-    assert len({failwell.report(id, app=rig.app).id for id in ids}) == len(ids)
+    runs = [rig.ended(tick["id"]) for tick in rig.diary.read("all", "tick")]
+    assert {run.state for run in runs} == {"stopped"}
+    assert len({run.id for run in runs}) == len(runs)
+
+
+@pytest.mark.expects_log("stopped: nothing")
+class TestRedBeat:
+    """Its schedule and lock are in the same Redis database as the journal."""
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def rig(rigs):
+        rig = rigs(True)
+        with rig.beat(REDBEAT):
+            yield rig
+
+    def test_each_tick_is_a_run_that_can_be_resumed(self, rig):
+        name, server = uuid.uuid4().hex, redis.Redis.from_url(rig.env["ADDONS_URL"])
+        entry = RedBeatSchedulerEntry(name, "bill", 0.5, args=[name], app=rig.app).save()
+        definition = server.hget(entry.key, "definition")
+
+        def ticks():
+            return [one["id"] for one in rig.diary.read(name, "bill")]
+
+        wait_for(lambda: len(ticks()) >= 3, WAIT, "three ticks")
+        lock = server.get("redbeat::lock")
+        first, second, third = runs = [rig.ended(one) for one in ticks()[:3]]
+        assert [run.cause.error.type for run in runs] == ["ValueError"] * 3
+        assert len({run.id for run in runs}) == 3
+
+        rig.diary.set(name, "mended")
+        assert failwell.resume(first.id, app=rig.app).get(WAIT) == "succeed"
+        failwell.forget(third.id, app=rig.app)
+        assert [rig.ended(run.id).state for run in (first, second)] == ["succeeded", "failed"]
+        assert [ticks().count(one) for one in ticks()[:3]] == [2, 1, 1]
+
+        seen = len(ticks())
+        wait_for(lambda: len(ticks()) > seen, WAIT, "another tick")
+        assert rig.ended(ticks()[-1]).state == "succeeded"
+        assert lock
+        assert (server.get("redbeat::lock"), server.hget(entry.key, "definition")) == (
+            lock,
+            definition,
+        )
+        entry.delete()
+
+    @pytest.mark.expects_log(r"is lost: \S+ died")
+    @pytest.mark.parametrize(
+        ("how", "status"), [("stop", "ok"), ("fail", "error"), ("hang", "error")]
+    )
+    def test_sentrys_monitor_hears_how_a_tick_ended(self, rig, act, how, status):
+        name = uuid.uuid4().hex
+        # Sentry monitors no interval under a minute.
+        entry = RedBeatSchedulerEntry(name, "act", 3600, args=[how], app=rig.app)
+        entry.last_run_at -= timedelta(hours=2)
+        entry.options = {"task_id": name, "queue": "doomed" if how == "hang" else "celery"}
+        entry.save()
+        if how == "hang":
+            with rig.worker(pool="solo", args=["-Q", "doomed"]):
+                wait_for(lambda: rig.diary.read(name, "start"))
+        wait_for(lambda: len(rig.diary.read(name, "check-in")) > 1, WAIT, "the closing check-in")
+        act.delay("succeed").get(WAIT)
+        check_ins = rig.diary.read(name, "check-in")
+        assert [one["status"] for one in check_ins] == ["in_progress", status]
+        assert len({one["check_in_id"] for one in check_ins}) == 1

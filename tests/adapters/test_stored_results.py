@@ -9,6 +9,7 @@ from celery.exceptions import ChordError
 
 import failwell
 from failwell.adapters.results import results_in
+from failwell.engine.results import bare_context
 from lab import Lab
 
 WEST, EAST = "America/Los_Angeles", "Asia/Tokyo"
@@ -62,6 +63,20 @@ class TestJobRows:
             seen = [row(case, step)[name] for name in ("state", "user", "arguments", "queue")]
             assert seen == ["FAILURE", "ada", None, queue]
         assert row(case, "X")["worker"].endswith("@test")
+
+    @pytest.mark.expects_log("is lost")
+    def test_a_loss_leaves_an_ending_that_the_app_has_stored(self, lab):
+        """As when a user cancels the job of a dead worker."""
+        case, backend = lab.case(), lab.app.backend
+        doomed = lab.worker(pool="solo", args=["-Q", "doomed"])
+        workflow = job(case, "X", "hang", queue="doomed") | job(case, "b")
+        result = workflow.on_error(case.errback()).delay()
+        case.wait_started("X")
+        backend.mark_as_revoked(case.id("X"), "by ada", bare_context(case.id("X")))
+        doomed.kill()
+        assert lab.ended(result).cause.state == "lost"
+        assert [row(case, step)["state"] for step in "Xb"] == ["REVOKED", "FAILURE"]
+        assert len(case.events("errback")) == 1
 
     def test_a_backend_that_cannot_forget_resumes(self, lab):
         case = lab.case()

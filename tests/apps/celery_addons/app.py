@@ -22,7 +22,13 @@ class SentryToDiary(Transport):
         if event := envelope.get_event():
             errors = event.get("exception", {}).get("values", ())
             log = event.get("logentry", {}).get("formatted")
-            diary.write("all", "sentry", types=[error["type"] for error in errors], log=log)
+            types, trace = [error["type"] for error in errors], event["contexts"]["trace"]
+            diary.write(
+                "all", "sentry", types=types, log=log, trace=trace["trace_id"], errors=errors
+            )
+        for item in envelope.items:
+            if item.type == "check_in":
+                diary.write(item.payload.json["monitor_slug"], "check-in", **item.payload.json)
 
 
 class SpansToDiary(SpanExporter):
@@ -35,12 +41,12 @@ class SpansToDiary(SpanExporter):
         return SpanExportResult.SUCCESS
 
 
-# Sentry's SDK made an event of each logged error by default until version 3.
-logs = [LoggingIntegration(event_level=logging.ERROR)] if os.environ["ADDONS_LOG_EVENTS"] else []
+# SDK 2 makes an event of each logged error by default, and SDK 3 of none.
+logs = LoggingIntegration(event_level=logging.ERROR if os.environ["ADDONS_LOG_EVENTS"] else None)
 sentry_sdk.init(
     dsn="",
     transport=SentryToDiary(),
-    integrations=[CeleryIntegration(), *logs],
+    integrations=[CeleryIntegration(monitor_beat_tasks=True), logs],
     auto_enabling_integrations=False,
     spotlight=False,
 )

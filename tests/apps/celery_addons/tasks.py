@@ -31,6 +31,8 @@ def build(url, diary):
         worker_prefetch_multiplier=8,
         ONCE={"backend": "celery_once.backends.Redis", "settings": {"url": url}},
         singleton_backend_url=url,
+        redbeat_redis_url=url,
+        beat_max_loop_interval=0.2,
         beat_schedule={"tick": {"task": "tick", "schedule": 0.2}},
     )
 
@@ -54,6 +56,15 @@ def build(url, diary):
     @task(bind=True, stop_on=(AccessRevokedError,))
     def act(self, how):
         return behave(self, how)
+
+    @task(bind=True)
+    def log_in(self, how, password):
+        return behave(self, how)
+
+    @task(bind=True)
+    def bill(self, name):
+        diary.write(name, "bill", id=self.request.id)
+        return behave(self, "succeed" if diary.is_set(name, "mended") else "fail")
 
     @task(base=QueueOnce, once={"keys": ["name"]})
     def once(name, how):

@@ -9,7 +9,7 @@ from billiard.einfo import ExceptionInfo
 from celery import states
 
 from failwell import points
-from failwell.adapters import pools
+from failwell.adapters import pools, sentry
 from failwell.adapters.outages import is_outage
 from failwell.context import logger
 from failwell.core import causes, outcome, records
@@ -193,5 +193,8 @@ def run_hooks(attempt: Attempt, ending: Ending, einfo: ExceptionInfo | None) -> 
                 if pools.is_theirs(error):
                     raise
                 logger.exception("%s of %s[%s] raised", hook.__name__, attempt.name, attempt.id)
+        if ending.step_state == "stopped":
+            with Contained("tell Sentry of the stop of", attempt.name, attempt.id):
+                sentry.note_stop(task)
     finally:
         task.request_stack.pop()

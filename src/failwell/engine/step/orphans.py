@@ -1,7 +1,7 @@
 """Ends a step from outside the process that ran it: diagnose first, then apply."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from billiard.einfo import ExceptionInfo
 from celery import signals, states
@@ -110,6 +110,14 @@ def _stored_result(attempt: Attempt, record: AttemptRecord) -> tuple[object] | N
         if stored.succeeded and stored.stored_since(record.start):
             return (stored.value,)
     return None
+
+
+def _has_stored_ending(attempt: Attempt) -> bool:
+    """The task or its app may have stored one, as when a user cancels a dead worker's job."""
+    with suppress(Exception), addons.schema_of(attempt.context, attempt.delivery.request):
+        stored = results_in(attempt.delivery.backend).read(attempt.id)
+        return stored.ready and not stored.succeeded and stored.stored_since(attempt.record.start)
+    return False
 
 
 def _successor_id(attempt: Attempt) -> str | None:
@@ -239,16 +247,23 @@ def _declare_lost(attempt: Attempt, crashes: int) -> None:
     ending = admission.crashed_out(attempt, crashes) if crashes else outcome.lost(error)
     if not crashes:
         names = map(one_line, (attempt.name, attempt.id, error))
-        logger.error("Task %s[%s] is lost: %s", *names, exc_info=(type(error), error, None))
-    if not conclude(attempt, ending):
+        # With no frame, since Sentry would send its variables, and so the task's arguments.
+        bare = (type(error), error, None)
+        logger.error("Task %s[%s] is lost: %s", *names, exc_info=bare)
+        sentry.capture(bare)
+    if not conclude(attempt, replace(ending, store_own=not _has_stored_ending(attempt))):
         return
-    if not crashes:
-        sentry.capture(error)
     run_hooks(attempt, ending, einfo)
     if task is not None:
         call = {"task_id": attempt.id, "args": live.args, "kwargs": live.kwargs}
-        with addons.schema_of(attempt.context, attempt.delivery.request):
-            signals.task_failure.send(task, exception=error, traceback=None, einfo=einfo, **call)
+        task.request_stack.push(live)  # Receivers read its headers, as Sentry's monitors do.
+        try:
+            with addons.schema_of(attempt.context, attempt.delivery.request):
+                signals.task_failure.send(
+                    task, exception=error, traceback=None, einfo=einfo, **call
+                )
+        finally:
+            task.request_stack.pop()
     # Monitors such as Flower would otherwise show the step as started for ever.
     with attempt.context.app.events.default_dispatcher(hostname=worker or None) as dispatcher:
         dispatcher.send("task-failed", uuid=attempt.id, exception=repr(ending.error), traceback="")
