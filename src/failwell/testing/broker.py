@@ -37,6 +37,7 @@ class Channel(virtual.Channel):
 class Transport(virtual.Transport):
     Channel = Channel
     driver_type = driver_name = "memory"
+    implements = virtual.Transport.implements.extend(exchange_type={"direct", "topic", "fanout"})
 
     def drain_events(self, connection: Any, timeout: Any = None, **_: Any) -> None:
         """Nothing ever comes back, so waiting would be in vain."""
