@@ -11,7 +11,7 @@ from kombu.exceptions import OperationalError
 
 import failwell
 from apps.in_memory import build
-from failwell import CannotResume, FailwellError, allow_failure, points, undoable
+from failwell import CannotResume, FailwellError, allow_failure, points, signals, undoable
 from failwell.adapters.brokers.republishing import republish
 from failwell.context import AppContext
 from failwell.core import records
@@ -22,7 +22,7 @@ from failwell.engine.step import orphans
 from failwell.engine.step.attempt import Attempt
 from failwell.maintenance import stalls
 from failwell.maintenance.upkeep import Upkeep
-from failwell.operate import dismiss
+from failwell.operate import browse, dismiss
 from failwell.retention import pruner
 from failwell.store.interface import Change
 from failwell.testing import Worker
@@ -421,6 +421,30 @@ def test_a_step_that_may_have_done_its_work_waits_for_a_person(shop, worker, dou
     answers = {"done": {" B ": "found"}} if done else {"not_done": "b"}
     assert undone(shop, worker, **answers) == ["found"] * done + ["a"]
     assert "book[b] is taken as" in shop.report().history[-1].detail
+
+
+@pytest.mark.expects_log("out of stock")
+def test_a_refused_roll_back_is_a_cause_and_alerts_until_a_person_has_decided(shop, worker):
+    def causes():
+        return {(one.kind, one.type) for one in browse.causes(shop.context) if not one.expected}
+
+    def alert(cause, run_id, **_):
+        alerts.append((cause["type"], run_id))
+
+    alerts = []
+    signals.cause_opened.connect(alert, sender=shop.app)
+    # With nothing to undo, nobody is needed.
+    shop.during["x"] = throw(failwell.Stop("out of stock"))
+    play(worker, shop.plain("x"), roll_back=True)
+    kill(shop)
+    play(worker, shop.order(), roll_back=True)
+    run, waiting = shop.report(), {("failed", "RollBackRefused")}
+    assert (run.state, causes(), alerts) == ("cancelled", waiting, [("RollBackRefused", run.id)])
+    dismiss.dismiss(shop.context, record(shop))
+    assert causes() == set()
+    dismiss.restore(shop.context, record(shop))
+    assert causes() == waiting
+    assert (undone(shop, worker, not_done="b"), causes()) == (["a"], set())
 
 
 def test_a_lost_step_stops_it_though_it_has_no_undo_or_was_allowed(shop, worker):

@@ -82,12 +82,15 @@ def _turn_round(
     history = assembly.run.history
     if history and history[-1].action == "dismiss":
         why = "it had been dismissed, so somebody may have undone it by hand."
-        return _end(context, store, record, assembly, state, why)
+        return _end(context, store, record, assembly, state, {"why": why})
     try:
         with audit.acting_as("failwell"):
             change = deciding.decide(context, store, record, assembly, deciding.Answers())
     except deciding.Refusal as refusal:
-        if ended := _end(context, store, record, assembly, state, refusal.why):
+        note = {"why": refusal.why}
+        if not isinstance(refusal, deciding.NothingToUndo):
+            note["task"] = record.head.task or "?"  # Of the cause that calls for a person.
+        if ended := _end(context, store, record, assembly, state, note):
             logger.warning("%s", refusal)
         return ended
     return _undo(context, store, record, change)
@@ -111,17 +114,17 @@ def _end(
     record: Record,
     assembly: Assembly,
     state: RunState,
-    not_undone: str = "",
+    not_undone: dict[str, str] | None = None,
 ) -> bool:
     run = assembly.run
     summary = verdict.summarise(run.id, state, run.steps, run.cause)
     to_mend = [] if state == "rolled_back" else assembly.current
-    causes = {cause["id"]: cause for step in to_mend for cause in verdict.causes_of(step)}
+    causes = verdict.causes(to_mend, not_undone or {})
     due = list(jobs.pending(record))
     fields: dict[str, str | None] = dict.fromkeys(record.fields.keys() & _OUTDATED)
     fields |= cancels.recall(store, record, run)
     if not_undone:
-        fields[records.NOT_UNDONE] = dump({"why": not_undone})
+        fields[records.NOT_UNDONE] = dump(not_undone)
     ending = f"{'undo' * record.is_undoing}{run.resumes}:{state}"
     if _handlers(record, state) and record.fields.get(records.ANNOUNCED) != ending:
         fields[records.ANNOUNCED] = ending

@@ -1,7 +1,7 @@
 """Dismisses a run: it leaves its causes, but keeps its report and can still be resumed."""
 
 from failwell.context import AppContext
-from failwell.core.records import RESTORED, Record, dump
+from failwell.core.records import NOT_UNDONE, RESTORED, Record, dump
 from failwell.core.report import audit, verdict
 from failwell.core.report.assemble import assemble
 from failwell.errors import FailwellError
@@ -17,8 +17,8 @@ def dismiss(context: AppContext, record: Record) -> None:
 
 def restore(context: AppContext, record: Record) -> None:
     """Gives a dismissed run its causes back. That is no news, so it raises no alert."""
-    steps = assemble(record).current
-    causes = {cause["id"]: dump(cause) for step in steps for cause in verdict.causes_of(step)}
+    found = verdict.causes(assemble(record).current, record.get(NOT_UNDONE))
+    causes = {name: dump(cause) for name, cause in found.items()}
     note = dump({"version": record.version + 1, "ended": audit.ended_at(record)})
     fields = {"dismissed": None, RESTORED: note, **audit.fields_for(record, restore="")}
     _write(context, record, Change(causes=causes, fields=fields), "restored")

@@ -1,6 +1,6 @@
 """The rules of a run's ending: what to make of a record in which no step is open."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypedDict
 
@@ -20,6 +20,7 @@ EXPECTED = ("stopped", "cancelled")
 EXAMPLE_LENGTH = 300
 #: The field that stands for a failed chord's member until the journal hears which it was.
 UNKNOWN_MEMBER = records.GUESSED + "member"
+_REFUSED = Error("RollBackRefused", "The run did not roll back by itself. Its report says why.")
 
 
 @dataclass(frozen=True)
@@ -140,20 +141,25 @@ def summarise(run_id: str, state: RunState, steps: Sequence[Step], step: Step | 
     return Summary(id=run_id, state=state, cause=cause, counts=counts)
 
 
-def causes_of(step: Step) -> Iterator[dict[str, str]]:
-    def cause(kind: str, error: Error) -> dict[str, str]:
-        about = {"kind": kind, "task": step.task, "type": error.type, "place": error.place}
-        return {
-            "id": cause_id(kind, step.task, error),
-            **about,
-            "message": error.message[:EXAMPLE_LENGTH],
-        }
+def causes(steps: Sequence[Step], not_undone: Mapping[str, str]) -> dict[str, dict[str, str]]:
+    """Those of an ended run, by id. ``not_undone`` is its field of that name."""
+    found = [cause for step in steps for cause in causes_of(step)]
+    if task := not_undone.get("task"):
+        found.append(_cause("failed", task, _REFUSED))
+    return {cause["id"]: cause for cause in found}
 
+
+def _cause(kind: str, task: str, error: Error) -> dict[str, str]:
+    about = {"kind": kind, "task": task, "type": error.type, "place": error.place}
+    return {"id": cause_id(kind, task, error), **about, "message": error.message[:EXAMPLE_LENGTH]}
+
+
+def causes_of(step: Step) -> Iterator[dict[str, str]]:
     if step.outcome == "succeeded":
         return
     if step.error and (step.halts or step.allowed):
         kind = "allowed" if step.allowed else "stopped" if step.cut else step.state
-        yield cause(kind, step.error)
+        yield _cause(kind, step.task, step.error)
     if not step.halts:
         for error in {id(item.error): item.error for item in step.failed_items}.values():
-            yield cause("item", error)
+            yield _cause("item", step.task, error)

@@ -33,6 +33,10 @@ class Refusal(FailwellError):
         self.why = one_line(why)
 
 
+class NothingToUndo(Refusal):
+    """The one refusal that leaves no work behind."""
+
+
 @dataclass(frozen=True)
 class Answers:
     """What a person has found out about steps, by their ids."""
@@ -79,7 +83,7 @@ class _Decider:
         self._check_answers()
         undos = {step.id: self._undos(step) for step in self.run.steps}
         if not self.evidence.undoable:
-            raise self.refuse("none of its steps is undoable. Resume or dismiss it.")
+            raise NothingToUndo(self.run.id, "none of its steps is undoable. Resume or dismiss it.")
         change = _closing(self.record)
         change.blobs.update(self.calls)
         change.fields[records.UNDO_PLAN] = waves.plan(waves.arrange(self.run.tree, undos))
