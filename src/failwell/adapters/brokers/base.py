@@ -33,6 +33,8 @@ class Broker:
     drops_expired = False
     #: It says how many consumers a queue has, of whatever kind.
     shows_consumers = False
+    #: The priority whose messages no later ones overtake, if one is known.
+    first_priority: int | None = None
     #: Its counts are estimates that lag, and it keeps no order.
     counts_roughly = False
     #: In seconds: kombu's visibility timeout on Redis, and twice RabbitMQ's consumer timeout.

@@ -17,8 +17,13 @@ from failwell.store.locate import RedisLocation, with_tls_names
 if TYPE_CHECKING:
     from failwell.adapters.brokers.unacked import Unacked
 
+#: Between a queue's name and a priority: kombu's own, and the one that Celery's manual suggests.
+_SEPARATORS = ("\x06\x16", ":")
+
 
 class RedisBroker(Broker):
+    first_priority = 0
+
     def unacked(self, namespace: str, worker_id: str) -> "Unacked":
         from failwell.adapters.brokers.unacked import Unacked
 
@@ -57,11 +62,19 @@ class RedisBroker(Broker):
 
     def glance(self, queue: str) -> Glance:
         channel, client = self._client()
-        with client.pipeline() as calls:
-            for priority in channel.priority_steps:
-                name = channel.global_keyprefix + channel._q_for_pri(queue, priority)
-                calls.llen(name).lindex(name, -1)
-            found = calls.execute()
+        own = [channel._q_for_pri(queue, priority) for priority in channel.priority_steps]
+        # A service with other priority steps puts a message that it retries in a list of its own.
+        others = {f"{queue}{sep}{n}" for sep in (channel.sep, *_SEPARATORS) for n in range(1, 10)}
+        with client.pipeline(transaction=False) as calls:
+            for name in (*own, *sorted(others.difference(own))):
+                calls.llen(channel.global_keyprefix + name)
+                calls.lindex(channel.global_keyprefix + name, -1)
+            found = calls.execute(raise_on_error=False)
+        for error in found[: 2 * len(own)]:
+            if isinstance(error, Exception):
+                raise error
+        # A name that was only guessed may be forbidden, or no list.
+        found = [0 if isinstance(one, Exception) else one for one in found]
         return Glance(sum(found[::2]), None, digest(*found[1::2]))
 
     def queues(self) -> set[str]:

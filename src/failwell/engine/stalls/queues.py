@@ -243,7 +243,9 @@ class Lookout(ExitStack):
         # Heartbeats lag, so the counts of the first interval may be of earlier messages.
         if before.looked - log.mark >= self._context.lease // 3:
             owed -= sum(n - min(n, before.taken.get(name, n)) for name, n in log.taken.items())
-        if not log.ours:
+        # A fall in depth says nothing of a message that more urgent ones may be overtaking.
+        usual = self._context.app.conf.task_default_priority or 0
+        if not log.ours and usual == broker_on(self._connection).first_priority:
             owed -= max(0, before.depth - log.depth)
         if log.mark and (owed > 0 or deaf) and log.depth:
             return replace(log, owed=owed)
