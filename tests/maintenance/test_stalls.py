@@ -19,7 +19,7 @@ from failwell.engine.stalls.queues import Lookout, note_consumed
 from failwell.operate import browse, bulk, doctor
 from failwell.operate.batch import choosing
 from failwell.operate.bulk import Action
-from lab import Lab
+from lab import Lab, rig
 from lab.fleet import start_together
 from lab.versions import needs_celery
 from support import Proxy, Redis, wait_for
@@ -295,6 +295,26 @@ class TestOnARedisOfItsOwn:
         run = lab.ended(lab.foreign, 30)
         assert (run.state, run.gaps) == ("succeeded", True)
 
+    def test_a_step_sent_by_name_is_saved_only_if_a_worker_says_that_it_may_be(self, lab):
+        case, bare = lab.case(), celery.Celery("lab", set_as_current=False)
+        bare.conf.update(lab.settings)
+        failwell.install(bare)
+        lab.callback(rig.close, bare)
+        calls = {"lab.step": {"name": "a"}, "lab.charge": {"card": "4242"}, "other": {"pin": "42"}}
+        assert bare.tasks.keys().isdisjoint(calls)
+        sent, private, unknown = (
+            failwell.start(bare.signature(task, (), {"case": case.name, **own}, queue="named"))
+            for task, own in calls.items()
+        )
+        purge(lab, "named")
+        consume(lab, "named")
+        for result in (private, unknown):
+            stalled(lab, result, "message_gone")
+            with pytest.raises(failwell.CannotResume, match="may have resumable=False"):
+                lab.resume(result)
+        stalled(lab, sent, "message_gone")
+        assert lab.resume(sent).get(timeout=30) == "a()"
+
     def test_a_prefetch_is_no_stall_though_its_worker_is_too_busy_to_record_it(self, lab):
         context = AppContext.of(lab.app)
         failwell.start(lab.case().step("a").set(queue="slow-pager"), app=lab.app)
@@ -351,7 +371,7 @@ class TestOnARedisOfItsOwn:
     def test_many_runs_cost_the_broker_no_more_calls_than_one(self, lab):
         def looks():
             calls = lab.client.info("commandstats").get("cmdstat_lindex", {}).get("calls", 0)
-            return calls // 4, AppContext.of(lab.app).store.now()
+            return calls // 19, AppContext.of(lab.app).store.now()
 
         context, case = AppContext.of(lab.app), lab.case()
         (before, began), step = looks(), case.task("silent", name="b").set(queue="crowded")
@@ -394,6 +414,29 @@ class TestLooking:
         lab.client.set("refused", "no list")
         lab.app = lab.new_app(name="refused")
         assert (look(lab, "refused"), look(lab, "celery").depth) == (None, 2)
+
+    @pytest.mark.parametrize("name", ["theirs\x06\x165", "theirs:5"], ids=["steps", "separator"])
+    def test_a_message_may_wait_at_a_priority_that_only_another_service_has(self, lab, name):
+        lab.client.lpush(name, "retried there")
+        lab.client.set("theirs:7", "no list")
+        log = look(lab, "theirs")
+        assert (log.depth, log.emptied) == (1, [])
+
+    @pytest.mark.parametrize(("priority", "passed"), [(0, True), (6, False)])
+    def test_urgent_messages_that_another_service_takes_pass_no_other(self, lab, priority, passed):
+        lab.app = lab.new_app(task_default_priority=priority)
+        name = "theirs" if priority else "theirs\x06\x169"
+        lab.client.lpush("theirs\x06\x166", "waiting")
+
+        def look_again():
+            last = look(lab, "theirs").looked
+            return wait_for(lambda: (log := look(lab, "theirs")).looked > last and log)
+
+        look_again()
+        lab.client.lpush(name, "one", "two")
+        look_again()
+        lab.client.delete(name)
+        assert bool(look_again().passed) is passed
 
     def test_no_message_has_left_while_a_busy_solo_worker_may_have_it_unread(self, lab):
         store, taken = AppContext.of(lab.app).store, count()

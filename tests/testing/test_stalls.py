@@ -6,6 +6,7 @@ import failwell
 from apps.in_memory import build
 from failwell.context import AppContext
 from failwell.engine import finding
+from failwell.engine.stalls import declared
 from failwell.retention.tombstones import TombstoneMaker
 from failwell.testing import Worker
 
@@ -82,3 +83,19 @@ def test_a_step_with_unsaved_arguments_is_not_sent_without_them():
         with pytest.raises(failwell.CannotResume, match="resumable=False"):
             failwell.resume(result)
         assert (failwell.cancel(result), failwell.report(result).state) == (True, "cancelled")
+
+
+def test_a_worker_that_has_just_started_overrules_an_older_one_on_what_may_be_saved(monkeypatch):
+    monkeypatch.setattr(declared, "EVERY", 0)
+    shop = build()
+    context = AppContext.of(shop.app)
+
+    def declare(resumable, afresh):
+        monkeypatch.setattr(shop.app.tasks["echo"], "resumable", resumable, raising=False)
+        assert declared.declare(context, afresh)
+        return declared.is_resumable(context, "echo")
+
+    with Worker(shop.app):
+        assert not declared.is_resumable(context, "echo")
+        said = [declare(True, afresh=True), declare(False, afresh=True), declare(True, False)]
+    assert said == [True, False, False]

@@ -20,6 +20,7 @@ from failwell.core.records import dump
 from failwell.core.redaction import reprs
 from failwell.core.redaction.redact import MASK, SUMMARY_LENGTH, Parameters, Redactor, shorten
 from failwell.core.ticket import Ticket, digest
+from failwell.engine.stalls.declared import is_resumable
 from failwell.errors import FailwellError
 from failwell.store.interface import TASK, Claim, key
 
@@ -167,9 +168,10 @@ def keep_message(
     if outline.UNSAVED.encode() in message.body:
         context.add_unsaved_tasks(outline.marked_tasks(dict(request)))
     tasks, limit, why = unsaved_tasks(context, flags), context.settings.max_message_bytes, None
-    if as_sender and context.task(request["task"]) is None and outline.own_arguments(request):
-        tasks = tasks if request["task"] in tasks else tasks | {request["task"]}
-        why = "its sender has not imported the task, which may have resumable=False"
+    by_name = as_sender and context.task(request["task"]) is None and outline.own_arguments(request)
+    if by_name and request["task"] not in tasks and not is_resumable(context, request["task"]):
+        tasks = tasks | {request["task"]}
+        why = "its sender knew only the name of the task, which may have resumable=False"
     if _may_name(message, tasks):
         if record.unreadable:  # It must not be decoded, so nothing says what it holds.
             bare = replace(message, content_type="application/json", content_encoding="utf-8")

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from failwell.context import AppContext
+from failwell.engine.stalls import declared
 from failwell.maintenance import expiry, job_runner, rescuer, sweeper
 from failwell.maintenance.complaints import Complaints
 from failwell.maintenance.liveness import LivenessCheck
@@ -26,7 +27,7 @@ class Upkeep:
         self._watch = Watch(context, consumed)
         self._context, self._rescuer = context, rescuer.Rescuer(context, liveness)
         self._complaints = Complaints()
-        self._pruned = 0.0
+        self._pruned = self._declare_at = 0.0
 
     def run(self, trusted: Callable[[], bool], stopping: Callable[[], bool] = bool) -> None:
         """One round. ``trusted`` says that this worker has reached the journal for a whole lease.
@@ -38,6 +39,10 @@ class Upkeep:
         # What is left in the spool may be the close of a dead worker's step.
         if context.journal.replay(stopping):
             self._rescuer.run(trusted, stopping)
+        if time.monotonic() >= self._declare_at:
+            with complaints.about("this worker's tasks"):
+                if declared.declare(context, afresh=not self._declare_at):
+                    self._declare_at = time.monotonic() + declared.EVERY
         job_runner.run_timed(context, complaints, stopping)
         quiet = []
         with self._watch.round():
