@@ -10,8 +10,6 @@ from support import wait_for
 
 pytestmark = pytest.mark.worker
 
-SETTINGS = {"failwell_stalled_after": "1s"}
-
 #: For what is the same wherever the dashboard runs.
 once = pytest.mark.parametrize("at_work", ["redis"], indirect=True)
 
@@ -128,29 +126,6 @@ def test_a_roll_back_asks_about_a_lost_step(me):
         ("undo-b", ["receipt"]),
         ("undo-a", ["a()"]),
     ]
-
-
-def test_stalled_runs_are_resumed_to_their_end(me):
-    desk, cases = me.desk, [me.desk.case(), me.desk.case()]
-    with desk.app.connection() as broker:
-        for case in cases:
-            case.sent = (case.step("a") | case.step("b").set(queue="gone") | case.step("c")).delay()
-            wait_for(lambda: broker.default_channel.queue_purge("gone"), what="its message")
-    desk.app.control.add_consumer("gone")
-    one, other = (
-        desk.seen(case.sent, lambda run: run.stalled and run.stalled.reason == "message_gone").id
-        for case in cases
-    )
-    me.visit(f"/runs/{one}")
-    me.sees("its message is gone")
-    me.control("Resume").click()
-    me.sees("It succeeded.", "3 succeeded")
-    me.visit(f"/causes/{desk.cause_of(other)}")
-    me.open("Resume all")
-    me.agree()
-    me.sees("all succeeded", "Succeeded 1")
-    for case in cases:
-        assert (case.sent.get(timeout=30), case.names("start")) == ("c(b(a()))", ["a", "b", "c"])
 
 
 @pytest.mark.expects_log("stopped: access revoked")

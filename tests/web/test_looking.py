@@ -372,6 +372,29 @@ def test_a_page_says_when_it_is_not_current(desk, me):
     me.sign_in()
 
 
+def test_stalled_runs_are_resumed_to_their_end(me):
+    desk, cases = me.desk, [me.desk.case(), me.desk.case()]
+    with desk.app.connection() as broker:
+        for case in cases:
+            case.sent = (case.step("a") | case.step("b").set(queue="gone") | case.step("c")).delay()
+            wait_for(lambda: broker.default_channel.queue_purge("gone"), what="its message")
+    desk.app.control.add_consumer("gone")
+    one, other = (
+        desk.seen(case.sent, lambda run: run.stalled and run.stalled.reason == "message_gone").id
+        for case in cases
+    )
+    me.visit(f"/runs/{one}")
+    me.sees("its message is gone")
+    me.control("Resume").click()
+    me.sees("It succeeded.", "3 succeeded")
+    me.visit(f"/causes/{desk.cause_of(other)}")
+    me.open("Resume all")
+    me.agree()
+    me.sees("all succeeded", "Succeeded 1")
+    for case in cases:
+        assert (case.sent.get(timeout=30), case.names("start")) == ("c(b(a()))", ["a", "b", "c"])
+
+
 def test_with_no_worker_a_run_shows_its_stall(desk, me):
     me.worker.stop()
     run = desk.seen(failwell.start(desk.case().step("a").set(queue="nobody"), app=desk.app))
