@@ -2,7 +2,6 @@
 
 import pickle
 import ssl
-import subprocess
 import traceback
 from contextlib import ExitStack
 
@@ -16,6 +15,7 @@ from failwell.errors import JournalUnavailable
 from support import Redis, RedisCluster, wait_for
 from support.journals import claim, location_of
 from support.ports import HOST, free_port
+from support.programs import make_certificate
 
 PASSWORD = "hunter2/@#secret"
 
@@ -37,13 +37,7 @@ def site_of():
 
 @pytest.fixture(scope="module")
 def certificate(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tls")
-    cert, key = str(folder / "cert.pem"), str(folder / "key.pem")
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
-    names = ["-subj", "/CN=failwell", "-addext", f"subjectAltName=IP:{HOST}"]
-    files = ["-keyout", key, "-out", cert]
-    subprocess.run([*command.split(), *names, *files], check=True, capture_output=True)
-    return cert, key
+    return make_certificate(tmp_path_factory.mktemp("tls"))
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +63,8 @@ def sentinel_url(master, *ports):
 
 
 def write_through(context):
-    """With a copy of the location, as the heartbeat's helper process gets."""
+    """With a copy of the location, as the heartbeat's helper process gets after the first beat."""
+    context.store.now()
     location = context.journal.location
     assert "hunter2" not in f"{location.label} {location} {context.settings}"
     store = pickle.loads(pickle.dumps(location)).open(context.namespace, 30)
@@ -258,7 +253,9 @@ def test_apps_differ_by_name_queue_or_namespace(site_of, redis_server):
 @pytest.mark.parametrize(
     "url",
     [
-        "mysql://user:hunter2@db.invalid/x",
+        "oracle://user:hunter2@db.invalid/x",
+        "mysql://user:hunter2@db.invalid",
+        "mysql://user:p@hunter2@db.invalid/x",
         "user:hunter2@db.invalid:6379",
         "hunter2",
         "amqp://db.invalid?password=hunter2",

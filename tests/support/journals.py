@@ -16,7 +16,7 @@ from failwell.core import records
 from failwell.settings import Settings
 from failwell.store.interface import Change, Claim, Close
 
-KINDS = ("redis", "postgres", "sqlite")
+KINDS = ("redis", "postgres", "sqlite", "mysql")
 HOUR = 3_600_000
 _TABLES = ("runs", "entries", "ids", "tags", "notes")
 _numbers = itertools.count()

@@ -15,7 +15,9 @@ from failwell.store.locate import Location, RedisLocation, redis_location, serve
 
 logger = logging.getLogger("failwell")
 
-HOW_TO_TURN_ON = "Set failwell_backend to a redis:// or postgresql:// URL that all workers share."
+HOW_TO_TURN_ON = (
+    "Set failwell_backend to a redis://, postgresql:// or mysql:// URL that all workers share."
+)
 
 _OFF = ("none", "off", "disabled", "false", "0")
 
@@ -71,9 +73,9 @@ def _from_url(app: Celery, text: str) -> Location:
             return redis_location(url)
         if location := sql_location(url, {}):
             return location
-        problem = "is not a Redis, PostgreSQL or SQLite file URL"
+        problem = "is not a Redis, PostgreSQL, MySQL or SQLite file URL"
     except ImportError as error:
-        problem = f"needs a driver ({error}): install failwell[redis] or failwell[postgres]"
+        problem = f"needs a driver ({error}): install failwell[redis], [postgres] or [mysql]"
     except (TypeError, ValueError):
         problem = (
             "is not a valid URL: check its port, database and options, and %-escape its password"

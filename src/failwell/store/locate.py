@@ -4,8 +4,9 @@ import re
 import ssl
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib.util import find_spec
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import urlsplit
@@ -13,12 +14,24 @@ from urllib.parse import urlsplit
 from celery.exceptions import ImproperlyConfigured
 
 from failwell.store.interface import Store
+from failwell.store.login import Login
 from failwell.store.presence import Presence
 
 _CLIENT_OPTIONS = ("max_connections", "retry_on_timeout", "decode_responses", "hosts")
 #: In seconds. Long, since giving up on a slow server would close the connection.
 _PRESENCE_TIMEOUT = 30
-_POSTGRES_DRIVERS = ("psycopg", "psycopg2")
+_MYSQL_DRIVERS = {
+    "pymysql": "pymysql",
+    "mysqldb": "MySQLdb",
+    "mysqlconnector": "mysql.connector",
+    "mariadbconnector": "mariadb",
+}
+#: The drivers that the journal can use, by SQLAlchemy's names, each with its module.
+_DRIVERS = {
+    "postgresql": {"psycopg": "psycopg", "psycopg2": "psycopg2"},
+    "mysql": _MYSQL_DRIVERS,
+    "mariadb": _MYSQL_DRIVERS,
+}
 
 
 class Location(Protocol):
@@ -97,6 +110,7 @@ class RedisLocation:
 class SqlLocation:
     url: str = field(repr=False)
     connect_args: Mapping[str, object] = field(default_factory=dict, repr=False)
+    login: Login = field(default_factory=Login, repr=False, compare=False, kw_only=True)
 
     @property
     def label(self) -> str:
@@ -108,7 +122,7 @@ class SqlLocation:
         from failwell.store.sql.link import SqlConnections
         from failwell.store.sql.store import SqlStore
 
-        return SqlStore(SqlConnections(self.url, self.connect_args, timeout), namespace)
+        return SqlStore(SqlConnections(self.url, self.connect_args, timeout, self.login), namespace)
 
 
 @dataclass
@@ -130,13 +144,13 @@ def presence(location: Location, store: Store, namespace: str, worker_id: str) -
         return RedisPresence(worker_id, keys)
     from sqlalchemy import make_url
 
-    from failwell.store.sql.presence import PostgresPresence, SqlitePresence
+    from failwell.store.sql.presence import MysqlPresence, PostgresPresence, SqlitePresence
     from failwell.store.sql.store import SqlStore
 
     assert isinstance(location, SqlLocation)
     assert isinstance(store, SqlStore)
-    if store.postgres:
-        return PostgresPresence(worker_id, store)
+    if not store.sql.one_writer:
+        return (PostgresPresence if store.postgres else MysqlPresence)(worker_id, store)
     return SqlitePresence(
         worker_id, store, str(make_url(location.url).database).removeprefix("file:")
     )
@@ -176,7 +190,10 @@ def server_of(location: Location) -> tuple[str, str]:
         assert isinstance(location, SqlLocation)
         url = make_url(location.url)
         given = {"host": url.host, "port": url.port, **url.query, **location.connect_args}
-        host, port = given["host"], given["port"] or 5432
+        host, port = (
+            given["host"],
+            given["port"] or (5432 if "postgresql" in url.drivername else 3306),
+        )
     return "localhost" if host in (None, "", "127.0.0.1", "::1") else str(host).lower(), str(port)
 
 
@@ -223,9 +240,9 @@ def require_sql() -> None:
         )
 
 
-def sql_location(url: str, connect_args: Mapping[str, object]) -> Location | None:
+def sql_location(url: str, connect_args: Mapping[str, object]) -> SqlLocation | None:
     dialect = url.partition("://")[0].partition("+")[0]
-    if dialect not in ("postgresql", "sqlite"):
+    if dialect not in (*_DRIVERS, "sqlite"):
         return None
     require_sql()
     from sqlalchemy.exc import ArgumentError
@@ -236,7 +253,22 @@ def sql_location(url: str, connect_args: Mapping[str, object]) -> Location | Non
         raise ValueError("The database's URL is not valid.") from error
 
 
-def _sql_location(url: str, dialect: str, connect_args: Mapping[str, object]) -> Location | None:
+def driver_named(dialect: str, module: str) -> str:
+    """SQLAlchemy's name for a driver's module; empty if the journal cannot use it."""
+    return next((name for name, one in _DRIVERS[dialect].items() if one == module), "")
+
+
+def _driver(dialect: str, wanted: str) -> str:
+    """The one that a URL names, if the journal can use it, or else any that is installed."""
+    drivers = _DRIVERS[dialect]
+    for name in [wanted] if wanted in drivers else drivers:
+        with suppress(ImportError):
+            # PyMySQL can pose as MySQLdb, but would not in the heartbeat's own process.
+            return driver_named(dialect, import_module(drivers[name]).__name__) or name
+    return wanted if wanted in drivers else next(iter(drivers))
+
+
+def _sql_location(url: str, dialect: str, connect_args: Mapping[str, object]) -> SqlLocation | None:
     from sqlalchemy import make_url
 
     parsed = make_url(url)
@@ -249,10 +281,12 @@ def _sql_location(url: str, dialect: str, connect_args: Mapping[str, object]) ->
             # A task may change the working directory.
             parsed = parsed.set(database=str(Path(path).absolute()))
     elif "@" in f"{parsed.host}{parsed.database}":
-        raise ValueError("The PostgreSQL URL's password must be %-escaped.")
-    elif parsed.drivername.partition("+")[2] not in _POSTGRES_DRIVERS:
-        driver = next(filter(find_spec, _POSTGRES_DRIVERS), _POSTGRES_DRIVERS[0])
-        parsed = parsed.set(drivername=f"postgresql+{driver}")
+        raise ValueError("The database URL's password must be %-escaped.")
+    elif dialect != "postgresql" and not parsed.database:
+        raise ValueError("The MySQL URL must name a database.")
+    else:
+        driver = _driver(dialect, parsed.drivername.partition("+")[2])
+        parsed = parsed.set(drivername=f"{dialect}+{driver}")
     kind = parsed.get_dialect()
     kind(dbapi=kind.import_dbapi()).create_connect_args(parsed)  # type: ignore[call-arg]
     return SqlLocation(parsed.render_as_string(hide_password=False), connect_args)

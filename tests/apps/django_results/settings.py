@@ -20,6 +20,11 @@ else:
         "HOST": _url.hostname,
         "PORT": _url.port,
     }
+if _url.scheme.startswith("mysql"):
+    import pymysql
+
+    pymysql.install_as_MySQLdb()
+    _database["ENGINE"] = "django.db.backends.mysql"
 
 DATABASES = {"default": _database}
 INSTALLED_APPS = ["django_celery_results", "apps.django_results"]

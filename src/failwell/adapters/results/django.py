@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import tzinfo
+from functools import partial
 from typing import Any
 
 from celery.result import GroupResult
@@ -13,7 +14,37 @@ from django_celery_results.models import ChordCounter
 from failwell.adapters.results.base import Results, leaf_ids, printable
 from failwell.adapters.results.overrides import Overrides
 from failwell.adapters.transactions import django_connections
-from failwell.store.locate import DjangoSqliteLocation, Location, SqlLocation, require_sql
+from failwell.store.locate import (
+    DjangoSqliteLocation,
+    Location,
+    SqlLocation,
+    driver_named,
+    require_sql,
+)
+from failwell.store.login import CONNECT_TIMEOUT, Login, Way, for_connecting
+
+
+def _options(connection: Any) -> dict[str, object]:
+    options = for_connecting(connection.get_connection_params())
+    if connection.vendor != "postgresql":
+        return options
+    # The drivers make a text of anything, such as a path or a lazy password.
+    given = {name: value for name, value in options.items() if value is not None}
+    return {name: value if isinstance(value, int) else str(value) for name, value in given.items()}
+
+
+def _way_in(alias: str) -> Way:
+    own = db.connections[alias]
+    options = {"connect_timeout": CONNECT_TIMEOUT, **own.settings_dict["OPTIONS"]}
+    options.pop("pool", None)
+    # In the place of this thread's own, which a receiver of ``connection_created`` may use.
+    new = db.connections[alias] = type(own)(own.settings_dict | {"OPTIONS": options}, alias)
+    try:
+        with new.cursor():
+            return Way.of(new.connection, _options(new), new.vendor == "postgresql")
+    finally:
+        db.connections[alias] = own
+        new.close()
 
 
 class DjangoOverrides(Overrides):
@@ -34,24 +65,25 @@ class DjangoResults(Results):
     def journal_location(self) -> Location | None:
         """On connections of our own: never in a task's transaction."""
         connection = db.connections[db.router.db_for_write(self.backend.TaskModel)]
-        params = connection.get_connection_params()
-        if connection.vendor == "sqlite" and not connection.is_in_memory_db():
+        params, vendor = _options(connection), connection.vendor
+        if vendor == "sqlite" and not connection.is_in_memory_db():
             require_sql()
             timeout = {"timeout": params["timeout"]} if "timeout" in params else {}
             path = params["database"]
             return DjangoSqliteLocation(f"sqlite:///{path}", timeout, connection.alias)
-        if connection.vendor != "postgresql":
+        if vendor not in ("postgresql", "mysql"):
             return None
         require_sql()
         from sqlalchemy import URL
 
-        url = URL.create(
-            f"postgresql+{connection.Database.__name__}",
-            username=params.pop("user", None),
-            database=params.pop("dbname", None) or params.pop("database", None),
-        )
-        plain = {name: value for name, value in params.items() if isinstance(value, str | int)}
-        return SqlLocation(url.render_as_string(), plain)
+        if not (driver := driver_named(vendor, connection.Database.__name__)):
+            self.journal_lacks = f"cannot use {connection.Database.__name__}. Set failwell_backend."
+            return None
+        user, name = params.pop("user", ""), params.pop("dbname", "") or params.pop("database", "")
+        url = URL.create(f"{vendor}+{driver}", str(user) or None, database=str(name) or None)
+        role = connection.settings_dict["OPTIONS"].get("assume_role")
+        login = Login.like(partial(_way_in, connection.alias), {"role": role} if role else {})
+        return SqlLocation(url.render_as_string(), params, login=login)
 
     def naive_zone(self) -> tzinfo | None:
         local: tzinfo = tz.tzlocal()  # Django sets the process's zone to its TIME_ZONE.

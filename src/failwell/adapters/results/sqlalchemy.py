@@ -10,6 +10,7 @@ from zoneinfo import ZoneInfo
 
 from celery import states
 from celery.app.task import Context
+from celery.backends.base import Backend
 from sqlalchemy import text, update
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.exc import SQLAlchemyError
@@ -17,7 +18,8 @@ from sqlalchemy.exc import SQLAlchemyError
 from failwell.adapters import compat
 from failwell.adapters.results.base import Results, printable
 from failwell.adapters.results.overrides import Overrides
-from failwell.store.locate import Location, sql_location
+from failwell.adapters.results.sqlalchemy_login import journal_beside, on_mysql
+from failwell.store.locate import Location
 
 
 @cache
@@ -51,13 +53,14 @@ class SqlAlchemyResults(Results):
     overrides = SqlAlchemyOverrides
     on_sql = cleans_up = True
 
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        # Older workers, which know no MySQL, keep the journal on the broker.
+        self.yields_journal = on_mysql(backend)
+
     def journal_location(self) -> Location | None:
-        connect_args = dict(self.backend.engine_options.get("connect_args", {}))
-        try:
-            return sql_location(str(self.backend.url), connect_args)
-        except ImportError:  # Results may use a driver that the journal cannot.
-            self.journal_lacks = "needs psycopg. Install it with: pip install 'failwell[postgres]'"
-            return None
+        location, self.journal_lacks = journal_beside(self.backend)
+        return location
 
     @cached_property
     def _takes_inserts(self) -> bool:
@@ -84,7 +87,9 @@ class SqlAlchemyResults(Results):
         return False
 
     def storable(self, traceback: str) -> str:
-        return printable(traceback)
+        plain = printable(traceback)
+        # MySQL's TEXT holds no more, and the end says most.
+        return plain.encode()[-65_000:].decode(errors="ignore") if on_mysql(self.backend) else plain
 
     def renew(self, step_ids: Sequence[str]) -> None:
         table, now = self.backend.task_cls, self.backend.app.now()
