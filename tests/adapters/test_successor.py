@@ -11,7 +11,10 @@ from kombu import Exchange, Queue
 
 from failwell.adapters import compat, successor
 
-pytestmark = pytest.mark.skipif(not compat.KNOWS_SENDING, reason="there is no shortcut")
+pytestmark = [
+    pytest.mark.skipif(not compat.KNOWS_SENDING, reason="there is no shortcut"),
+    pytest.mark.filterwarnings("ignore::celery.exceptions.CDeprecationWarning"),
+]
 
 NEXT = {"task": "ship", "args": [], "kwargs": {}, "options": {"task_id": "next"}}
 CALL = {"task_id": "own", "parent_id": "parent", "root_id": "root", "reply_to": "me"}
