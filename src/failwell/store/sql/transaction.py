@@ -31,8 +31,8 @@ SEP = "\x1f"
 COUNTER_ROWS = 8
 #: How often a run is read on a server before it is locked.
 UNLOCKED_TRIES = 2
-#: In milliseconds: a step that takes longer has begun its ending since its claim.
-FRESH = 50
+#: In milliseconds: for how long the server's time is worked out from that of the last write.
+FRESH = 5000
 
 _NUMBERS = ("created", "updated", "open", "version", "care")
 
@@ -83,7 +83,7 @@ class SqlTransaction(ExitStack):
         if type(close) is Start and self._db.sql.postgres:
             self._row = read_row([None] * len(COLUMNS))
             return None if any(memo.old for memo in close.memos) else View()
-        # A quick step that is its run's only one mostly finds the run as it left it.
+        # A step that is its run's only one mostly finds the run as it left it.
         if not (isinstance(close, Close) and last and last.run == close.run):
             return None
         step, age = last.steps.get(close.step_key), int((time.monotonic() - last.when) * 1000)
