@@ -11,7 +11,7 @@ from failwell.context import AppContext
 from failwell.errors import JournalUnavailable
 from failwell.operate.doctor import examine
 from failwell.store.locate import missing_rights, presence
-from failwell.store.redis import rights
+from failwell.store.redis.access import rights
 from failwell.store.redis.calls import Calls
 from failwell.store.redis.store import RedisStore
 from lab import Lab
@@ -57,10 +57,8 @@ def db(server):
 
 
 def test_every_command_of_the_journal_is_checked():
-    files = [
-        *Path(rights.__file__).parent.rglob("*.lua"),
-        *Path(rights.__file__).parent.glob("*.py"),
-    ]
+    folder = Path(rights.__file__).parents[1]
+    files = [*folder.rglob("*.lua"), *folder.rglob("*.py")]
     used = {
         name
         for file in files
@@ -143,6 +141,20 @@ def test_doctor_passes_over_a_namespace_that_its_user_may_not_read(db, servers):
     with Lab(*servers("redis"), failwell_backend=url) as lab:
         found = examine(AppContext.of(lab.app), 0.01)
     assert [finding.level for finding in found if finding.subject == "journal"] == ["ok"]
+
+
+def test_a_worker_does_not_register_with_a_server_that_never_had_its_connection(monkeypatch):
+    with Redis() as server, ExitStack() as stack:
+        frozen, new = (presence(location_of(server.url), None, "app", name) for name in "ab")
+        for one in (frozen, new):
+            stack.callback(one.close)
+        frozen.keep()
+        epoch = frozen._epoch
+        # Between the look at its connection and the look at the epoch.
+        monkeypatch.setattr(frozen, "_epoch", lambda: server.restart() or epoch())
+        frozen.keep()
+        new.keep()
+        assert not new.is_gone("a")
 
 
 def test_a_key_prefix_is_spelled_as_celerys_where_ours_is_denied(db):

@@ -87,10 +87,16 @@ class RedisLocation:
         return sentinel.master_for(self.options.get("master_name", "")).connection_pool
 
     def open(self, namespace: str, timeout: float) -> Store:
-        from failwell.store.redis.keyspace import Keyspace
+        from failwell.store.redis.access.keyspace import Keyspace
         from failwell.store.redis.store import RedisStore
 
         return RedisStore(Keyspace(self, namespace, timeout))
+
+    def note_single(self) -> None:
+        self.single = True
+
+    def note_rights(self) -> None:
+        self.has_rights = True
 
     @property
     def starts(self) -> list[str]:
@@ -137,7 +143,7 @@ class DjangoSqliteLocation(SqlLocation):
 def presence(location: Location, store: Store, namespace: str, worker_id: str) -> Presence:
     """``store`` is the one that the location has opened."""
     if isinstance(location, RedisLocation):
-        from failwell.store.redis.keyspace import Keyspace
+        from failwell.store.redis.access.keyspace import Keyspace
         from failwell.store.redis.presence import RedisPresence
 
         keys = Keyspace(location, namespace, _PRESENCE_TIMEOUT, writes_runs=False)
@@ -160,7 +166,7 @@ def missing_rights(location: Location, namespace: str, timeout: float) -> list[t
     """What the journal has to do without, each with its fix. Raises ``JournalUnavailable``."""
     if not isinstance(location, RedisLocation):
         return []
-    from failwell.store.redis.keyspace import Keyspace
+    from failwell.store.redis.access.keyspace import Keyspace
 
     return [
         (f"The journal's Redis refuses a command, so {loss}.", f"Grant its user {rules}")

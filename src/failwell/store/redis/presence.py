@@ -11,8 +11,8 @@ from redis.exceptions import RedisError, ResponseError
 
 from failwell.errors import JournalUnavailable
 from failwell.store.presence import KEPT_FOR, Presence
-from failwell.store.redis.keyspace import Keyspace
-from failwell.store.redis.rights import PUSHED
+from failwell.store.redis.access.keyspace import Keyspace
+from failwell.store.redis.access.rights import PUSHED
 
 
 class RedisPresence(Presence):
@@ -41,14 +41,14 @@ class RedisPresence(Presence):
 
     def _connect(self) -> bool:
         channel = self._prefix + self.worker_id
+        # Without INFO, a newcomer cannot tell that no restart has closed the others' connections.
+        self._broken = self._broken or not self._server_start()
         try:
             self._line = self._keys.link.line()
             self._line.send_command("SUBSCRIBE", channel, check_health=False)
             self._line.read_response(**PUSHED)
         except (RedisError, OSError):
             return False
-        # Without INFO, a newcomer cannot tell that no restart has closed the others' connections.
-        self._broken = self._broken or not self._server_start()
         return True
 
     def _answers(self) -> bool:

@@ -13,9 +13,9 @@ from redis.exceptions import NoPermissionError, RedisError, ResponseError
 
 from failwell.errors import JournalUnavailable
 from failwell.store.locate import RedisLocation
-from failwell.store.redis import rights
+from failwell.store.redis.access import rights
+from failwell.store.redis.access.cluster import ClusterConnections
 from failwell.store.redis.calls import Calls
-from failwell.store.redis.cluster import ClusterConnections
 from failwell.store.redis.link import RedisConnections
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ class Keyspace(Calls):
             if self._writes_runs and not location.has_rights:
                 if rules := rights.lacking(link, prefix):
                     raise _denied(rules)
-                location.has_rights = True
+                location.note_rights()
         if self.link is not link:
             self.link.disconnect()
         self.link = link
@@ -93,7 +93,8 @@ class Keyspace(Calls):
             try:
                 self._plain.call(b"CLUSTER", b"SLOTS")
             except ResponseError as error:
-                location.single = "cluster support disabled" in str(error)
+                if "cluster support disabled" in str(error):
+                    location.note_single()
         for start in location.starts:
             try:
                 prefix = location.prefix(namespace, start)

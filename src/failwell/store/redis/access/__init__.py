@@ -1,0 +1,1 @@
+"""Which keys a namespace has, on which node, and whether this user may use them."""
