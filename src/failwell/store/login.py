@@ -13,8 +13,9 @@ from failwell.core.redaction.redact import one_line
 
 #: In seconds.
 CONNECT_TIMEOUT = 10
-#: Options that decide how values are converted, which is for the journal to say.
-_CONVERSIONS = ("context", "conv", "cursorclass", "cursor_factory", "row_factory")
+#: Options that decide how values and warnings come back, which is for the journal to say.
+_CONVERSIONS = {"context", "cursor_factory", "row_factory"}
+_CONVERSIONS |= {"conv", "converter_class", "cursorclass", "raise_on_warnings"}
 _SETTINGS = """
     SELECT nullif(current_setting('role'), 'none'),
         (SELECT setting FROM pg_settings WHERE name = 'search_path' AND source = 'session')"""

@@ -29,7 +29,7 @@ def _options(connection: Any) -> dict[str, object]:
     if connection.vendor != "postgresql":
         return options
     # The drivers make a text of anything, such as a path or a lazy password.
-    given = {name: value for name, value in options.items() if value is not None}
+    given = {name: one for name, one in options.items() if not (one is None or callable(one))}
     return {name: value if isinstance(value, int) else str(value) for name, value in given.items()}
 
 
