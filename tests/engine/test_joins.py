@@ -96,6 +96,22 @@ def test_a_cold_shutdown_in_the_join_loses_neither_the_errback_nor_the_body(last
     assert (lab.ended(healthy.id("b")).state, healthy.names("start")) == ("succeeded", [*"bst"])
 
 
+def test_a_kill_between_two_nested_joins_does_not_lose_the_errback(lasting):
+    case, settings = lasting.case(), {"lab_mishap": "lose_a_process_failing_an_outer_chord"}
+    with lasting.worker(concurrency=1, settings=settings | {"worker_lost_wait": 0.1}, args=VICTIM):
+        last = case.step("t", gate="go").set(queue="victim")
+        inner = chord([case.step("X", "exception"), last], case.step("u"))
+        result = chord([inner, case.step("v")], case.step("b")).on_error(case.errback()).delay()
+        case.wait("after_return", 2)
+        lasting.seen(
+            result, lambda run: run.counts.get("failed") == run.counts.get("succeeded") == 1
+        )
+        case.open()
+        run = lasting.ended(result)
+    assert "Its process died after it had succeeded" in str(run)
+    assert (run.state, len(case.events("errback"))) == ("failed", 1)
+
+
 def test_a_poll_does_not_join_what_a_lost_member_stored_late(servers):
     with Lab(*servers("sqlite"), failwell_lease="1s") as lab:
         lab.worker(pool="threads", concurrency=3, args=["-Q", "celery"])

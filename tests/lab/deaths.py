@@ -104,6 +104,12 @@ def hang_in_joins():
         points.arm(point, in_pool_process(hang))
 
 
+def lose_a_process_failing_an_outer_chord():
+    """It has failed the inner chord, and is counted as the outer one's last member."""
+    point = "before failing a chord"
+    points.arm(point, in_pool_process(lambda: die_at(point)))
+
+
 def fail_a_polls_first_store():
     """As when the result backend goes away just as a poll finds that its chord has failed."""
 

@@ -5,6 +5,9 @@ report then completes nothing, so what the join had left undone is done from her
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from celery import states
 from celery.app.task import Context
@@ -15,9 +18,22 @@ from failwell.adapters.results.base import Member
 from failwell.engine.step import chords, deferring
 from failwell.engine.step.attempt import Attempt
 
+_again = ContextVar("failwell_recounting", default=False)
+
+
+@contextmanager
+def again() -> Iterator[None]:
+    """In a dead process's place, which may have got as far as a chord around the step's own."""
+    reset = _again.set(True)
+    try:
+        yield
+    finally:
+        _again.reset(reset)
+
 
 def may_have_reported(attempt: Attempt) -> bool:
-    return bool(attempt.outside or attempt.delivery.ticket.resumed or attempt.redelivered)
+    own = attempt.outside or attempt.delivery.ticket.resumed or attempt.redelivered
+    return bool(own or _again.get())
 
 
 def settles(

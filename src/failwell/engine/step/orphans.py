@@ -144,7 +144,7 @@ def _close_if_passed_on(attempt: Attempt, run: Record | None) -> bool:
     # What it had sent died with it, so the plan must say when the run is over.
     if attempt.chord_slot or live.chain or live.callbacks or isinstance(found.outcome, HandedOn):
         attempt.needs(records.SWEEP)
-    with addons.schema_of(attempt.context, attempt.delivery.request):
+    with addons.schema_of(attempt.context, attempt.delivery.request), recount.again():
         if found.stored and (slot := attempt.chord_slot):
             with sending_as(attempt), chords.join_of(attempt.context, slot.group, slot.body):
                 settled = recount.settles(attempt, backend, live, states.SUCCESS, *found.stored)
