@@ -22,7 +22,7 @@ def charge(case, name):
     return failwell.undoable(case.step(name), undo=case.task("step", name="refund"))
 
 
-@pytest.mark.expects_log(r"is lost: \S+ died")
+@pytest.mark.expects_log(r"is lost: \S+ died", "item b failed", "items: 2 succeeded")
 @pytest.mark.parametrize(
     ("server", "fault"), [("redis", "cut"), ("redis", "freeze"), ("postgres", "freeze")]
 )
@@ -45,6 +45,9 @@ def test_tasks_run_through_an_outage_and_the_journal_catches_up(request, servers
         paid = lab.case()
         order = charge(paid, "a") | paid.step("X", "exception")
         order.on_error(paid.errback()).delay()
+        looped = lab.case()
+        loop = looped.task("loop", keys=[*"abc"], behave={"b": "fail"}, checkpoint=True).delay()
+        assert loop.get(timeout=60) == [2, 0, ["b"], 0]
         paid.wait("errback")
         assert fine.get(timeout=60) == "b(a())"
         bad.wait("errback")
@@ -57,6 +60,12 @@ def test_tasks_run_through_an_outage_and_the_journal_catches_up(request, servers
         assert bad.states(lab.ended(broken)) == {"s": "succeeded", "X": "failed", "b": "skipped"}
         bad.mend()
         assert lab.resume(broken).get(timeout=30) == "b([s(), X()])"
+        # The spool has kept the loop's checkpoints.
+        assert lab.ended(loop).state == "partial"
+        looped.mend()
+        lab.resume(loop)
+        assert lab.ended(loop).state == "succeeded"
+        assert [entry["name"] for entry in looped.events("item")] == [*"abcb"]
         # The spool has kept the result that its undo needs.
         lab.seen(paid.id("a"), lambda run: run.state == "failed" and not run.gaps)
         failwell.roll_back(paid.id("a"), app=lab.app)

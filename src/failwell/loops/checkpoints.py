@@ -14,6 +14,8 @@ from failwell.store.interface import Change, Store
 
 #: In seconds: how long a finished item may go unrecorded.
 INTERVAL = 0.05
+#: In seconds: between two tries while the journal has yet to hear of the run.
+_UNKNOWN_RUN = 2.0
 
 
 class Checkpoints:
@@ -21,12 +23,12 @@ class Checkpoints:
 
     def __init__(self, attempt: Attempt, journal: Journal) -> None:
         self._journal, self._run = journal, attempt.delivery.ticket.run
-        self._payloads = attempt.context.payloads
+        self._payloads, self._keep_for_close = attempt.context.payloads, attempt.keep
         step = digest(attempt.id, attempt.delivery.request.get("replaced_task_nesting") or 0)
         self._prefix = f"{records.CHECKPOINT}{step}:"
         self._earlier: dict[str, Counter[ItemKey]] = defaultdict(Counter)
         self._pending: deque[tuple[str, ItemKey]] = deque()
-        self._flushed = time.monotonic()
+        self._flushed, self._next_try = time.monotonic(), 0.0
         self._closed = threading.Event()
         self._lock = threading.Lock()
         if attempt.is_repeat:
@@ -65,20 +67,26 @@ class Checkpoints:
     def flush(self) -> None:
         with self._lock:
             self._flushed = time.monotonic()
-            away = self._journal.down or self._journal.slow
+            away = self._journal.down or self._journal.slow or self._flushed < self._next_try
             if not self._pending or (away and not self._closed.is_set()):
                 return
             taken = [self._pending.popleft() for _ in range(len(self._pending))]
-            saved = None
+            saved = False
             try:
                 chunk: dict[str, list[ItemKey]] = defaultdict(list)
                 for loop, key in taken:
                     chunk[loop].append(key)
                 blob = self._payloads.encode_checkpoints(chunk)
-                change = Change(blobs={self._prefix + fresh(6): blob})
-                saved = self._journal.ask(lambda store: [store.update(self._run, change)])
+                change = Change(blobs={(name := self._prefix + fresh(6)): blob})
+                answer = self._journal.ask(lambda store: [store.update(self._run, change)])
+                saved = bool(answer and answer[0])
+                if answer and not saved:  # It began in an outage, and its claim is still spooled.
+                    self._next_try = time.monotonic() + _UNKNOWN_RUN
+                if not saved and self._closed.is_set():
+                    self._keep_for_close(name, blob)  # Which is spooled, if need be.
+                    saved = True
             finally:
-                if saved is None:
+                if not saved:
                     self._pending.extend(taken)
 
     def close(self) -> None:
