@@ -48,6 +48,22 @@ def test_a_purged_retry_is_resumed_with_its_own_arguments_and_count():
         assert [entry.action for entry in failwell.report(result).history] == ["resume"]
 
 
+def test_a_handler_whose_message_is_lost_is_stalled_and_resumed():
+    shop = build()
+    with Worker(shop.app) as worker:
+        result = failwell.on_end(shop.add.s(1, 1), shop.echo.s()).delay()
+        worker.step()
+        assert shop.app.control.purge() == 1
+        worker.drain()
+        [run] = failwell.runs(state="running", task="echo")
+        assert (run.stalled.task, run.stalled.reason) == ("echo", "message_gone")
+        assert run.parent == failwell.report(result).id
+        assert failwell.resume(run.id).get()["state"] == "succeeded"
+        assert worker.ran == ["add", "echo"]
+        assert [step.state for step in failwell.report(run.id).steps] == ["succeeded"]
+        assert not list(failwell.runs(state="running"))
+
+
 def test_the_copy_that_a_resume_leaves_is_remembered_for_as_long_as_a_lost_step():
     shop = build()
     context = AppContext.of(shop.app)

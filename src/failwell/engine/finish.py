@@ -25,6 +25,7 @@ from failwell.engine import alerts, errbacks, jobs, results
 from failwell.engine.containment import Contained
 from failwell.engine.jobs import Job
 from failwell.engine.sending import Sender, sending_as
+from failwell.engine.start.handlers import HandlerSender
 from failwell.engine.undo import deciding, rolling
 from failwell.retention import cancels, eviction
 from failwell.settings import LEASES_OF_DOUBT
@@ -207,8 +208,8 @@ def send_handlers(
     points.reach("before handlers")
     left = False
     for name, packed in _handlers(record, job.payload.get("state")).items():
-        sender = Sender(context, parent=job.run, seed=(job.run, job.name, name))
-        if again and _has_arrived(store, sender.new_run().run):
+        sender = HandlerSender(context, parent=job.run, seed=(job.run, job.name, name))
+        if again and sender.has_arrived(store):
             continue
         try:
             signature = context.payloads.decode_handler(packed)
@@ -223,11 +224,7 @@ def send_handlers(
                 return
             logger.exception("Could not send an on_end handler of run %s", job.run)
         points.reach("after a handler")
+        with Contained("record a handler of", "run", job.run, but_outages=True):
+            sender.record(store)
     if not left:
         jobs.done(context, store, job)
-
-
-def _has_arrived(store: Store, run_id: str) -> bool:
-    """A handler that is a group has its run as soon as its sending begins, which proves nothing."""
-    record = store.load(run_id)
-    return bool(record and not any(one.is_publisher for one in record.attempts.values()))
