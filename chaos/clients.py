@@ -2,6 +2,7 @@
 
 
 def as_client(app):
+    """Each thread has a result backend of its own, and must call this."""
     if consumer := getattr(app.backend, "result_consumer", None):
         # Nothing here waits for a result, and one that is collected during an outage would
         # stall whichever thread it is collected in, such as the proxy's.

@@ -1,4 +1,4 @@
-"""The servers and the three workers of a run."""
+"""The servers and the workers of a run."""
 
 import itertools
 import json
@@ -7,37 +7,23 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 
 from chaos.clients import as_client
 from chaos.diary import Diary
+from chaos.options import SETUPS
 from chaos.tasks import build
-from support import Postgres, Proxy, RabbitMQ, Redis, Worker
+from support import Postgres, RabbitMQ, Redis, Worker
 
 ROOT = Path(__file__).resolve().parents[1]
-WORKERS, PROCESSES = 3, 3
+PROCESSES = 3
 
-
-@dataclass(frozen=True)
-class Options:
-    setup: str = "redis"
-    workflows: int = 10_000
-    seed: int = 1
-    plain: bool = False
-    without: str | None = None
-    #: The results go through the journal's proxy too, and the journal is found without a setting.
-    shared: bool = False
-    smoke: bool = False
-
-    @property
-    def lease(self):
-        return 2 if self.smoke else 6
-
-    @property
-    def visibility_timeout(self):
-        # The smoke run needs no redelivery, and a busy machine must not cause one.
-        return 3600 if self.smoke else 10
+#: Only the servers' processes crash, so what they have written need not be synced to the disk.
+_SERVERS = {
+    "Redis": lambda: Redis(["--appendfsync", "no", "--databases", 1], persistent=True),
+    "RabbitMQ": RabbitMQ,
+    "Postgres": Postgres,
+}
 
 
 class Cluster(ExitStack):
@@ -46,51 +32,31 @@ class Cluster(ExitStack):
     def __init__(self, options, folder):
         super().__init__()
         self.options, self.folder, self.diary = options, folder, Diary(folder)
-        self.workers = [None] * WORKERS
+        # Two can be paused, and a third be starting.
+        self.workers = [None] * (3 if options.smoke else 4)
+        #: The faults are to end, even a pause that has begun.
+        self.calm = threading.Event()
         self._boots = itertools.count(1)
-        self._slots = [threading.Lock() for _ in range(WORKERS)]
+        self._slots = [threading.Lock() for _ in self.workers]
 
     def start(self):
-        kinds = (Redis, Redis) if self.options.setup == "redis" else (RabbitMQ, Postgres)
-        self.broker, self.store = (self.enter_context(kind(persistent=True)) for kind in kinds)
-        self.proxy = self.enter_context(Proxy(self.store))
-        self.settings = self._settings()
+        kinds = SETUPS[self.options.setup]
+        self.broker, self.store = (self.enter_context(_SERVERS[kind]()) for kind in kinds)
+        results = f"db+{self.store.url}" if isinstance(self.store, Postgres) else self.store.url
+        self.settings = {"broker_url": self.broker.url, "result_backend": results}
+        self.settings |= self.options.settings
         # This process is a host of its own too, for the writes that it puts by during an outage.
         self.callback(setattr, tempfile, "tempdir", tempfile.gettempdir())
         tempfile.tempdir = tempfile.mkdtemp(prefix="publisher-", dir=self.folder)
         # Makes Celery's tables, which its pool processes would race each other for.
         self.client().backend.get_state("none")
         self.callback(self._retire_all)
-        with ThreadPoolExecutor(WORKERS) as pool:
-            list(pool.map(self.replace_worker, range(WORKERS)))
-
-    def _settings(self):
-        options, on_redis = self.options, self.options.setup == "redis"
-        results = self.proxy.url if options.shared else self.store.url
-        redelivery = {
-            "visibility_timeout": options.visibility_timeout,
-            "unacked_restore_interval": 1,
-            "unacked_restore_throttle": 1,
-            "unacked_mutex_expire": 3,
-        }
-        settings = {
-            "broker_url": self.broker.url,
-            "broker_transport_options": redelivery if on_redis else {"confirm_publish": True},
-            "broker_connection_retry_on_startup": True,
-            "result_backend": results if on_redis else f"db+{results}",
-            "worker_lost_wait": 1,
-        }
-        ours = {
-            "failwell_backend": None if options.shared else self.proxy.url,
-            "failwell_lease": options.lease,
-            # Each handler is a run too, and no run may be pruned before it has been looked at.
-            "failwell_keep_succeeded": 4 * options.workflows,
-        }
-        return settings if options.plain else settings | ours
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(self.replace_worker, range(len(self.workers))))
 
     def client(self):
         """A new app for the calling thread."""
-        app = as_client(build(self.diary, self.settings, self.options.plain))
+        app = as_client(build(self.diary, self.settings))
         self.callback(app.close)
         return app
 
@@ -105,9 +71,8 @@ class Cluster(ExitStack):
         temporary = self.folder / f"host{slot}"
         temporary.mkdir(exist_ok=True)
         about = {"folder": str(self.folder), "worker": name, "settings": self.settings}
-        about |= {"plain": self.options.plain, "without": self.options.without}
-        env = {"CHAOS": json.dumps(about), "TMPDIR": str(temporary)}
-        args = ["--loglevel=WARNING"]
+        env = {"CHAOS": json.dumps(about | {"without": self.options.without})}
+        env["TMPDIR"], args = str(temporary), ["--loglevel=WARNING"]
         self.workers[slot] = Worker("chaos.app", env, "prefork", PROCESSES, args, ROOT, name=name)
 
     def revive_workers(self):
@@ -129,5 +94,5 @@ class Cluster(ExitStack):
             (self.folder / f"{worker.name}.log").write_text(worker.log())
 
     def _retire_all(self):
-        for slot in range(WORKERS):
+        for slot in range(len(self.workers)):
             self._retire(slot)

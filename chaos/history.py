@@ -1,108 +1,192 @@
-"""The diary, arranged for the checker: by workflow, by process, and the faults."""
+"""The diary, arranged for the checker: by workflow, by message in hand, and the faults."""
 
 import math
 from bisect import bisect
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from chaos.flows import Flow
+from chaos.flows import HANDLER, Flow
 
-#: The pauses after which a worker may be given up. The second is a ``mid-pause`` in which the
-#: journal dropped its connections.
-FATAL_PAUSES = ("long-pause", "disconnected-pause")
-PAUSES = ("short-pause", "mid-pause", *FATAL_PAUSES)
-#: The faults that end a worker, whose host then gets another.
-ENDS = ("kill-worker", "cold-stop", "hung-stop", "own-exit", "warm-stop")
-#: The faults after which a worker's steps may rightly be declared lost.
-FATAL = ("kill-worker", "kill-child", "cold-stop", "hung-stop", "own-exit", *FATAL_PAUSES)
-#: The faults that take away the journal, and those of them that drop its connections.
-DISCONNECTS = ("restart-journal", "cut", "drop-replies")
-OUTAGES = (*DISCONNECTS, "freeze")
-#: The faults after which the broker may deliver a message again.
-REDELIVERING = ("restart-broker", "kill-child", *ENDS, *PAUSES)
-
-# The rest are in seconds.
-#: From a body's end until its process has passed the work on and told the journal.
-PASSING_ON = 1
-#: From an outage's end until a worker uses the journal again. It tries every second.
-RECOVERY = 1.5
-#: From an outage's end until a worker has replayed what it put by.
-REPLAY = RECOVERY + 1
+PAUSES = ("short-pause", "mid-pause", "long-pause")
+#: The faults that end one pool process; and a worker, whose host then gets another.
+CHILD_DEATHS = ("kill-child", "step-dies", "kill-between-writes")
+DEATHS = ("kill-worker", "cold-stop", "hung-stop", "own-exit")
+ENDS = (*DEATHS, "warm-stop")
+#: The faults after which a step may rightly be declared lost.
+FATAL = (*CHILD_DEATHS, *DEATHS, "long-pause")
+#: The faults that take away the results and the journal; and those that take away the broker.
+OUTAGES = ("restart-store", "freeze-store", "cut-store")
+BROKER_FAULTS = ("restart-broker", "freeze-broker")
+#: What an operator does about a run that has ended.
+ACTS = ("resume", "roll-back")
+#: The outcomes after which a workflow goes on with the step's value.
+SUCCESSES = ("ok", "partial")
 
 
-@dataclass
-class Pass:
-    """One workflow's entries from its publishing or its resume up to the next resume."""
+def _of(entries, event, step=None):
+    return [e for e in entries if e["event"] == event and step in (None, e.get("step"))]
 
-    flow: Flow
-    earlier: "Pass | None" = None
+
+@dataclass(eq=False)
+class Span:
+    """One pool process with one message, from before its claim until after its close."""
+
+    taken: dict
+    start: dict | None = None
+    end: dict | None = None
+    done: dict | None = None
+    #: What it wrote besides: items, errbacks, and that it put writes by.
     entries: list[dict] = field(default_factory=list)
 
+    @property
+    def name(self):
+        return self.taken["step"]
+
+    @property
+    def since(self):
+        return self.taken["at"]
+
+    @property
+    def until(self):
+        return self.done["at"] if self.done else math.inf
+
+    @property
+    def outcome(self):
+        return self.end and self.end["outcome"]
+
+    @property
+    def unrecorded(self):
+        """Its worker wrote that it started without the journal."""
+        return bool(self.start and self.start["unrecorded"])
+
+    def of(self, event):
+        return _of(self.entries, event)
+
+
+@dataclass(eq=False)
+class Pass:
+    """A workflow from its publishing, or from an act on it after an ending, up to the next."""
+
+    story: "Story"
+    since: float = 0
+    until: float = math.inf
+    entries: list[dict] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+
     def of(self, event, step=None):
-        return [
-            entry
-            for entry in self.entries
-            if entry["event"] == event and step in (None, entry.get("step"))
-        ]
+        return _of(self.entries, event, step)
 
     @property
     def look(self):
-        """What a client was told in the end. Empty for a workflow that was not accepted."""
-        return next(iter(self.of("look")), {})
+        """What a client was told in the end. Empty if nobody looked."""
+        return next(reversed(self.of("look")), {})
 
     @property
-    def lost(self):
-        """The names of the steps that were declared lost, and the worker that each was on."""
-        found = {}
-        for claim in self.look.get("lost", ()):
-            names = [name for name in self.flow.steps if self.flow.task_id(name) == claim["id"]]
-            # A step that replaced itself shares its id with its heir.
-            reached = [name for name in names if self.of("received", name)]
-            found[(reached or names or [claim["id"]])[-1]] = claim["worker"]
-        return found
+    def has_ended(self):
+        return self.look.get("state") not in (None, "running")
 
-    def sendings(self, step):
+    @cached_property
+    def runs(self):
+        """The spans in which a step's body began."""
+        return [span for span in self.spans if span.start and span.name != HANDLER]
+
+    @cached_property
+    def calls(self):
+        """For each call of the handler that began here, the spans in which its body began."""
+        return [spans for spans in self.story.calls if spans[0] in self.spans]
+
+    @cached_property
+    def cut_off(self):
+        """By name, the steps that failwell has newly called lost, or over their time limit."""
+        looks = self.story.of("look")
+        old = [c for look in looks if look["at"] < self.since for c in look.get("cut_off", ())]
+        claims = [c for look in self.of("look") for c in look.get("cut_off", ()) if c not in old]
+        return {self.story.name_of(claim["id"], self.until): claim for claim in claims}
+
+
+@dataclass(eq=False)
+class Story:
+    """All about one workflow."""
+
+    flow: Flow
+    entries: list[dict] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    passes: list[Pass] = field(default_factory=list)
+
+    def of(self, event, step=None):
+        return _of(self.entries, event, step)
+
+    def runs_of(self, name):
+        return [span for span in self.spans if span.start and span.name == name]
+
+    def succeeded(self, name, by=math.inf):
+        return any(s.outcome in SUCCESSES and s.end["at"] <= by for s in self.runs_of(name))
+
+    def name_of(self, task_id, by=math.inf):
+        """A step that replaced itself shares its id with its heir."""
+        met = [e for e in self.of("received") if e["id"] == task_id and e["at"] <= by]
+        planned = (name for name in self.flow.steps if f"-{name}-" in task_id)
+        return met[-1]["step"] if met else next(planned, task_id)
+
+    def sendings(self, name):
         """The harness sends a workflow's first steps, and workers send the others."""
-        published = self.of("accepted") if step in self.flow.firsts else []
-        return published + self.of("sent", step)
+        return self.of("accepted")[:1] * (name in self.flow.firsts) + self.of("sent", name)
 
-    def copies(self, start):
-        """Every start of the same attempt, with this one."""
-        starts = self.of("start", start["step"])
-        return [other for other in starts if other["retries"] == start["retries"]]
+    @cached_property
+    def calls(self):
+        found = defaultdict(list)
+        for span in self.runs_of(HANDLER):
+            found[span.start["call"]].append(span)
+        return list(found.values())
 
-    def end_of(self, start):
-        """The entry with which this attempt's body ended, unless it was cut short."""
-        ends = self.of("end", start["step"])
-        return next((e for e in ends if e["pid"] == start["pid"] and e["at"] >= start["at"]), None)
+    def pass_of(self, span):
+        return next(one for one in self.passes if span.since < one.until)
+
+    def add(self, entry, span):
+        self.passes = self.passes or [Pass(self)]
+        last = self.passes[-1]
+        if entry["event"] in ACTS and last.has_ended:
+            last.until = entry["at"]
+            self.passes.append(last := Pass(self, entry["at"]))
+        self.entries.append(entry)
+        # What a paused process writes on waking belongs to the pass in which it took its message.
+        (self.pass_of(span) if span else last).entries.append(entry)
+        if entry["event"] == "taken":
+            self.spans.append(span)
+            last.spans.append(span)
 
 
 class History:
     def __init__(self, flows, entries, options):
-        self.plain, self.on_redis = options.plain, options.setup == "redis"
-        self.lease, self.visibility_timeout = options.lease, options.visibility_timeout
-        #: The faults that take away the result backend; and either that or the broker.
-        self.results_away = OUTAGES if options.shared else ("restart-journal",)
-        self.away = ("restart-broker", *self.results_away)
-        self.passes = {flow.number: [Pass(flow)] for flow in flows}
+        self.options, self.lease = options, options.lease
+        self.stories = {flow.number: Story(flow) for flow in flows}
         self.entries = sorted(entries, key=lambda entry: entry["at"])
-        self.faults = [entry for entry in self.entries if entry["event"] == "fault"]
-        self.faults = sorted(map(self._as_felt, self.faults), key=lambda fault: fault["since"])
-        self._boots = [entry for entry in self.entries if entry["event"] == "ready"]
-        self._tasks_begun = defaultdict(list)
+        self.faults = sorted(_of(self.entries, "fault"), key=lambda fault: fault["since"])
+        self._boots = _of(self.entries, "ready")
+        self._spans, in_hand, flow_of = {}, {}, {}
         for entry in self.entries:
-            if entry["event"] in ("start", "on_end"):
-                self._tasks_begun[entry["worker"], entry["pid"]].append(entry["at"])
-            if own := self.passes.get(entry.get("flow")):
-                if entry["event"] == "resume":
-                    own.append(Pass(own[-1].flow, own[-1]))
-                own[-1].entries.append(entry)
+            event, process = entry["event"], (entry.get("worker"), entry.get("pid"))
+            if event == "taken":
+                in_hand[process] = Span(entry)
+            if event in ("received", "taken"):
+                flow_of[entry["id"]] = entry["flow"]
+            story = self.stories.get(entry.get("flow", flow_of.get(entry.get("id"))))
+            span = in_hand.pop(process, None) if event == "done" else in_hand.get(process)
+            if story is None:
+                continue
+            if span and span.taken["flow"] != story.flow.number:
+                span = None
+            if span and event in ("start", "end", "done"):
+                setattr(span, event, entry)
+            elif span:
+                span.entries.append(entry)
+            self._spans[id(entry)] = span
+            story.add(entry, span)
 
-    def _as_felt(self, fault):
-        dropped = self.faults_between(fault["since"] - RECOVERY, fault["until"], DISCONNECTS)
-        if fault["kind"] == "mid-pause" and dropped:
-            return fault | {"kind": "disconnected-pause"}
-        return fault
+    def span_of(self, entry):
+        """``None`` for what a worker's main process wrote."""
+        return self._spans[id(entry)]
 
     def faults_between(self, since, until, kinds=None):
         return [
@@ -112,27 +196,26 @@ class History:
             if kinds is None or fault["kind"] in kinds
         ]
 
-    def pauses_before(self, entry, kinds=FATAL_PAUSES):
-        """The pauses from which the worker that wrote an entry had only just woken."""
-        pauses = self.faults_between(entry["at"] - 1, entry["at"], kinds)
-        return [pause for pause in pauses if pause["worker"] == entry.get("worker")]
+    def faults_on(self, entry, since, until, kinds=FATAL):
+        """Those that hit the process that wrote an entry."""
+        return [
+            fault
+            for fault in self.faults_between(since, until, kinds)
+            if fault["worker"] == entry["worker"] and fault.get("pid", entry["pid"]) == entry["pid"]
+        ]
 
-    def outages_at(self, entry):
-        """The outages for which the worker that wrote an entry was without the journal then."""
-        # A worker that was paused in an outage learns of its end only after it wakes.
-        moments = [entry["at"], *(pause["since"] for pause in self.pauses_before(entry, PAUSES))]
-        return [one for at in moments for one in self.faults_between(at - RECOVERY, at, OUTAGES)]
+    def struck(self, span):
+        """Whether a fatal fault hit its process while that had the message in hand."""
+        # A signal takes a moment to arrive.
+        return bool(self.faults_on(span.taken, span.since - (0 if span.done else 1), span.until))
 
-    def unrecorded_until(self, entry):
-        """When the journal must have heard of an entry, if an outage held that up. Otherwise 0."""
-        soon = self.faults_between(entry["at"], entry["at"] + PASSING_ON, OUTAGES)
-        if not (outages := self.outages_at(entry) + (soon if entry["event"] != "start" else [])):
-            return 0
-        until = max(entry["at"], *(outage["until"] for outage in outages)) + REPLAY
+    def spooled_until(self, entry):
+        """When the journal must have what a worker put by: a lease after both are back."""
+        until = entry["at"] + self.lease
         for fault in self.faults_between(entry["at"], math.inf, (*OUTAGES, *PAUSES, *ENDS)):
             own = "worker" not in fault or _host(fault) == _host(entry)
             if own and fault["since"] <= until:
-                until = max(until, self._back_from(fault) + REPLAY)
+                until = max(until, self._back_from(fault) + self.lease)
         return until
 
     def _back_from(self, fault):
@@ -141,49 +224,15 @@ class History:
         later = (at for at in boots if at > fault["until"]) if fault["kind"] in ENDS else iter(())
         return next(later, fault["until"])
 
-    def passed_on_by(self, end):
-        """When the process that wrote an entry was done with it, given what held it up."""
-        until = end["at"] + PASSING_ON
-        for fault in self.faults_between(end["at"], math.inf, (*self.away, *PAUSES)):
-            if fault["since"] <= until and fault.get("worker", end["worker"]) == end["worker"]:
-                until = max(until, fault["until"] + RECOVERY + PASSING_ON)
-        return until
-
-    def cut_short(self, one, start):
-        """Whether a fatal fault hit a step's process before it was done with the step."""
-        end = one.end_of(start)
-        return self.struck(start, self.passed_on_by(end) - start["at"] if end else math.inf)
-
-    def shares_of_time(self):
-        """Of the time under faults: when the journal was away, and when that excuses a step."""
-        outages = self.faults_between(0, math.inf, OUTAGES)
-        if not outages:
-            return 0, 0
-        whole = max(fault["until"] for fault in self.faults) + RECOVERY - self.entries[0]["at"]
-        away = sum(outage["until"] - outage["since"] for outage in outages)
-        return away / whole, (away + RECOVERY * len(outages)) / whole
-
     def next_delivery(self, after):
         """When a message that was sent after this moment first reached a worker."""
         sent = set()
         for entry in self.entries[bisect(self.entries, after, key=lambda one: one["at"]) :]:
             if entry["event"] == "sent" and entry["since"] > after:
-                sent.add((entry["flow"], entry["step"]))
-            elif entry["event"] == "received" and (entry["flow"], entry["step"]) in sent:
+                sent.add(entry["id"])
+            elif entry["event"] == "received" and entry["id"] in sent:
                 return entry["at"]
         return self.entries[-1]["at"]
-
-    def struck(self, entry, within=math.inf):
-        """Whether a fatal fault hit the process that wrote an entry before it began other work."""
-        begun = self._tasks_begun[entry["worker"], entry["pid"]]
-        moved_on = next((at for at in begun if at > entry["at"]), math.inf)
-        moved_on = min(moved_on, entry["at"] + within)
-        return any(
-            fault["worker"] == entry["worker"] and fault.get("pid", entry["pid"]) == entry["pid"]
-            for fault in self.faults_between(entry["at"], moved_on, FATAL)
-            # An entry that was written on waking was not followed by that pause.
-            if fault["kind"] not in FATAL_PAUSES or entry["at"] < fault["since"] + within
-        )
 
 
 def _host(entry):

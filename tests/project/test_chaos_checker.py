@@ -1,7 +1,6 @@
 """The chaos checker on made-up diaries: it must see each broken promise, and excuse few."""
 
 import sys
-from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -9,28 +8,33 @@ import pytest
 # The chaos package is not installed: it lives beside the tests.
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 
-from chaos.cluster import Options
-from chaos.flows import Flow, Step, compute, generate
+from chaos.checker import RULES
+from chaos.flows import ITEMS, KINDS, Flow, Step, compute, generate
 from chaos.history import History
+from chaos.limits import LIMITS, ceiling
+from chaos.options import DOUBT, Options
 from chaos.summary import Summary
+from failwell.settings import LEASES_OF_DOUBT, Settings
 
 A = compute("a", None)
-B = compute("b", A)
 CHORD = ["chord", Step("a"), Step("b"), Step("c")]
 GROUP = ["group", Step("a"), Step("b")]
+UNDOABLE = ["chain", Step("a", undo="plain"), Step("b", undo="plain"), Step("c")]
+WITHOUT = "without-journal"
 
 
 class Story:
     """Writes the diary of one workflow, a tenth of a second between entries."""
 
-    def __init__(self, tree=None, **options):
-        self.flow = Flow(0, tree or ["chain", Step("a"), Step("b")])
-        self.options, self.entries, self.now = Options(**options), [], 100.0
-        self.add("accepted", since=self.now)
+    def __init__(self, tree=None, number=0, sent_by="delay", **options):
+        self.flow = Flow(number, tree or ["chain", Step("a"), Step("b")], sent_by=sent_by)
+        self.options, self.entries, self.now = Options(**options), [], 100.0 + 1000 * number
+        self.turn = 0
+        self.add("accepted", since=self.now, holder=0)
 
     def add(self, event, **fields):
         self.now += 0.1
-        self.entries.append({"at": self.now, "event": event, "flow": 0, **fields})
+        self.entries.append({"at": self.now, "event": event, "flow": self.flow.number, **fields})
         return self
 
     def later(self, seconds=60):
@@ -40,57 +44,98 @@ class Story:
     def published(self):
         """Moves the workflow's publishing to now."""
         del self.entries[0]
-        return self.add("accepted", since=self.now)
+        return self.add("accepted", since=self.now, holder=0)
 
     def by(self, event, worker="one", pid=1, **fields):
         return self.add(event, worker=worker, pid=pid, **fields)
 
-    def start(self, name, redelivered=False, **fields):
-        self.by("received", step=name, worker=fields.get("worker", "one"))
-        fields = {"input": self.flow.inputs[name], "retries": 0} | fields
-        return self.by("start", step=name, redelivered=redelivered, **fields)
+    def id(self, name):
+        return f"w{self.flow.number}-{name}-0"
 
-    def end(self, name, outcome="ok"):
-        return self.by("end", step=name, outcome=outcome)
+    def message(self, event, name, **fields):
+        return self.by(event, **{"step": name, "id": self.id(name), "since": self.now} | fields)
 
-    def ran(self, name, outcome="ok", **fields):
-        return self.start(name, **fields).end(name, outcome)
+    def start(self, name, pid=1, id=None, **fields):
+        for event in ("received", "taken"):
+            self.message(event, name, pid=pid, id=id or self.id(name))
+        undone = name.startswith("undo-") and self.flow.result_of(name[-1])
+        usual = {"input": undone or self.flow.inputs.get(name), "retries": 0, "unrecorded": False}
+        return self.by("start", step=name, pid=pid, **usual | fields)
 
-    def sent(self, name):
-        return self.by("sent", step=name, since=self.now)
+    def end(self, name, outcome="ok", pid=1):
+        return self.by("end", step=name, outcome=outcome, pid=pid)
 
-    def errback(self, name="a"):
-        return self.by("errback", id=f"w0-{name}", error="ValueError()")
+    def done(self, name, pid=1):
+        return self.message("done", name, pid=pid)
 
-    def on_end(self, state, redelivered=False):
-        return self.by("on_end", state=state, redelivered=redelivered)
+    def ran(self, name, outcome="ok", pid=1, **fields):
+        return self.start(name, pid, **fields).end(name, outcome, pid).done(name, pid)
 
-    def fault(self, kind, **fields):
-        self.add("fault", kind=kind, since=self.now + 0.05, until=self.now + 0.1, **fields)
+    def items(self, numbers, pid=1, unrecorded=False):
+        for number in numbers:
+            self.by("item", step="a", item=number, pid=pid, unrecorded=unrecorded)
+        return self
+
+    def spooled(self, name):
+        self.by("spooled", id=self.id(name))
         del self.entries[-1]["flow"]
         return self
 
-    def look(self, state, answer, lost=(), **fields):
-        lost = [{"id": f"w0-{name}", "worker": "one"} for name in lost]
-        return self.add("look", state=state, answers=[answer], lost=lost, **fields)
+    def errback(self, name="a", pid=0):
+        return self.by("errback", id=self.id(name), error="ValueError()", pid=pid)
 
-    def succeeds(self):
-        return self.on_end("succeeded").look("succeeded", "SUCCESS", value=self.flow.value)
+    def on_end(self, state, call=None, **fields):
+        self.start("on_end", 9, state=state, call=call or self.turn, **fields)
+        return self.done("on_end", 9)
 
-    def fails(self, lost=()):
-        return self.on_end("failed").look("failed", "FAILURE", lost)
+    def fault(self, kind, lasts=0.05, **fields):
+        self.add("fault", kind=kind, since=self.now + 0.05, until=self.now + 0.05 + lasts, **fields)
+        del self.entries[-1]["flow"]
+        return self
+
+    def kill(self, worker="one"):
+        return self.fault("kill-worker", worker=worker)
+
+    def look(self, state, answer="FAILURE", lost=(), how="lost", **fields):
+        claims = [{"id": self.id(name), "state": how, "attempt": self.turn} for name in lost]
+        return self.add("look", state=state, answers=[answer], cut_off=claims, **fields)
+
+    def has_value(self, state="succeeded"):
+        return self.look(state, "SUCCESS", value=self.flow.value)
+
+    def succeeds(self, state="succeeded"):
+        return self.on_end(state).has_value(state)
+
+    def fails(self, lost=(), **fields):
+        return self.on_end("failed").look("failed", lost=lost, **fields)
+
+    def act(self, what="resume"):
+        self.turn += 1
+        return self.add(what)
 
     def resumed(self, *names):
-        self.add("resume")
+        self.act()
         for name in names:
-            self.ran(name)
+            self.ran(name, pid=5)
         return self.succeeds()
 
+    def rolled_back(self, *names):
+        self.act("roll-back")
+        for name in names:
+            self.ran(f"undo-{name}")
+        return self.on_end("rolled_back").look("rolled_back", undoing=True)
+
     def summary(self):
-        return Summary(History([self.flow], self.entries, self.options))
+        return summary_of([self])
 
     def found(self):
         return {(one.rule, limit) for one, limit in self.summary().found}
+
+
+def summary_of(stories, finished=True):
+    entries = [entry for story in stories for entry in story.entries]
+    entries += [{"at": 10**9, "event": "finished"}] * finished
+    return Summary(History([story.flow for story in stories], entries, stories[0].options))
 
 
 def broken(*rules):
@@ -102,98 +147,309 @@ def test_a_seed_decides_the_workflows():
     assert generate(1, 50)[:20] == generate(1, 20)
 
 
+def test_the_workflows_have_every_feature():
+    flows = generate(1, 1000)
+    steps = [step for flow in flows for step in flow.steps.values()]
+    assert {flow.kind for flow in flows} == set(KINDS)
+    assert {flow.sent_by for flow in flows} == {"delay", "start", "key"}
+    assert {step.trait for step in steps} >= {one for _, own in KINDS.values() for one in own}
+    assert max(step.countdown for step in steps) > Options().stalled_after
+
+
+def test_a_run_is_on_default_settings():
+    options = Options()
+    assert options.settings == {}
+    assert (options.lease, options.stalled_after) == (Settings.lease, Settings.stalled_after)
+    assert DOUBT == LEASES_OF_DOUBT
+
+
 def test_a_flow_knows_its_inputs_order_and_value():
     flow = Flow(0, ["chain", Step("a"), ["chord", Step("b"), Step("c", "allowed"), Step("d")]])
-    assert flow.inputs == {"a": None, "b": A, "c": A, "d": [B, "default"]}
+    result = compute("b", A)
+    assert flow.inputs == {"a": None, "b": A, "c": A, "d": [result, "default"]}
     assert flow.steps["d"].after == ("b", "c")
-    assert flow.value == compute("d", [B, "default"])
+    assert flow.value == compute("d", [result, "default"])
 
 
-def test_kept_promises_pass():
-    assert not Story().ran("a").ran("b").succeeds().found()
-    assert not Story().ran("a").ran("b", "fails").errback().fails().resumed("b").found()
+# The rules
 
 
-@pytest.mark.parametrize(("state", "answer"), [("running", "FAILURE"), ("failed", "PENDING")])
-def test_a_workflow_must_end_for_report_and_for_get(state, answer):
-    story = Story().ran("a", "fails").errback().look(state, answer).resumed("a", "b")
-    assert story.found() == broken("unended")
+def failed(tree=None):
+    return Story(tree).ran("a", "fails")
 
 
-def test_a_wrong_value():
-    story = Story().ran("a").ran("b").on_end("succeeded").look("succeeded", "SUCCESS", value=7)
-    assert story.found() == broken("value")
+def cancelled():
+    return Story().ran("a").add("cancel").add("cancelled", answer=True)
 
 
-def test_a_success_that_no_task_recorded():
-    assert Story().ran("a").succeeds().found() == broken("value")
+def ends_cancelled(story):
+    return story.on_end("cancelled").look("cancelled", "REVOKED")
 
 
-def test_a_wrong_input():
-    assert Story().ran("a").ran("b", input=7).succeeds().found() == broken("order")
+def stalled(story, name="b"):
+    return story.look("running", "PENDING", stalled=story.id(name)).add("resume-stalled")
 
 
-def test_a_step_after_a_failed_one():
-    story = Story().ran("a", "fails").errback().ran("b").fails().resumed("a")
-    assert story.found() == broken("order")
+def to_undo():
+    return Story(UNDOABLE).ran("a").ran("b").ran("c", "fails").errback().fails()
 
 
-def test_a_paused_worker_that_goes_on():
-    story = Story().start("a").fault("long-pause", worker="one").errback().end("a").ran("b")
-    assert story.fails(lost="a").resumed("a").found() == broken("order")
+def partial_loop():
+    story = Story(Step("a", "loop-fails")).start("a").items([0, 1, 2, 3, 5])
+    return story.end("a", "partial").done("a").succeeds("partial").act().start("a")
 
 
-def test_a_resume_that_repeats_a_success():
-    story = Story().ran("a").ran("b", "fails").errback().fails().resumed("a", "b")
-    assert story.found() == broken("repeat")
+def killed_loop():
+    story = Story(Step("a", "loop-dies")).start("a").items(range(5)).kill().errback()
+    return story.fails(lost="a").act().start("a", pid=2)
 
 
-def test_a_lost_step_may_be_resumed_although_its_body_had_finished():
-    story = Story().ran("a").fault("kill-worker", worker="one").errback().fails(lost="a")
-    assert not story.resumed("a", "b").found()
+def timed_out(trait="hard-limit"):
+    return Story(Step("a", trait)).start("a").later(1).errback().fails("a", how="failed")
 
 
-@pytest.mark.parametrize("late", [False, True])
-@pytest.mark.parametrize("redelivered", [False, True])
-def test_only_a_redelivered_acks_late_step_may_run_twice(late, redelivered):
-    story = Story(Step("a", acks_late=late)).ran("a").fault("kill-worker", worker="one")
-    story.ran("a", redelivered=redelivered).succeeds()
-    assert story.found() == (set() if late and redelivered else broken("repeat"))
+def late_step():
+    return Story(Step("a", acks_late=True))
 
 
-@pytest.mark.parametrize(("calls", "rule"), [(0, "errback-missing"), (2, "errback-extra")])
-def test_a_failure_has_one_errback(calls, rule):
-    story = Story().ran("a", "fails")
-    for _ in range(calls):
-        story.errback()
-    assert story.fails().resumed("a", "b").found() == broken(rule)
+KEPT = {
+    "a healthy run": lambda: Story().ran("a").ran("b").succeeds(),
+    "a failure": lambda: Story().ran("a").ran("b", "fails").errback().fails().resumed("b"),
+    "a stop": lambda: (
+        Story().ran("a", "stops").on_end("stopped").look("stopped", "REVOKED").resumed("a", "b")
+    ),
+    "a retry": lambda: Story(Step("a")).ran("a", "retries").ran("a", retries=1).succeeds(),
+    "an allowed failure": lambda: (
+        Story(Step("a", "allowed")).ran("a", "allowed").succeeds("partial")
+    ),
+    "a group's errbacks": lambda: (
+        failed(GROUP).ran("b", "fails").errback("a").errback("b").fails().resumed("a", "b")
+    ),
+    "a kill after the body": lambda: (
+        Story().start("a").end("a").kill().errback().fails(lost="a").resumed("a", "b")
+    ),
+    "a kill during a resume": lambda: (
+        failed().errback().fails().act().start("a").kill().errback().fails("a").resumed("a", "b")
+    ),
+    "a paused worker that wakes after the resume": lambda: (
+        (Story().start("a").fault("long-pause", worker="one").errback().fails(lost="a"))
+        .resumed("a", "b")
+        .end("a")
+        .done("a")
+    ),
+    "acks_late after a kill": lambda: late_step().start("a").kill().ran("a", pid=2).succeeds(),
+    "acks_late while it runs": lambda: (
+        late_step().start("a").fault("restart-broker").ran("a", pid=2).end("a").done("a").succeeds()
+    ),
+    "a lost message": lambda: (
+        stalled(Story().ran("a").message("sent", "b").later(130)).ran("b").succeeds()
+    ),
+    "a death that shows as a stall": lambda: (
+        stalled(Story().ran("a").start("b").kill().later(130)).ran("b", pid=2).succeeds()
+    ),
+    "a cancel": lambda: ends_cancelled(cancelled()).resumed("b"),
+    "a cancel during the last step": lambda: (
+        Story(Step("a")).start("a").add("cancel").add("cancelled", answer=True).end("a").succeeds()
+    ),
+    "a countdown": lambda: Story(Step("a", countdown=150)).later(150).ran("a").succeeds(),
+    "a time limit": lambda: timed_out().resumed("a"),
+    "a loop's failed item": lambda: partial_loop().items([4]).end("a").done("a").succeeds(),
+    "a killed loop": lambda: killed_loop().items([3, 4, 5], pid=2).end("a", pid=2).succeeds(),
+    "a key": lambda: Story(Step("a")).add("accepted", since=100, holder=0).ran("a").succeeds(),
+    "a roll-back": lambda: to_undo().rolled_back("b", "a"),
+}
+
+#: The rules that each diary breaks come first in its name.
+BROKEN = {
+    "unended: it hangs": lambda: Story().ran("a").look("running", "PENDING"),
+    "unended: nobody looked": lambda: Story().ran("a").ran("b"),
+    "unended: get() hangs": lambda: (
+        failed().errback().on_end("failed").look("failed", "PENDING").resumed("a", "b")
+    ),
+    "unended: the resume is refused": lambda: (
+        failed().errback().fails().act().add("denied", error="CannotResume()")
+    ),
+    "unended: a lost message is no stall": lambda: (
+        Story().ran("a").message("sent", "b").kill("two").later(400).look("running", "PENDING")
+    ),
+    "unended: a stall is not resumed": lambda: stalled(Story().ran("a").later(130)),
+    "unended: it is opened again": lambda: KEPT["a healthy run"]().add(
+        "left", id="w0-a-0", state="running"
+    ),
+    "false-success: a wrong value": lambda: (
+        Story().ran("a").ran("b").on_end("succeeded").look("succeeded", "SUCCESS", value=7)
+    ),
+    "false-success: a step never ran": lambda: Story().ran("a").succeeds(),
+    "false-success late: an early handler": lambda: (
+        Story().ran("a").on_end("succeeded").ran("b").has_value()
+    ),
+    "false-success state: an allowed failure in an outage": lambda: (
+        Story(Step("a", "allowed")).ran("a", "allowed", unrecorded=True).succeeds()
+    ),
+    "false-success state: a loop's item is left": lambda: partial_loop().end("a").succeeds(),
+    "errback-missing: none": lambda: failed().fails().resumed("a", "b"),
+    "errback-missing: none in an outage": lambda: (
+        (Story().start("a", unrecorded=True).end("a", "fails").spooled("a").kill())
+        .fails(lost="a")
+        .resumed("a", "b")
+    ),
+    "errback-missing: none after a resume": lambda: (
+        failed().errback().fails().act().ran("a", "fails").fails().resumed("a", "b")
+    ),
+    "errback-extra: two": lambda: failed().errback().errback().fails().resumed("a", "b"),
+    "errback-extra: for a stop": lambda: (
+        (Story().ran("a", "stops").errback().on_end("stopped"))
+        .look("stopped", "REVOKED")
+        .resumed("a", "b")
+    ),
+    "errback-extra: for a cancel": lambda: ends_cancelled(cancelled().errback()).resumed("b"),
+    "errback-extra errback-missing: one member twice": lambda: (
+        failed(GROUP).ran("b", "fails").errback("a").errback("a").fails().resumed("a", "b")
+    ),
+    "on-end-missing: none": lambda: Story().ran("a").ran("b").has_value(),
+    "on-end-missing: its message is lost": lambda: (
+        Story(Step("a")).ran("a").message("sent", "on_end").fault("restart-broker").has_value()
+    ),
+    "on-end-extra: two calls": lambda: Story(Step("a")).ran("a").on_end("succeeded", 7).succeeds(),
+    "on-end-extra: one call twice": lambda: (
+        Story(Step("a")).ran("a").on_end("succeeded").fault("restart-broker").succeeds()
+    ),
+    "state: the handler is told another": lambda: (
+        Story().ran("a").ran("b").on_end("stopped").has_value()
+    ),
+    "state: cancelled by nobody": lambda: ends_cancelled(Story().ran("a")).resumed("b"),
+    "state: a healthy run is rolled back": lambda: (
+        (Story(UNDOABLE).ran("a").errback().ran("undo-a"))
+        .on_end("rolled_back")
+        .look("rolled_back", undoing=True)
+    ),
+    "repeat: after a kill": lambda: Story(Step("a")).start("a").kill().ran("a", pid=2).succeeds(),
+    "repeat: by a resume": lambda: (
+        Story().ran("a").ran("b", "fails").errback().fails().resumed("a", "b")
+    ),
+    "repeat: a retry twice": lambda: (
+        Story(Step("a")).ran("a", "retries").ran("a", retries=1).ran("a", retries=1).succeeds()
+    ),
+    "repeat: in an outage that its worker did not note": lambda: (
+        Story(Step("a")).ran("a").fault("freeze-store", lasts=5).ran("a").succeeds()
+    ),
+    "repeat: acks_late, when it had finished": lambda: (
+        late_step().ran("a").kill().ran("a", pid=2).succeeds()
+    ),
+    "repeat: acks_late, with no reason": lambda: (
+        late_step().start("a").ran("a", pid=2).end("a").done("a").succeeds()
+    ),
+    "repeat: an undo": lambda: to_undo().rolled_back("b", "b", "a"),
+    "order: a wrong input": lambda: Story().ran("a").ran("b", input=7).succeeds(),
+    "order: after a failure": lambda: failed().errback().ran("b").fails().resumed("a"),
+    "order: a paused worker goes on": lambda: (
+        (Story().start("a").fault("long-pause", worker="one").errback().end("a").done("a"))
+        .ran("b")
+        .fails(lost="a")
+        .resumed("a")
+    ),
+    "late: after a cancel": lambda: ends_cancelled(cancelled().ran("b")).resumed(),
+    "late: after an undo": lambda: (
+        (Story(UNDOABLE).ran("a").ran("b", "fails").errback().fails().act("roll-back"))
+        .ran("undo-a")
+        .start("b", pid=2)
+        .end("b", "stops", pid=2)
+        .on_end("rolled_back")
+        .look("rolled_back", undoing=True)
+    ),
+    "lost-alive: no fault": lambda: Story().start("a").errback().fails("a").resumed("a", "b"),
+    "lost-alive: a time limit that it has not": lambda: timed_out("plain").resumed("a"),
+    "stall: too soon": lambda: stalled(Story().ran("a").later(60)).ran("b").succeeds(),
+    "stall: before its ETA": lambda: (
+        stalled(Story(Step("a", countdown=150)).later(160), "a").ran("a").succeeds()
+    ),
+    "stall: on a healthy worker": lambda: (
+        stalled(Story().ran("a").message("received", "b").later(130)).ran("b").succeeds()
+    ),
+    "eta: early": lambda: Story(Step("a", countdown=150)).later(140).ran("a").succeeds(),
+    "time-limit: never ended": lambda: (
+        Story(Step("a", "soft-limit")).ran("a", "unlimited").errback().fails().resumed("a")
+    ),
+    "item: by a resume": lambda: partial_loop().items([3, 4]).end("a").succeeds(),
+    "item: that was put by in an outage": lambda: (
+        (Story(Step("a", "loop-fails")).start("a").items(range(4), unrecorded=True))
+        .end("a", "partial")
+        .spooled("a")
+        .done("a")
+        .later(30)
+        .succeeds("partial")
+        .act()
+        .start("a")
+        .items(range(ITEMS))
+        .end("a")
+        .succeeds()
+    ),
+    "item: long before a kill": lambda: (
+        killed_loop().items(range(ITEMS), pid=2).end("a", pid=2).succeeds()
+    ),
+    "key: two results": lambda: (
+        Story(Step("a")).add("accepted", since=100, holder=1).ran("a").succeeds()
+    ),
+    "key: a refused start runs": lambda: Story(Step("a")).ran("a", id="w0-a-1").succeeds(),
+    "undo: one is left": lambda: to_undo().rolled_back("b"),
+    "undo: out of turn": lambda: to_undo().rolled_back("a", "b"),
+    "undo: of a step that failed": lambda: (
+        Story(UNDOABLE).ran("a").ran("b", "fails").errback().fails().rolled_back("b", "a")
+    ),
+    # An earlier checker let each of these through.
+    "false-success state: a failed group, published 4 s after an outage": lambda: (
+        (Story(GROUP).fault("cut-store").later(4).published().ran("a").ran("b", "fails"))
+        .errback("b")
+        .on_end("succeeded")
+        .look("failed")
+        .resumed("b")
+    ),
+    "repeat: an hour after it ran without the journal": lambda: (
+        (Story(Step("a")).fault("cut-store").later(4).start("a", unrecorded=True).spooled("a"))
+        .end("a")
+        .done("a")
+        .later(3600)
+        .ran("a")
+        .succeeds()
+    ),
+    "repeat: acks_late, five more times with no fault": lambda: (
+        late_step().ran("a").ran("a").ran("a").ran("a").ran("a").ran("a").succeeds()
+    ),
+    "state: a healthy run fails 3 s after the broker is back": lambda: (
+        Story(CHORD).fault("restart-broker").later(3).ran("a").ran("b").errback().fails()
+    ).resumed("c"),
+    "lost-alive: five minutes after it finished": lambda: (
+        Story().ran("a").later(300).kill().errback().fails(lost="a").resumed("a", "b")
+    ),
+    "errback-missing: while another branch's message is lost": lambda: (
+        stalled(Story(GROUP).kill("two").ran("a", "fails").later(130)).ran("b").fails().resumed("a")
+    ),
+    "unended: so too if that branch never goes on": lambda: (
+        Story(GROUP).kill("two").ran("a", "fails").later(400).look("running", "PENDING")
+    ),
+}
 
 
-def test_a_stop_has_no_errback():
-    story = Story().ran("a", "stops").errback().on_end("stopped").look("stopped", "REVOKED")
-    assert story.resumed("a", "b").found() == broken("errback-extra")
+def rules_of(name):
+    return name.partition(":")[0].split()
 
 
-def test_a_group_has_one_errback_for_each_failed_member():
-    def found(*errbacks):
-        story = Story(GROUP).ran("a", "fails").ran("b", "fails")
-        for name in errbacks:
-            story.errback(name)
-        return story.fails().resumed("a", "b").found()
-
-    assert not found("a", "b")
-    assert found("a", "a") == broken("errback-extra", "errback-missing")
+@pytest.mark.parametrize("name", KEPT)
+def test_a_kept_promise_passes(name):
+    story = KEPT[name]()
+    assert story.found() == set()
+    assert not story.summary().violations
 
 
-def test_the_handler_runs_once_at_the_end_with_the_right_state():
-    def ends(story):
-        return story.look("succeeded", "SUCCESS", value=B).found()
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_promise_fails(name):
+    story = BROKEN[name]()
+    assert story.found() == broken(*rules_of(name))
+    assert story.summary().violations
 
-    assert ends(Story().ran("a").ran("b")) == broken("on-end-missing")
-    assert ends(Story().ran("a").ran("b").on_end("stopped")) == broken("on-end-wrong")
-    assert ends(Story().ran("a").on_end("succeeded").ran("b")) == broken("on-end-wrong")
-    twice = Story().ran("a").ran("b").on_end("succeeded").on_end("succeeded")
-    assert ends(twice) == broken("on-end-extra")
+
+def test_every_rule_has_a_diary_that_breaks_it():
+    assert {rule for name in BROKEN for rule in rules_of(name)} == set(RULES)
 
 
 @pytest.mark.parametrize(
@@ -207,7 +463,7 @@ def test_the_handler_runs_once_at_the_end_with_the_right_state():
         ("short-pause", {"worker": "one"}, False),
         ("mid-pause", {"worker": "one"}, False),
         ("warm-stop", {"worker": "one"}, False),
-        ("cut", {}, False),
+        ("cut-store", {}, False),
     ],
 )
 def test_a_lost_step_needs_a_fault_on_its_own_process(fault, victim, explained):
@@ -215,348 +471,118 @@ def test_a_lost_step_needs_a_fault_on_its_own_process(fault, victim, explained):
     assert story.found() == (set() if explained else broken("lost-alive"))
 
 
-@pytest.mark.parametrize(("victim", "explained"), [("one", True), ("two", False)])
-def test_a_chords_lost_poll_needs_a_fault_on_its_worker(victim, explained):
-    story = Story(["chord", Step("a"), Step("b")]).ran("a").fault("kill-worker", worker=victim)
-    story.errback().fails(lost=["poll"]).resumed("b")
-    assert story.found() == (set() if explained else broken("lost-alive"))
+# The limits. With ``shown`` false, each diary lacks the one piece of evidence.
 
 
-def test_a_kill_does_not_explain_a_step_that_its_process_had_left_behind():
-    story = Story().ran("a").by("start", flow=1).fault("kill-worker", worker="one")
-    assert story.errback().fails(lost="a").resumed("a", "b").found() == broken("lost-alive")
+def repeated(shown, **about):
+    story = Story(Step("a"), **about).ran("a").fault("freeze-store")
+    return story.ran("a", unrecorded=shown).succeeds()
 
 
-@pytest.mark.parametrize(
-    ("redelivered", "since_outage", "limit"),
-    [(True, 0, "redelivered-without-journal"), (False, 0, None), (True, 60, None)],
-)
-def test_an_outage_excuses_only_a_redelivery_within_it(redelivered, since_outage, limit):
-    story = Story(Step("a")).ran("a").later().fault("cut").later(since_outage)
-    assert story.ran("a", redelivered=redelivered).succeeds().found() == {("repeat", limit)}
+def repeated_before_replay(shown):
+    story = Story(Step("a")).start("a").fault("cut-store").end("a")
+    return (story.spooled("a") if shown else story).done("a").later(3).ran("a").succeeds()
 
 
-@pytest.mark.parametrize(
-    ("sent", "since_outage", "limit"),
-    [(2, 0, "resent-without-journal"), (1, 0, None), (2, 60, None)],
-)
-def test_a_handler_may_be_sent_and_run_twice_only_in_an_outage(sent, since_outage, limit):
-    story = Story(Step("a")).ran("a").fault("drop-replies").later(since_outage)
-    for _ in range(sent):
-        story.sent("on_end")
-    assert story.on_end("succeeded").succeeds().found() == {("on-end-extra", limit)}
+def cancelled_unheard(shown):
+    return ends_cancelled(cancelled().ran("b", unrecorded=shown)).resumed()
 
 
-@pytest.mark.parametrize(
-    ("fault", "explained"), [("restart-journal", True), ("restart-broker", False), ("cut", False)]
-)
-def test_a_step_whose_body_succeeded_fails_only_for_want_of_results(fault, explained):
-    story = Story(CHORD).ran("a").ran("b").fault(fault).errback().fails().resumed("c")
-    assert story.found() == (set() if explained else broken("on-end-wrong"))
+def lost_before_replay(shown):
+    story = Story().start("a").end("a").spooled("a").done("a").later(0 if shown else 20)
+    return story.fault("long-pause", worker="one").errback().fails(lost="a").resumed("a", "b")
 
 
-@pytest.mark.parametrize(("since_outage", "limit"), [(0, "allowed-without-journal"), (60, None)])
-def test_an_allowed_failure_may_be_missed_only_in_an_outage(since_outage, limit):
-    story = Story(Step("a", "allowed")).fault("freeze").later(since_outage).ran("a", "allowed")
-    assert story.succeeds().found() == {("on-end-wrong", limit)}
+def items_repeated(shown):
+    return partial_loop().items(range(ITEMS), unrecorded=shown).end("a").succeeds()
 
 
-@pytest.mark.parametrize(("members", "limit"), [("bc", "killed-while-sending"), ("b", None)])
-def test_only_a_group_can_be_half_sent(members, limit):
-    story = Story(["chain", Step("a"), ["chord", *map(Step, members), Step("d")]]).ran("a")
-    story.fault("kill-worker", worker="one").ran("b").errback().fails(lost="a")
-    assert story.resumed("a", *members[1:], "d").found() == {("order", limit)}
+def errback_killed(shown, **about):
+    story = Story(**about).start("a").end("a", "fails").errback(pid=1)
+    story = story if shown else story.done("a").later(2)
+    return story.kill().later(20).errback().fails().resumed("a", "b")
 
 
-def test_plain_celery_is_held_to_what_it_has():
-    story = Story(Step("a"), plain=True).ran("a").fault("cut").ran("a", redelivered=True)
-    assert story.look(None, "SUCCESS", value=A).found() == broken("repeat")
-    killed = Story(plain=True).start("a").fault("kill-worker", worker="one").look(None, "PENDING")
-    assert killed.found() == broken("unended", "value", "errback-missing")
+def half_sent(shown):
+    members = "bc" if shown else "b"
+    story = Story(["chain", Step("a"), ["chord", *map(Step, members), Step("d")]])
+    story.start("a").end("a").kill().ran("b", pid=2).errback().fails(lost="a")
+    return story.resumed("a", *members[1:], "d")
 
 
-@pytest.mark.parametrize(("pid", "limit"), [(1, "handler-killed"), (2, None)])
-def test_a_second_errback_needs_the_death_of_the_first_ones_process(pid, limit):
-    story = Story().ran("a", "fails").errback().fault("kill-child", worker="one", pid=pid)
-    assert story.errback().fails().resumed("a", "b").found() == {("errback-extra", limit)}
+def never_seen(shown, **about):
+    story = Story(sent_by="delay" if shown else "key", **about)
+    return story.kill("two").later(400).look(None, "PENDING")
 
 
-def test_the_broker_is_blamed_only_for_a_message_that_it_held_during_a_fault():
-    def limits(story):
-        return {limit for _, limit in story.look("running", "PENDING").found()}
-
-    def kill(story):
-        return story.fault("kill-worker", worker="two")
-
-    assert limits(kill(Story().ran("a").sent("b"))) == {"broker-lost-message"}
-    assert limits(kill(Story(setup="rabbitmq").ran("a").sent("b"))) == {None}
-    assert limits(kill(Story().ran("a"))) == {None}, "never sent"
-    assert limits(kill(Story().ran("a").sent("b").by("received", step="b"))) == {None}
-    assert limits(Story().ran("a").sent("b")) == {None}, "no fault"
-    overtaken = Story().ran("a").sent("b").by("sent", flow=1, step="a", since=100.65)
-    overtaken.by("received", flow=1, step="a")
-    assert limits(kill(deepcopy(overtaken))) == {"broker-lost-message"}, "still in its socket"
-    assert limits(kill(overtaken.later(2))) == {None}
+def never_written(shown):
+    story = Story(setup="rabbitmq").fault("mid-pause", lasts=60, worker="one").later(30)
+    return story.fault("restart-broker" if shown else "freeze-broker").look(None, "PENDING")
 
 
-def test_a_group_must_not_end_early_though_it_was_published_in_an_outage():
-    story = Story(GROUP).fault("cut")
-    outage = story.entries[-1]
-    story.published()
-    outage["until"] += 0.2
-    story.ran("a").on_end("succeeded").ran("b")
-    story.look("succeeded", "SUCCESS", value=story.flow.value)
-    assert story.found() == broken("on-end-wrong")
-
-
-def test_a_step_that_died_and_was_redelivered_in_an_outage_is_only_a_repeat():
-    story = Story(Step("a")).start("a").fault("kill-worker", worker="one").fault("cut")
-    story.start("a", redelivered=True, pid=2).by("end", pid=2, step="a", outcome="ok")
-    assert story.succeeds().found() == {("repeat", "redelivered-without-journal")}
-
-
-@pytest.mark.parametrize(("killed", "limit"), [(True, "resent-without-journal"), (False, None)])
-def test_a_sending_goes_unwritten_only_if_something_struck(killed, limit):
-    story = Story().ran("a")
-    if killed:
-        story.fault("kill-worker", worker="two")
-    story.ran("b").sent("b").fault("cut").ran("b")
-    assert story.succeeds().found() == {("repeat", limit)}
+def unjoined(shown, **about):
+    story = Story(CHORD, **about).ran("a").start("b").end("b")
+    story.fault("restart-store" if shown else "restart-broker").done("b")
+    return story.errback().fails().resumed("c")
 
 
 @pytest.mark.parametrize(
-    "unlike", [None, "no fault", "sent twice", "later", "another state", "not redelivered"]
+    ("diary", "rule", "limit"),
+    [
+        (repeated, "repeat", WITHOUT),
+        (repeated_before_replay, "repeat", WITHOUT),
+        (cancelled_unheard, "late", WITHOUT),
+        (lost_before_replay, "lost-alive", WITHOUT),
+        (items_repeated, "item", WITHOUT),
+        (errback_killed, "errback-extra", "killed-half-way"),
+        (half_sent, "order", "killed-half-way"),
+        (never_seen, "unended", "first-message-lost"),
+        (never_written, "unended", "first-message-lost"),
+        (unjoined, "state", "join-in-outage"),
+    ],
 )
-def test_a_handler_is_redelivered_only_while_it_runs(unlike):
-    story = Story(Step("a")).ran("a").sent("on_end")
-    if unlike == "sent twice":
-        story.sent("on_end")
-    if unlike != "no fault":
-        story.fault("restart-broker")
-    story.on_end("succeeded").later(5 * (unlike == "later"))
-    story.on_end(
-        "failed" if unlike == "another state" else "succeeded", unlike != "not redelivered"
-    )
-    story.look("succeeded", "SUCCESS", value=A)
-    limit = None if unlike else "handler-redelivered"
-    assert story.found() == {("on-end-extra", limit)}
+def test_a_limit_needs_its_evidence(diary, rule, limit):
+    assert diary(shown=True).found() == {(rule, limit)}
+    assert diary(shown=False).found() == broken(rule)
 
 
-@pytest.mark.parametrize(("gap", "limit"), [(0, "killed-before-replay"), (60, None)])
-def test_a_finished_step_is_lost_only_if_its_worker_had_no_time_to_say_so(gap, limit):
-    story = Story().start("a").fault("cut").end("a").by("start", flow=1).later(gap)
-    story.fault("kill-worker", worker="one").errback().fails(lost="a").resumed("a", "b")
-    assert story.found() == {("lost-alive", limit)}
+def test_redis_is_blamed_only_for_a_message_that_was_being_popped():
+    def found(story):
+        return story.later(400).look(None, "PENDING").found()
+
+    assert found(Story()) == broken("unended"), "no fault"
+    assert found(Story().message("received", "a").kill()) == broken("unended")
+    assert found(Story(setup="rabbitmq").kill()) == broken("unended")
+    other = {"flow": 1, "step": "a", "id": "w1-a-0"}
+    overtaken = Story().later(1).by("sent", since=101, **other).by("received", **other)
+    assert found(overtaken.later(2).kill()) == broken("unended")
 
 
-@pytest.mark.parametrize(("fault", "limit"), [("cut", "killed-before-replay"), ("warm-stop", None)])
-def test_a_chord_stays_as_a_lost_member_left_it_only_in_an_outage(fault, limit):
-    story = Story(CHORD).ran("b").fault(fault, worker="two")
-    story.ran("a", "stops").fault("long-pause", worker="one").fails(lost="a")
-    story.add("not-resumed", error="CannotResume()")
-    assert story.found() == {("errback-missing", limit), ("value", limit)}
+@pytest.mark.parametrize("limit", LIMITS)
+def test_a_run_fails_beyond_a_limits_ceiling(limit):
+    diaries = dict(zip(LIMITS, (repeated, errback_killed, never_seen, unjoined), strict=True))
+
+    def failures(count):
+        stories = [diaries[limit](True, number=number) for number in range(count)]
+        stories += [Story(Step("a"), n).ran("a").succeeds() for n in range(count, 1000)]
+        return summary_of(stories).violations
+
+    most = ceiling(limit, 1000)
+    assert 0 < most <= 5
+    assert failures(most) == []
+    [failure] = failures(most + 1)
+    assert limit in failure
 
 
-@pytest.mark.parametrize(("gap", "explained"), [(0, True), (5, False)])
-def test_a_step_may_be_paused_between_its_claim_and_its_first_line(gap, explained):
-    story = Story().fault("long-pause", worker="one").errback().later(gap).ran("a")
-    found = story.fails(lost="a").resumed("a", "b").found()
-    assert found == (set() if explained else broken("lost-alive"))
-
-
-@pytest.mark.parametrize(
-    ("fault", "limit"), [("cut", "unfenced-without-journal"), ("warm-stop", None)]
-)
-def test_a_lost_steps_successor_runs_only_if_no_journal_could_fence_it(fault, limit):
-    story = Story().fault(fault, worker="two").ran("a").fault("kill-worker", worker="one")
-    assert story.errback().ran("b").fails(lost="a").resumed("a").found() == {("order", limit)}
-
-
-@pytest.mark.parametrize("setup", ["rabbitmq", "redis"])
-def test_no_chord_may_take_a_lost_members_result(setup):
-    story = Story(CHORD, setup=setup).ran("b").ran("a")
-    story.fault("long-pause", worker="one").ran("c").on_end("failed")
-    story.look("failed", "SUCCESS", "a", value=story.flow.value).resumed("a")
-    assert story.found() == broken("order", "errback-missing")
-
-
-def test_a_replacement_waits_for_the_broker():
-    story = Story(["replace", Step("a", "replaces"), Step("b", heir_of="a")])
-    story.ran("a").fault("restart-broker").errback().fails().resumed("a", "b")
-    assert story.found() == broken("on-end-wrong")
-
-
-@pytest.mark.parametrize("sent", ["bcbc", "bcb"])
-def test_each_step_after_the_handler_must_be_a_copy(sent):
-    story = Story(["chain", *map(Step, "abc")]).ran("a")
-    for name in sent:
-        story.sent(name)
-    story.ran("b").ran("c").fault("freeze").on_end("succeeded").ran("b").ran("c")
-    found = story.look("succeeded", "SUCCESS", value=story.flow.value).found()
-    assert ("on-end-wrong", "resent-without-journal" if sent == "bcbc" else None) in found
-
-
-@pytest.mark.parametrize(("gap", "limit"), [(2, "killed-before-replay"), (4, None)])
-def test_an_errback_runs_again_only_if_its_worker_had_no_time_to_record_it(gap, limit):
-    story = Story().ran("a", "fails").errback().fault("cut").later(gap)
-    story.fault("long-pause", worker="one").later().errback().fails().resumed("a", "b")
-    assert story.found() == {("errback-extra", limit)}
-
-
-def test_a_copy_that_dies_after_its_step_has_succeeded_is_only_a_repeat():
-    story = Story(Step("a")).fault("cut").ran("a", redelivered=True).start("a", pid=2)
-    story.fault("kill-child", worker="one", pid=2)
-    assert story.succeeds().found() == {("repeat", "redelivered-without-journal")}
-
-
-@pytest.mark.parametrize(("ids", "limit"), [("xy", "resent-without-journal"), ("xx", None)])
-def test_a_handlers_ids_show_how_often_it_was_sent(ids, limit):
-    story = Story(Step("a")).ran("a").sent("on_end").fault("freeze")
-    for one in ids:
-        story.by("received", step="on_end", id=one)
-    assert story.on_end("succeeded").succeeds().found() == {("on-end-extra", limit)}
-
-
-def test_a_member_that_was_paused_in_its_body_must_be_fenced():
-    story = Story(CHORD, setup="rabbitmq").ran("b").start("a")
-    pause = story.fault("long-pause", worker="one").entries[-1]
-    pause["until"] = story.later(10).end("a").now + 0.01
-    story.ran("c").on_end("failed").look("failed", "SUCCESS", "a", value=story.flow.value)
-    assert story.resumed("a").found() == broken("order", "errback-missing")
-
-
-def test_a_successor_must_be_fenced_once_the_journal_is_back():
-    story = Story().fault("cut").ran("a").fault("kill-worker", worker="one").later().errback()
-    story.on_end("failed").later().ran("b").look("failed", "FAILURE", "a").resumed("a")
-    assert story.found() == broken("order", "on-end-wrong")
-
-
-def test_a_lost_member_that_did_not_end_its_chord_excuses_nothing():
-    story = Story(CHORD).fault("cut").ran("a")
-    story.fault("kill-worker", worker="one").later().ran("b", "fails").fails(lost="a")
-    story.add("not-resumed", error="CannotResume()")
-    assert story.found() == broken("errback-missing", "value")
-
-
-def test_an_outage_does_not_excuse_two_runs_that_the_journal_saw():
-    story = Story().ran("a").sent("b").ran("b").sent("b").ran("b").later().sent("b")
-    assert story.fault("cut").ran("b").succeeds().found() == broken("repeat")
-
-
-def test_a_group_that_was_published_after_an_outage_must_end_rightly():
-    story = Story(GROUP).fault("cut").later(4).published()
-    story.ran("a").ran("b", "fails").errback("b").on_end("succeeded").look("failed", "FAILURE")
-    assert story.resumed("b").found() == broken("on-end-wrong")
-
-
-def test_an_unheard_of_member_does_not_excuse_missing_anothers_failure():
-    story = Story(GROUP).fault("cut")
-    story.entries[-1]["since"] = 100
-    story.later().ran("a", "fails").errback("a").later().on_end("succeeded").ran("b")
-    assert ("on-end-wrong", None) in story.fails().resumed("a").found()
-
-
-@pytest.mark.parametrize("resent", [False, True])
-@pytest.mark.parametrize(("since_outage", "gap"), [(4, 3600), (0, 3600), (4, 0), (0, 4)])
-def test_a_copy_must_be_dropped_once_the_journal_has_caught_up(since_outage, gap, resent):
-    story = Story().ran("a").sent("b").fault("cut").later(since_outage).ran("b").later(gap)
-    if resent:
-        story.sent("b")
-    assert story.ran("b", redelivered=not resent).succeeds().found() == broken("repeat")
-
-
-@pytest.mark.parametrize(("gap", "limit"), [(1, "redelivered-without-journal"), (4, None)])
-def test_a_killed_workers_writes_wait_for_the_next_on_its_host(gap, limit):
-    story = Story(Step("a")).fault("cut").ran("a").fault("kill-worker", worker="one").later(8)
-    story.by("ready", worker="one.2", flow=None).later(gap).ran("a", redelivered=True)
-    assert story.succeeds().found() == {("repeat", limit)}
-
-
-@pytest.mark.parametrize("fault", [None, "restart-broker"])
-def test_an_acks_late_step_that_has_succeeded_does_not_run_on(fault):
-    story = Story(Step("a", acks_late=True)).ran("a")
-    if fault:
-        story.fault(fault)
-    for _ in range(5):
-        story.ran("a", redelivered=True)
-    assert story.succeeds().found() == broken("repeat")
-
-
-@pytest.mark.parametrize("finished", [False, True])
-def test_a_broker_restart_repeats_only_an_acks_late_step_that_is_running(finished):
-    story = Story(Step("a", acks_late=True)).start("a")
-    if finished:
-        story.end("a").later()
-    story.fault("restart-broker").start("a", redelivered=True, pid=2)
-    story.by("end", pid=2, step="a", outcome="ok")
-    if not finished:
-        story.end("a")
-    assert story.succeeds().found() == broken(*["repeat"] * finished)
-
-
-def test_a_healthy_run_does_not_fail_once_the_broker_is_back():
-    story = Story(CHORD).fault("restart-broker").later(3).ran("a").ran("b").errback()
-    assert story.fails().resumed("c").found() == broken("on-end-wrong")
-
-
-def test_a_step_of_a_chain_waits_for_the_broker():
-    story = Story().ran("a").fault("restart-broker").errback().fails().resumed("b")
-    assert story.found() == broken("on-end-wrong")
-
-
-@pytest.mark.parametrize(("gap", "explained"), [(0, True), (60, False)])
-def test_a_poll_fails_only_while_the_results_are_away(gap, explained):
-    story = Story(CHORD, setup="rabbitmq").ran("a").ran("b").later().fault("restart-journal")
-    story.later(gap).by("errback", id="w0-c", error="chord_unlock could not be retried")
-    assert story.fails().resumed("c").found() == (set() if explained else broken("on-end-wrong"))
-
-
-@pytest.mark.parametrize("copy", [False, True])
-def test_a_step_that_finished_long_before_its_worker_died_is_not_lost(copy):
-    story = Story().ran("a").later(300)
-    if copy:
-        story.by("received", step="a")
-    story.fault("kill-worker", worker="one").errback().fails(lost="a")
-    assert story.resumed("a", "b").found() == broken("lost-alive")
-
-
-@pytest.mark.parametrize(("tree", "limit"), [(GROUP, None), (CHORD, "broker-lost-message")])
-def test_only_a_chords_errback_waits_for_another_branchs_lost_message(tree, limit):
-    story = Story(tree).fault("kill-worker", worker="two").ran("a", "fails")
-    found = story.add("look", state="running", answers=["FAILURE", "PENDING"]).found()
-    assert ("errback-missing", limit) in found
-    assert ("unended", "broker-lost-message") in found
-
-
-def test_a_lost_message_does_not_explain_another_branchs_missing_answer():
-    story = Story(GROUP).fault("kill-worker", worker="two").ran("a")
-    found = story.add("look", state="running", answers=["PENDING", "PENDING"]).found()
-    assert found == broken("unended", "value")
-
-
-@pytest.mark.parametrize(
-    ("outage", "explained"),
-    [("cut", True), ("restart-journal", True), ("freeze", False), ("restart-broker", False)],
-)
-def test_a_paused_worker_is_given_up_early_only_if_it_was_disconnected(outage, explained):
-    story = Story().start("a").fault("mid-pause", worker="one")
-    story.entries[-1]["until"] += 12
-    story.later(2).fault(outage).later(9).errback().fails(lost="a").resumed("a", "b")
-    assert story.found() == (set() if explained else broken("lost-alive"))
-
-
-def test_little_more_time_is_excusable_than_the_journal_was_away():
-    story = Story().later(80).fault("cut")
-    story.entries[-1]["until"] = story.entries[-1]["since"] + 18.35
-    assert story.summary().as_dict()["journal"] == {
-        "away": pytest.approx(0.18, abs=0.01),
-        "excusable": pytest.approx(0.2, abs=0.01),
-    }
+def test_a_run_that_did_less_than_it_set_out_to_fails():
+    healthy, refused = KEPT["a healthy run"](), Story(number=1)
+    assert summary_of([healthy], finished=False).violations == ["the run was cut short"]
+    refused.entries[0]["event"] = "refused"
+    assert summary_of([healthy, refused]).violations == ["only 1 of 2 workflows were accepted"]
 
 
 def test_a_violations_story_has_the_ids_the_report_and_the_faults():
-    story = Story().start("a").fault("cut").errback().on_end("failed")
-    story.look("failed", "FAILURE", lost="a", report=["w0-a lost one"]).resumed("a", "b")
-    [text] = story.summary().stories()
-    for part in ("Workflow 0: chain(a, b)", "lost-alive", "kind=cut", "w0-a lost one"):
+    story = Story().start("a").fault("cut-store").errback().fails("a", report=["w0-a-0 lost one"])
+    [text] = story.resumed("a", "b").summary().stories()
+    for part in ("Workflow 0", "chain(a, b)", "lost-alive", "kind=cut-store", "w0-a-0 lost one"):
         assert part in text

@@ -66,12 +66,13 @@ def test_chaos_passes_and_fails_without_the_rescuer(tmp_path):
         broken = pool.submit(chaos, "redis-smoke-without-rescuer-seed1", "--without", "rescuer")
         done, found = chaos("redis-smoke-seed1")
     assert done.returncode == 0, done.stdout
-    kinds = ("cut", "kill-child", "kill-worker", "long-pause", "mid-pause")
-    assert found["faults"] == dict.fromkeys(kinds, 1)
-    assert found["counts"]["workflows resumed"] > 3
-    # One for each kill and for the long pause.
-    assert found["counts"]["steps declared lost"] == 3
-    assert found["limits"] == {}
+    kinds = ("freeze-store", "kill-child", "kill-worker", "long-pause", "mid-pause")
+    assert found["faults"] == dict.fromkeys(kinds, 1) | {"step-dies": 3}
+    # One for each death and for the long pause.
+    assert found["counts"]["steps declared lost"] == 6
+    for count in ("of those, struck by a fault", "undos run", "loop items done"):
+        assert found["counts"][count] > 0
+    assert f"checker {found['checker']}" in done.stdout
 
     done, found = broken.result()
     assert done.returncode == 1, done.stdout
