@@ -114,6 +114,22 @@ def test_a_killed_worker_repeats_only_the_item_in_hand(lab):
     assert visits(case) == list("abccd")
 
 
+def test_a_process_that_dies_after_its_loop_has_returned_leaves_the_run_partial(lab):
+    case = lab.case()
+    settings = {"lab_mishap": "lose_a_process_before_closing", "worker_lost_wait": 0.1}
+    # The worker sees the process die, and closes the step in its place.
+    with lab.worker(concurrency=1, settings=settings, args=["-Q", case.name]):
+        first = loop(case, {"b": "fail"}, checkpoint=True).set(queue=case.name)
+        result = (first | case.step("next")).delay()
+        run = lab.ended(result)
+    assert "Its process died after it had succeeded" in str(run)
+    assert (run.state, [item.key for item in run.steps[0].failed_items]) == ("partial", ["b"])
+    case.mend()
+    lab.app.control.add_consumer(case.name)
+    lab.resume(result)
+    assert (lab.ended(result).state, visits(case)) == ("succeeded", list("abcdb"))
+
+
 @pytest.mark.parametrize(
     ("task", "keys", "behave", "first", "again"),
     [
