@@ -253,15 +253,16 @@ def _overran(one, span):
 
 
 def _stalls(history, one):
-    story = one.story
+    story, after = one.story, history.options.stalled_after
     for look in (look for look in one.of("look") if look.get("stalled")):
         name = story.name_of(look["stalled"], look["at"])
-        if look["at"] < _due(story, name) + history.options.stalled_after:
+        if look["at"] < _due(story, name) + after:
             yield Violation("stall", one, f"{name} was stalled before its time")
         trail = story.sendings(name) + story.of("received", name)
         trail = [entry for entry in trail if entry["at"] < look["at"]]
         last = max(trail, key=lambda entry: entry.get("since", entry["at"]), default=None)
-        if last and last["event"] == "received":
+        # A run that was rightly stalled may still say so just after its message has turned up.
+        if last and last["event"] == "received" and last["at"] < look["at"] - after:
             faults = history.faults_between(last["at"], look["at"], (*ENDS, *PAUSES, *CHILD_DEATHS))
             own = any(fault["worker"] == last["worker"] for fault in faults)
             if not (own or history.faults_between(last["at"], look["at"], BROKER_FAULTS)):

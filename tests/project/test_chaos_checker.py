@@ -244,6 +244,9 @@ KEPT = {
     "a lost message": lambda: (
         stalled(Story().ran("a").message("sent", "b").later(130)).ran("b").succeeds()
     ),
+    "a stall that has just passed": lambda: (
+        stalled(Story().ran("a").later(130).message("received", "b")).ran("b").succeeds()
+    ),
     "a death that shows as a stall": lambda: (
         stalled(Story().ran("a").start("b").kill().later(130)).ran("b", pid=2).succeeds()
     ),
