@@ -18,7 +18,7 @@
     const text = await fetch(link.href).then((answer) => answer.text()).catch(() => "");
     const part = new DOMParser().parseFromString(text, "text/html");
     if (!part.getElementById("verdict")) {
-      link.parentElement.className = "notice failed none";
+      link.parentElement.className = "notice failed";
       link.parentElement.querySelector("b").textContent = "The search has stopped short.";
       link.hidden = false;
       return;
