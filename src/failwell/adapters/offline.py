@@ -12,9 +12,13 @@ from celery.worker import state as worker_state
 from celery.worker.consumer import Consumer
 from celery.worker.request import Request
 from kombu.pools import ProducerPool
+from kombu.transport import virtual
 
 #: As a value for ``swapped``: no entry.
 ABSENT = object()
+
+#: What a transport says of itself if it can broadcast, as remote control needs.
+WITH_BROADCASTS = virtual.Transport.implements.extend(exchange_type={"direct", "topic", "fanout"})
 
 #: More than a task ever holds at once.
 _CONNECTIONS = 20

@@ -9,6 +9,8 @@ from kombu.transport import virtual
 from kombu.utils import json
 from kombu.utils.encoding import ensure_bytes
 
+from failwell.adapters.offline import WITH_BROADCASTS
+
 Envelope = dict[str, Any]
 
 
@@ -37,7 +39,7 @@ class Channel(virtual.Channel):
 class Transport(virtual.Transport):
     Channel = Channel
     driver_type = driver_name = "memory"
-    implements = virtual.Transport.implements.extend(exchange_type={"direct", "topic", "fanout"})
+    implements = WITH_BROADCASTS
 
     def drain_events(self, connection: Any, timeout: Any = None, **_: Any) -> None:
         """Nothing ever comes back, so waiting would be in vain."""
