@@ -28,7 +28,7 @@ def test_a_result_too_large_for_celerys_column_ends_its_chain(lab):
         run = lab.ended(result)
         case.wait("errback")
     assert (run.state, run.cause.id) == ("failed", case.id("X"))
-    assert "Data too long" in run.cause.error.message
+    assert "Data too long" in run.cause.error.traceback
     assert [case.result(name).state for name in "Xb"] == ["FAILURE", "FAILURE"]
 
 

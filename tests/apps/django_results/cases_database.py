@@ -43,7 +43,7 @@ def query(sql, *values):
 
 def test_the_journal_is_in_djangos_database(lab):
     run = lab.ended(lab.case().step("a").delay())
-    assert query("SELECT state FROM failwell_runs WHERE run = %s", run.id) == [("succeeded",)]
+    assert query("SELECT 1 FROM failwell_runs WHERE run = %s AND state = 'succeeded'", run.id)
 
 
 def test_a_run_is_started_from_a_transaction(lab):
