@@ -177,3 +177,16 @@ def test_it_steps_aside(redis_server, options, change):
         if change:
             change(app)
         assert directly(task, (), {}, CALL) is None
+
+
+def test_a_task_that_is_written_as_a_class_is_sent(redis_server):
+    """Celery gives it no check of its arguments."""
+
+    class Ship(Task):
+        name = "ship"
+
+        def run(self):
+            pass
+
+    with Celery("shop", broker=redis_server.fresh(), set_as_current=False) as app:
+        assert directly(app.register_task(Ship()), (), {}, CALL).id == "own"

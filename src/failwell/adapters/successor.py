@@ -81,8 +81,8 @@ def _send_directly(
         and _is_celerys(plain, task.shadow_name, app.send_task, amqp.create_task_message)
     ):
         return None
-    if task.typing:
-        task.__header__(*(args or ()), **(kwargs or {}))
+    if task.typing and (check := compat.argument_check(task)):
+        check(*(args or ()), **(kwargs or {}))
     routing |= {name: options[name] for name in options.keys() & ("queue", "priority")}
     routing = amqp.router.route(routing, task.name, args, kwargs, task)
     if not _IN_THE_HEADERS.isdisjoint(routing):
