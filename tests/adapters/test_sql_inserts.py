@@ -58,3 +58,22 @@ def test_a_row_that_is_there_is_left_to_celery(lab):
     assert result.get(timeout=lab.patience, interval=0.05)
     after = rows(lab, case)["a"]
     assert (after["id"], after["status"]) == (before["id"], "SUCCESS")
+
+
+def test_a_table_with_no_unique_ids_gets_no_second_row(lab):
+    """A table that is partitioned by date cannot have the constraint."""
+    case, engine = lab.case(), sa.create_engine(lab.app.backend.url, poolclass=sa.NullPool)
+    lab.app.backend.store_result(case.id("a"), None, "SENT")
+
+    def alter(how):
+        with engine.begin() as connection:
+            connection.execute(sa.text(f"ALTER TABLE celery_taskmeta {how}"))
+
+    alter("DROP CONSTRAINT celery_taskmeta_task_id_key")
+    try:
+        result = case.step("a").apply_async(queue="installed-True")
+        assert lab.ended(result).state == "succeeded"
+        assert result.state == "SUCCESS"
+    finally:
+        case.result("a").forget()
+        alter("ADD UNIQUE (task_id)")

@@ -13,7 +13,7 @@ from celery.app.task import Context
 from celery.backends.base import Backend
 from sqlalchemy import text, update
 from sqlalchemy.dialects import postgresql
-from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.exc import ProgrammingError, SQLAlchemyError
 
 from failwell.adapters import compat
 from failwell.adapters.results.base import Results, printable
@@ -24,7 +24,9 @@ from failwell.store.locate import Location
 
 @cache
 def _insert_if_new(table: Any) -> Any:
-    return postgresql.insert(table).on_conflict_do_nothing().returning(table.c.id)
+    """It names the column, so it fails where a table would take a second row for a step."""
+    insert = postgresql.insert(table).on_conflict_do_nothing(index_elements=["task_id"])
+    return insert.returning(table.c.id)
 
 
 class SqlAlchemyOverrides(Overrides):
@@ -81,9 +83,13 @@ class SqlAlchemyResults(Results):
         row = SimpleNamespace(**dict.fromkeys(table.columns.keys()) | {"task_id": step_id})
         backend._update_result(row, result, states.SUCCESS, traceback=None, request=request)
         values = {name: value for name, value in vars(row).items() if value is not None}
-        # Celery has its own policy for retries, and its own errors.
-        with suppress(SQLAlchemyError), backend.ResultSession().get_bind().begin() as connection:
-            return bool(connection.execute(_insert_if_new(table), values).first())
+        try:
+            with backend.ResultSession().get_bind().begin() as connection:
+                return bool(connection.execute(_insert_if_new(table), values).first())
+        except ProgrammingError:
+            self._takes_inserts = False  # The table is not as Celery makes it.
+        except SQLAlchemyError:
+            pass  # Celery has its own policy for retries, and its own errors.
         return False
 
     def storable(self, traceback: str) -> str:
