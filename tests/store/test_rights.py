@@ -201,3 +201,40 @@ def test_a_worker_says_what_to_grant_and_runs_its_tasks(db, servers):
         fix = "Grant its user +pubsub +subscribe &failwell:lab:*"
         assert fix in lab.worker(pool="solo").log()
         assert fix in [finding.fix for finding in examine(AppContext.of(lab.app), 0.1)]
+
+
+def present(db, url, name, prefix=""):
+    location = location_of(url)
+    location.options["global_keyprefix"] = prefix
+    db.callback((one := presence(location, None, "app", name)).close)
+    one.keep()
+    return one
+
+
+def test_a_worker_that_may_subscribe_no_more_is_not_taken_for_dead(db):
+    watcher, live = present(db, db.url, "watcher"), present(db, db.grant(*LEAST), "live")
+    db.admin.execute_command("ACL SETUSER", "shop", "resetchannels")
+    wait_for(lambda: not watcher.is_open("live"))
+    live.keep()
+    assert not watcher.is_gone("live")
+
+
+def test_a_subscription_follows_the_journal_to_its_prefix(db):
+    early = present(db, db.url, "early", "shop")
+    db.open(url := db.grant(*SHOP), "shop").claim(claim())
+    watcher = present(db, url, "watcher", "shop")
+    early.keep()
+    watcher.keep()
+    assert not watcher.is_gone("early")
+    assert watcher.is_open("early")
+
+
+def test_a_journal_under_each_prefix_is_reported(db):
+    location = location_of(db.url)
+    location.options["global_keyprefix"] = "shop"
+    db.open(db.url, "shop").claim(claim())
+    assert missing_rights(location, "app", 30) == []
+    db.open(db.grant(*SHOP), "shop").claim(claim())
+    [(loss, fix)] = missing_rights(location, "app", 30)
+    assert "shop_failwell:app:" in loss
+    assert "~shopfailwell:app:* &shopfailwell:app:*" in fix

@@ -168,10 +168,7 @@ def missing_rights(location: Location, namespace: str, timeout: float) -> list[t
         return []
     from failwell.store.redis.access.keyspace import Keyspace
 
-    return [
-        (f"The journal's Redis refuses a command, so {loss}.", f"Grant its user {rules}")
-        for loss, rules in Keyspace(location, namespace, timeout).advice()
-    ]
+    return Keyspace(location, namespace, timeout).advice()
 
 
 def identity(location: Location) -> str:

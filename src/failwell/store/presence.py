@@ -36,6 +36,10 @@ class Presence(ABC):
             self._broken = self._was_connected
             self.close()
             if not self._connect():
+                if self._was_connected:  # Its right to may be gone, and other workers' with it.
+                    self._write(_EPOCH, fresh(4))
+                    self._write(self.worker_id, "")
+                    self._was_connected = False
                 return
             if self._broken:
                 self._write(_EPOCH, fresh(4))

@@ -20,6 +20,7 @@ class RedisPresence(Presence):
         super().__init__(worker_id)
         self._keys = keys
         self._line: Any = None
+        self._channel = ""
 
     @property
     def _prefix(self) -> str:
@@ -40,18 +41,20 @@ class RedisPresence(Presence):
         self._keys.link.disconnect()
 
     def _connect(self) -> bool:
-        channel = self._prefix + self.worker_id
+        self._channel = self._prefix + self.worker_id
         # Without INFO, a newcomer cannot tell that no restart has closed the others' connections.
         self._broken = self._broken or not self._server_start()
         try:
             self._line = self._keys.link.line()
-            self._line.send_command("SUBSCRIBE", channel, check_health=False)
+            self._line.send_command("SUBSCRIBE", self._channel, check_health=False)
             self._line.read_response(**PUSHED)
         except (RedisError, OSError):
             return False
         return True
 
     def _answers(self) -> bool:
+        if self._channel != self._prefix + self.worker_id:
+            return False  # The journal has since been begun under the other prefix.
         try:
             self._line.send_command("PING", check_health=False)
             self._line.read_response(**PUSHED)

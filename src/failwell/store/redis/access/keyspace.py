@@ -87,6 +87,17 @@ class Keyspace(Calls):
 
     def _choose(self) -> str:
         """Of the prefixes that this user may use, the first with a journal, or else the first."""
+        usable = self._usable()
+        used = self._with_a_journal(usable) if usable[1:] else usable
+        # While neither is in use, a process that may use only the second could still begin it.
+        if used:
+            self._location.prefixes[self._namespace] = used[0]
+        return (used or usable)[0]
+
+    def _with_a_journal(self, prefixes: list[str]) -> list[str]:
+        return [one for one in prefixes if self._ask(one, "GET", f"{one}format")]
+
+    def _usable(self) -> list[str]:
         location, namespace = self._location, self._namespace
         usable, refused = [], ""
         if "{" in location.prefix(namespace):  # Such keys suit either kind of server.
@@ -108,11 +119,7 @@ class Keyspace(Calls):
                 refused = f"+{command[1]}" if command else f"~{start}failwell:*"
         if not usable:
             raise _denied(refused)
-        used = usable[1:] and [one for one in usable if self._ask(one, "GET", f"{one}format")]
-        # While neither is in use, a process that may use only the second could still begin it.
-        if used or len(usable) == 1:
-            location.prefixes[namespace] = (used or usable)[0]
-        return (used or usable)[0]
+        return usable
 
     def _is_one_slot(self, prefix: str) -> bool:
         """An empty script, since proxies split other commands, and a user may lack ``CLUSTER``."""
@@ -141,4 +148,12 @@ class Keyspace(Calls):
         with _reaching():
             prefix = self.prefix
             self.link.disconnect()
-            return rights.advice(self.link, prefix, self.clustered)
+            found = [
+                (f"The journal's Redis refuses a command, so {loss}.", f"Grant its user {rules}")
+                for loss, rules in rights.advice(self.link, prefix, self.clustered)
+            ]
+            for other in self._with_a_journal([one for one in self._usable() if one != prefix]):
+                split = f"This app has a second journal, under {other}, whose runs are not seen."
+                fix = f"Grant all of its Redis users ~{prefix}* &{prefix}*, and restart them. Then"
+                found.append((split, f"{fix} delete {other}*"))
+            return found
