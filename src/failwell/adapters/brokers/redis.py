@@ -21,6 +21,11 @@ if TYPE_CHECKING:
 _SEPARATORS = ("\x06\x16", ":")
 
 
+def key_prefix(channel: Any) -> str:
+    """kombu takes ``None`` for no prefix too."""
+    return channel.global_keyprefix or ""
+
+
 class RedisBroker(Broker):
     first_priority = 0
 
@@ -67,8 +72,8 @@ class RedisBroker(Broker):
         others = {f"{queue}{sep}{n}" for sep in (channel.sep, *_SEPARATORS) for n in range(1, 10)}
         with client.pipeline(transaction=False) as calls:
             for name in (*own, *sorted(others.difference(own))):
-                calls.llen(channel.global_keyprefix + name)
-                calls.lindex(channel.global_keyprefix + name, -1)
+                calls.llen(key_prefix(channel) + name)
+                calls.lindex(key_prefix(channel) + name, -1)
             found = calls.execute(raise_on_error=False)
         for error in found[: 2 * len(own)]:
             if isinstance(error, Exception):
@@ -79,7 +84,7 @@ class RedisBroker(Broker):
 
     def queues(self) -> set[str]:
         channel, client = self._client()
-        start = channel.global_keyprefix + channel.keyprefix_queue % ""
+        start = key_prefix(channel) + channel.keyprefix_queue % ""
         pattern = re.sub(r"([][*?\\])", r"\\\1", start) + "*"
         exchanges = (
             name

@@ -18,6 +18,7 @@ from kombu.transport import redis as transport
 from kombu.utils.json import dumps
 from redis.exceptions import RedisError
 
+from failwell.adapters.brokers.redis import key_prefix
 from failwell.adapters.mixing import mix_into
 from failwell.store.redis.link import pack
 
@@ -98,7 +99,7 @@ class _Line:
 
     def _pack(self, command: Command) -> bytes:
         name, key, *rest = command
-        return pack([*map(str.encode, (name, self._channel.global_keyprefix + key, *rest))])
+        return pack([*map(str.encode, (name, key_prefix(self._channel) + key, *rest))])
 
     def _take(self, checked: bool) -> _Lease:
         now, pool = time.monotonic(), self._channel.pool

@@ -18,6 +18,7 @@ from kombu.transport import virtual
 from kombu.utils.json import dumps, loads
 
 from failwell.adapters.brokers import redis_line
+from failwell.adapters.brokers.redis import key_prefix
 from failwell.adapters.mixing import mix_into
 from failwell.store.locate import RedisLocation
 from failwell.store.redis.calls import Calls, Command, Guarded
@@ -102,7 +103,7 @@ class _Noting:
             channel,
             ("ZADD", self.unacked_index_key, now, name),
             ("HSET", self.unacked_key, name, entry),
-            ("HSET", self.failwell_notes, name, f"{now} {channel.global_keyprefix}{key}"),
+            ("HSET", self.failwell_notes, name, f"{now} {key_prefix(channel)}{key}"),
         )
         virtual.QoS.append(self, message, tag)  # type: ignore[arg-type]
 
@@ -163,7 +164,7 @@ class Unacked:
             return  # It is another transport's, or has no acknowledgements.
         notes = f"{channel.unacked_key}.failwell.{self._worker_id}"
         keys = (notes, channel.unacked_key, channel.unacked_index_key)
-        own = Holder(self._worker_id, *(channel.global_keyprefix + key for key in keys))
+        own = Holder(self._worker_id, *(key_prefix(channel) + key for key in keys))
         # A key that this Redis user may not write would fail kombu's whole transaction.
         mine, messages = own.notes.encode(), own.messages.encode()
         self._calls.do(("HDEL", mine, ""), ("HEXISTS", messages, ""), _joining(own))
