@@ -41,9 +41,10 @@ def requeues_midway(*, case, name):
     return name
 
 
-@shared_task(name="lab.dies_once", acks_late=True, acks_on_failure_or_timeout=False)
-def dies_once(*, case, name):
+@shared_task(name="lab.dies_once", bind=True, acks_late=True, acks_on_failure_or_timeout=False)
+def dies_once(self, *, case, name):
     if first_time(case):
+        diary.write(case, "receipt", handle=self.request.properties["delivery_tag"])
         os.kill(os.getpid(), signal.SIGKILL)
     return name
 

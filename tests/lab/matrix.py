@@ -75,7 +75,9 @@ class Cell:
             return signature.set(queue=queues_of(self.lab)[1])
         if self.fault_name == "expired":
             past = "2020-01-01T00:00:00+00:00"
-            if self.lab.settings["broker_url"].startswith(("amqp", "pyamqp")):
+            on_rabbitmq = self.lab.settings["broker_url"].startswith(("amqp", "pyamqp"))
+            # A native delay passes it on at its expiry.
+            if on_rabbitmq and "countdown" not in signature.options:
                 # As a header alone, or RabbitMQ would drop it before any worker saw it.
                 return signature.set(headers={"expires": past})
             return signature.set(expires=past)

@@ -26,6 +26,8 @@ class SpawningLab(Lab):
         else:
             settings = {"lab_mishap": "spawn_by_default"}
         settings |= {"lab_spawns": True, "include": ["lab.app"]}
+        # Celery kills a process that takes 4 s to start, as fourteen at once do on two cores.
+        settings["worker_proc_alive_timeout"] = 120
         worker = super().worker(settings=settings, **options)
         if "pool" not in options:
             commands = [psutil.Process(pid).cmdline() for pid in self.processes(worker)]

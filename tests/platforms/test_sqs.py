@@ -15,7 +15,9 @@ import failwell
 from apps.front_ends import Desk
 from apps.front_ends.pressing import confirm, read
 from failwell.adapters.outages import is_outage
+from failwell.context import AppContext
 from failwell.errors import FailwellError
+from failwell.retention.tombstones import redelivery_window
 from lab.versions import needs_celery
 from support import wait_for
 
@@ -33,6 +35,7 @@ QUEUES = {
     "guarded": GUARDED,
     "impatient": {"VisibilityTimeout": "1"},
     "orders.fifo": {"FifoQueue": "true"},
+    "patient": {"RedrivePolicy": "dead"},
     "small": {"MaximumMessageSize": str(LIMIT)},
     "unread": {},
     "upgraded": GUARDED,
@@ -74,12 +77,12 @@ def lab(idle):
         fetch = {"MessageSystemAttributeNames": ["MessageGroupId"], "MessageAttributeNames": ["t"]}
         options = idle.settings["broker_transport_options"] | {"fetch_message_attributes": fetch}
         settings["broker_transport_options"] = options
-    idle.main = worker_on(idle, "celery,guarded,impatient,orders.fifo,small", settings)
+    idle.main = worker_on(idle, "celery,guarded,impatient,orders.fifo,patient,small", settings)
     return idle
 
 
-def worker_on(lab, queues, settings=IMPORTS, **options):
-    return super(Desk, lab).worker(settings=settings, args=["-Q", queues], **options)
+def worker_on(lab, names, settings=IMPORTS, **options):
+    return super(Desk, lab).worker(settings=settings, args=["-Q", names], **options)
 
 
 def count(sqs, url, *kinds):
@@ -108,18 +111,21 @@ def test_each_message_runs_once_however_often_it_is_delivered(lab):
     assert case.names("start") == ["first", "second", "ticketed"]
 
 
-@pytest.mark.parametrize("install", [True, False], ids=["ticketed", "plain"])
-def test_a_killed_workers_late_step_runs_again(idle, install):
-    case, sender = idle.case(), idle.new_app(install=install)
-    late = case.step("X", task="late", gate="go").set(queue="doomed")
-    sender.signature(dict(late)).apply_async(link=case.step("b").set(queue="doomed"))
-    doomed = worker_on(idle, "doomed", pool="solo")
-    idle.seen(case.id("X"), lambda run: case.states(run)["X"] == "running")
-    doomed.kill()
-    case.open()
+def test_a_killed_workers_late_steps_run_again(idle):
+    """One has a ticket, and the other's sender has no failwell."""
+    cases = {idle.case(): idle.app, idle.case(): idle.new_app(install=False)}
+    for case, sender in cases.items():
+        late = sender.signature(dict(case.step("X", task="late", gate="go")))
+        late.apply_async(queue="doomed", link=case.step("b").set(queue="doomed"))
+    with worker_on(idle, "doomed", pool="threads"):
+        for case in cases:
+            case.wait_started("X")
+    for case in cases:
+        case.open()
     with worker_on(idle, "doomed", pool="solo"):
-        run = idle.ended(case.id("X"))
-    assert (run.state, case.names("start")) == ("succeeded", ["X", "X", "b"])
+        for case in cases:
+            run = idle.ended(case.id("X"))
+            assert (run.state, case.names("start")) == ("succeeded", ["X", "X", "b"])
 
 
 def test_a_requeued_loop_goes_on_from_its_checkpoint(idle):
@@ -131,9 +137,14 @@ def test_a_requeued_loop_goes_on_from_its_checkpoint(idle):
     assert case.names("item") == ["a", "b", "c"]
 
 
-def test_a_step_whose_process_died_goes_on_when_its_message_comes_back(lab):
+def test_a_step_whose_process_died_goes_on_when_its_message_comes_back(lab, sqs, urls):
     case = lab.case()
-    result = (case.step("X", task="dies_once").set(queue="guarded") | case.step("b")).delay()
+    result = (case.step("X", task="dies_once").set(queue="patient") | case.step("b")).delay()
+    assert case.states(lab.ended(result)) == {"X": "lost", "b": "skipped"}
+    [receipt] = case.events("receipt")
+    sqs.change_message_visibility(
+        QueueUrl=urls["patient"], ReceiptHandle=receipt["handle"], VisibilityTimeout=0
+    )
     run = lab.seen(result, lambda run: run.state == "succeeded")
     assert (case.states(run), case.names("start")) == ({"X": "succeeded", "b": "succeeded"}, ["b"])
 
@@ -237,6 +248,10 @@ def test_an_option_of_the_wrong_type_is_no_outage(idle):
     with pytest.raises((OperationalError, ParamValidationError)) as caught:
         idle.case().step("a").apply_async(queue="orders.fifo", MessageGroupId=7, retry=False)
     assert not is_outage(caught.value)
+
+
+def test_a_pruned_step_is_remembered_for_longer_than_sqs_can_hide_its_message(idle):
+    assert redelivery_window(AppContext.of(idle.app)) > 12 * 3_600_000
 
 
 # No broadcast
