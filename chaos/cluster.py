@@ -6,7 +6,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from chaos.clients import as_client
@@ -17,6 +17,8 @@ from support import Postgres, RabbitMQ, Redis, Worker
 
 ROOT = Path(__file__).resolve().parents[1]
 PROCESSES = 3
+#: How often a worker is started in a row, at most.
+BOOTS = 6
 
 #: Only the servers' processes crash, so what they have written need not be synced to the disk.
 _SERVERS = {
@@ -66,6 +68,13 @@ class Cluster(ExitStack):
 
     def replace_worker(self, slot):
         self._retire(slot)
+        # Celery's worker exits if it starts while the database of its results is away.
+        for _ in range(BOOTS - 1):
+            with suppress(AssertionError):
+                return self._boot(slot)
+        return self._boot(slot)
+
+    def _boot(self, slot):
         name = f"worker{slot}.{next(self._boots)}@chaos"
         # As on a host of its own, a worker's temporary files outlive it but are not shared.
         temporary = self.folder / f"host{slot}"

@@ -121,8 +121,8 @@ class Driver:
     def _send(self, app, flow, edition):
         """Gives the edition whose result the caller got."""
         about = {"flow": flow.number, "edition": edition, "since": time.time()}
-        workflow = canvas_of(as_client(app), flow, edition)
         try:
+            workflow = canvas_of(as_client(app), flow, edition)
             if flow.sent_by == "delay":
                 workflow.apply_async()
                 holder = edition

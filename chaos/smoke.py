@@ -19,11 +19,10 @@ PATIENCE = 90
 
 
 def targets(first):
-    """One workflow for each fault to strike. In the first, a message arrives twice."""
-    return [
-        Flow(number, ["chain", Step("a", "waits"), Step("b", copied=number == first)])
-        for number in range(first, first + len(KINDS))
-    ]
+    """One whose resume is struck and whose message comes twice; and one for each fault."""
+    trees = [["chain", Step("a", "dies", times=2), Step("b", copied=True)]]
+    trees += [["chain", Step("a", "waits"), Step("b")]] * len(KINDS)
+    return [Flow(number, tree) for number, tree in enumerate(trees, first)]
 
 
 class Smoke(Driver):

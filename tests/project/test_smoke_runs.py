@@ -53,6 +53,9 @@ def test_benchmarks_measure_merge_and_plot(tmp_path):
     "the result backend or the broker is away",
     "stopped: not mended yet",
     "could not store the state RETRY",
+    "item 4 failed",
+    r"items: \d succeeded",
+    "cannot be rolled back",
     "failed and no errback ran",
 )
 def test_chaos_passes_and_fails_without_the_rescuer(tmp_path):
