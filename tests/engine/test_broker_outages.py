@@ -4,6 +4,9 @@ import pytest
 from celery import chord, group
 
 from failwell import allow_failure
+from failwell.adapters.brokers.republishing import republish
+from failwell.core.ticket import Ticket
+from failwell.engine.step.orphans import saved_message
 from lab import Lab
 from support import Proxy, wait_for
 
@@ -34,6 +37,25 @@ def test_a_step_that_could_not_send_its_successor_goes_on_when_it_is_back(lab):
     lab.proxy.cut()
     result = (case.step("a") | case.step("b")).delay()
     wait_for(lambda: "is away" in lab.main.log())
+    lab.proxy.heal()
+    assert result.get(timeout=60) == "b(a())"
+    assert case.names("start") == ["a", "b"]
+
+
+def test_nor_does_it_run_again_with_acks_late_when_the_broker_has_missed_its_ack(lab):
+    case, context = lab.case(), lab.app.failwell_context
+    result = (case.step("a", task="late", gate="go") | case.step("b")).delay()
+    case.wait_started("a")
+    record = context.store.load(lab.report(result).id)
+    [(step_key, state)] = record.step_states.items()
+    message = context.payloads.decode_message(saved_message(context, record.head.id, step_key))
+    lab.proxy.cut()
+    case.open()
+    wait_for(lambda: "is away" in lab.main.log())
+    with lab.app.producer_or_acquire() as producer:
+        ticket = Ticket(record.head.id, step_key, 0, state.nonce)
+        republish(context.app, producer, message, ticket, context.namespace)
+    wait_for(lambda: "is dropped" in lab.main.log() or len(case.names("start")) > 1)
     lab.proxy.heal()
     assert result.get(timeout=60) == "b(a())"
     assert case.names("start") == ["a", "b"]

@@ -331,7 +331,7 @@ class Attempt(Sender):
         if self._claim:
             self._claim = replace(self._claim, owner=owner)
 
-    def hand_over(self, lease: int) -> None:
+    def hand_over(self, lease: int, returnable: bool) -> None:
         """To an owner with no heartbeat, so that any worker takes it up after ``lease``."""
         assert self.journal is not None
         self.tally.wind_up()
@@ -343,6 +343,9 @@ class Attempt(Sender):
         claim = self._build_claim()
         blobs = claim.blobs | children.messages | self._blobs
         claim = replace(claim, blobs=blobs, redeliverable=False, sender="", lease=lease)
+        if not returnable:
+            # Its body has finished, so a redelivery of its message must not take it back.
+            claim = replace(claim, nonce=tickets.fresh(4))
         # From those owners alone, since a replay may repeat this when a rescuer has the step.
         claims = [replace(claim, take_from=one) for one in (owner, *self._unconfirmed)]
         if self.journal.ask(lambda store: send(store, claims)) is None:

@@ -46,7 +46,7 @@ def defer_ending(attempt: Attempt, ending: Ending) -> bool:
         error=error,
     )
     kept = saving.ending_to_keep(delivery.redactor, whole)
-    _defer(attempt, "ending", attempt.context.payloads.encode_ending(kept))
+    _defer(attempt, "ending", attempt.context.payloads.encode_ending(kept), ending.returnable)
     return True
 
 
@@ -142,12 +142,18 @@ def _may_wait(attempt: Attempt, patience: int) -> bool:
 
 
 def _defer(
-    attempt: Attempt, kind: Literal["ending", "value", "retry", "call"], payload: bytes = b""
+    attempt: Attempt,
+    kind: Literal["ending", "value", "retry", "call"],
+    payload: bytes = b"",
+    returnable: bool = False,
 ) -> None:
+    """``returnable`` says that the task wants the broker to bring its message back."""
+    if closing := attempt.record.closing:
+        returnable = returnable or closing[1] == records.RETURNABLE
     if payload:
         attempt.keep(records.DEFERRED + attempt.delivery.ticket.step_key, payload)
     attempt.note(deferred=kind, deferred_since=attempt.record.deferred_since or now())
-    attempt.hand_over(min(max(MIN_DELAY, _waited(attempt) // 4), MAX_DELAY))
+    attempt.hand_over(min(max(MIN_DELAY, _waited(attempt) // 4), MAX_DELAY), returnable)
     logger.warning(
         "Task %s[%s] has ended, but the result backend or the broker is away. A worker will pass "
         "that on when it is back.",
