@@ -104,7 +104,7 @@ def _may_follow(history, story, first, again):
 
 def _redelivered(history, story, first, again):
     """``acks_late`` asks for another run only in place of one that had not finished."""
-    if history.struck(first) or (first.done is None and _is_limited(story, first.name)):
+    if history.struck(first):
         return True
     if again.since > first.until:
         return False

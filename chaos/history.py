@@ -205,7 +205,10 @@ class History:
         ]
 
     def struck(self, span):
-        """Whether a fatal fault hit its process while that had the message in hand."""
+        """Whether a fatal fault or a hard time limit hit its process with the message in hand."""
+        step = self.stories[span.taken["flow"]].flow.steps.get(span.name)
+        if span.done is None and step and step.trait == "hard-limit":
+            return True
         # A signal takes a moment to arrive.
         return bool(self.faults_on(span.taken, span.since - (0 if span.done else 1), span.until))
 
