@@ -31,12 +31,13 @@ QUEUES = {
     "dead": {},
     "celery": {},
     "doomed": {"VisibilityTimeout": "3"},
-    "green": {},
+    "gevent": {},
     "guarded": GUARDED,
     "impatient": {"VisibilityTimeout": "1"},
     "orders.fifo": {"FifoQueue": "true"},
     "patient": {"RedrivePolicy": "dead"},
     "small": {"MaximumMessageSize": str(LIMIT)},
+    "solo": {},
     "unread": {},
     "upgraded": GUARDED,
 }
@@ -128,11 +129,12 @@ def test_a_killed_workers_late_steps_run_again(idle):
             assert (run.state, case.names("start")) == ("succeeded", ["X", "X", "b"])
 
 
-def test_a_requeued_loop_goes_on_from_its_checkpoint(idle):
+@pytest.mark.parametrize("pool", ["solo", "gevent"])
+def test_a_requeued_loop_goes_on_from_its_checkpoint(idle, pool):
     """gevent has no event loop, so kombu receives by other code."""
     case = idle.case()
-    with worker_on(idle, "green", pool="gevent"):
-        result = case.step("X", task="requeues_midway").apply_async(queue="green")
+    with worker_on(idle, pool, pool=pool):
+        result = case.step("X", task="requeues_midway").apply_async(queue=pool)
         assert idle.ended(result).state == "succeeded"
     assert case.names("item") == ["a", "b", "c"]
 

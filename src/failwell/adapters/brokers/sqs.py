@@ -1,5 +1,6 @@
 """Amazon SQS as the broker. What a delivery says of itself is read in ``core/message.py``."""
 
+from functools import partial
 from typing import Any
 
 from failwell.adapters.brokers.base import Broker, Glance
@@ -34,18 +35,23 @@ class SQS(Broker):
         return Glance(depth, None, str(in_flight), in_flight, delayed)
 
     def prepare_to_consume(self, channel: Any) -> None:
-        """Before 5.6, kombu asks for the count of receives only in a pool with an event loop."""
+        """Before 5.6, kombu does not always ask for the count of receives."""
         if hasattr(channel, "get_message_attributes"):
             return
-        plain = channel.sqs
+        plain, plain_async = channel.sqs, channel.asynsqs
 
-        def asking(queue: str | None = None) -> Any:
+        def sqs(queue: str | None = None) -> Any:
             client = plain(queue=queue)
             event = "provide-client-params.sqs.ReceiveMessage"
             client.meta.events.register(event, _ask_for_count, unique_id=__name__)
             return client
 
-        vars(channel)["sqs"] = asking
+        def asynsqs(queue: str | None = None) -> Any:
+            client = plain_async(queue=queue)
+            vars(client)["_create_json_request"] = partial(_json_request, client)
+            return client
+
+        vars(channel).update(sqs=sqs, asynsqs=asynsqs)
 
     def properties_to_resend(self, message: Message) -> dict[str, Any]:
         """Without its own id, kombu gives it a new one."""
@@ -61,4 +67,10 @@ class SQS(Broker):
 
 
 def _ask_for_count(params: dict[str, Any], **_: Any) -> None:
-    params.setdefault("AttributeNames", [RECEIVE_COUNT])
+    params["AttributeNames"] = sorted({*params.get("AttributeNames", ()), RECEIVE_COUNT})
+
+
+def _json_request(client: Any, operation: str, params: dict[str, Any], url: str) -> Any:
+    if operation == "ReceiveMessage":
+        _ask_for_count(params)
+    return type(client)._create_json_request(client, operation, params, url)
