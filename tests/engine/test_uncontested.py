@@ -5,6 +5,8 @@ import time
 import pytest
 
 import failwell
+from failwell.core import ticket as tickets
+from failwell.engine import arrival
 from failwell.engine.step.attempt import QUICK_STEP
 from lab import Lab
 from support import wait_for
@@ -55,3 +57,16 @@ def test_a_step_that_survives_its_termination_passes_nothing_on(lab):
     wait_for(lambda: f"{case.id('a')}] finished late" in lab.main.log())
     assert case.names("start") == ["a"]
     assert case.result("a").state == "REVOKED"
+
+
+@pytest.mark.parametrize("step", "ab", ids=["replacement", "successor"])
+def test_a_message_from_plain_celery_gets_the_terms_of_its_run(lab, step):
+    """Or its step would not ask, and would store a success over the deadline's failure."""
+    case = lab.case()
+    workflow = case.step("a").set(queue="plain") | case.step("b")
+    result = failwell.start(workflow, deadline="1h", resumable=False)
+    request = {"id": case.id(step), "parent_id": "plain", "replaced_task_nesting": 1}
+    ticket = arrival.ticket_for(lab.app.failwell_context, request)
+    assert ticket.run == lab.report(result).id
+    assert tickets.deadline_in(ticket.flags) > time.time() * 1000
+    assert tickets.UNSAVED in ticket.flags

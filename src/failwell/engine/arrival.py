@@ -53,17 +53,18 @@ def _expected(store: Store, request: Request, new: Ticket) -> Ticket | None:
         record = store.load(run)
         if record is None:
             continue
+        flags = _UNTICKETED + record.flags
         if new.step_key in record.step_states:
-            return new._replace(run=run)
+            return new._replace(run=run, flags=flags)
         for name, state in record.step_states.items():
             attempt = record.latest(name)
             if attempt.id == step_id and (
                 state.nonce == new.nonce or _stands_for(request, state, attempt)
             ):
                 nonce = state.nonce or new.nonce
-                return Ticket(run, name, state.attempt_number, nonce, flags=_UNTICKETED)
+                return Ticket(run, name, state.attempt_number, nonce, flags=flags)
         if record.head.state == "running":
-            return new._replace(run=run, flags=_UNTICKETED + tickets.UNTRACKED)
+            return new._replace(run=run, flags=flags + tickets.UNTRACKED)
     return None
 
 
