@@ -47,7 +47,7 @@ class Lane:
 
 class WorkerFaults(Lane):
     kinds = ("kill-worker", "kill-child", "short-pause", "warm-stop", "cold-stop")
-    calm = (0.5, 1.3)
+    calm = (1, 2)
 
     def inflict(self, kind):
         # Drawn first, so that what the workers happen to be doing never shifts the seeded order.

@@ -187,7 +187,7 @@ class _Maker:
 
     def tree(self):
         shapes = [
-            (85, self.step),
+            (110, self.step),
             (35, lambda: ["chain", *self.steps(2, 4)]),
             (10, lambda: ["group", *self.steps(2, 4)]),
             (12, self.chord),

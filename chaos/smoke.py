@@ -19,8 +19,8 @@ PATIENCE = 90
 
 
 def targets(first):
-    """One whose resume is struck and whose message comes twice; and one for each fault."""
-    trees = [["chain", Step("a", "dies", times=2), Step("b", copied=True)]]
+    """What a few random workflows may lack; and then one for each fault to strike."""
+    trees = [["chain", Step("a", "dies", times=2), Step("b", copied=True)], Step("a", "hard-limit")]
     trees += [["chain", Step("a", "waits"), Step("b")]] * len(KINDS)
     return [Flow(number, tree) for number, tree in enumerate(trees, first)]
 
