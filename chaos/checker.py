@@ -363,8 +363,10 @@ def _errbacks(one):
         due = [("the workflow", calls, bool(bad) or unasked)]
     else:  # As Celery documents, once for each member that fails.
         due = [(n, [c for c in calls if f"-{n}-" in c["id"]], n in bad) for n in flow.steps]
+    # As documented, none runs after a cancel. One whose call raised may have taken effect.
+    cancelled = len(one.of("cancel")) > sum(e["answer"] is False for e in one.of("cancelled"))
     for what, own, failed in due:
-        if failed and not own:
+        if failed and not own and not cancelled:
             yield Violation("errback-missing", one, f"{what} failed, and no errback ran")
         elif len(own) > failed:
             yield Violation("errback-extra", one, f"{len(own)} ran for {what}", calls=own * failed)

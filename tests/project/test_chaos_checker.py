@@ -186,6 +186,11 @@ def ends_cancelled(story):
     return story.on_end("cancelled").look("cancelled", "REVOKED")
 
 
+def lost_and_cancelled(answer):
+    story = Story().start("a").kill().add("cancel").add("cancelled", answer=answer)
+    return story.fails(lost="a").resumed("a", "b")
+
+
 def stalled(story, name="b"):
     return story.look("running", "PENDING", stalled=story.id(name)).add("resume-stalled")
 
@@ -254,6 +259,7 @@ KEPT = {
     "a cancel during the last step": lambda: (
         Story(Step("a")).start("a").add("cancel").add("cancelled", answer=True).end("a").succeeds()
     ),
+    "a loss after a cancel": lambda: lost_and_cancelled(answer=True),
     "a countdown": lambda: Story(Step("a", countdown=150)).later(150).ran("a").succeeds(),
     "a time limit": lambda: timed_out().resumed("a"),
     "a loop's failed item": lambda: partial_loop().items([4]).end("a").done("a").succeeds(),
@@ -299,6 +305,7 @@ BROKEN = {
     "errback-missing: none after a resume": lambda: (
         failed().errback().fails().act().ran("a", "fails").fails().resumed("a", "b")
     ),
+    "errback-missing: a cancel that came too late": lambda: lost_and_cancelled(answer=False),
     "errback-extra: two": lambda: failed().errback().errback().fails().resumed("a", "b"),
     "errback-extra: for a stop": lambda: (
         (Story().ran("a", "stops").errback().on_end("stopped"))
