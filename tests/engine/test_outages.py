@@ -286,6 +286,23 @@ def test_a_copy_that_began_in_an_outage_leaves_the_step_to_its_holder(servers, r
         assert (result.get(timeout=30), lab.ended(result).state) == ("b(a())", "succeeded")
 
 
+def test_a_cancelled_step_that_ran_in_an_outage_is_not_resumed_unasked(servers, redis_server):
+    url = redis_server.fresh()
+    with Proxy(redis_server) as proxy, Lab(*servers("redis"), failwell_backend=url) as lab:
+        case = lab.case()
+        result = failwell.start(case.step("a"), app=lab.app)
+        assert failwell.cancel(result)
+        proxy.cut()
+        lab.worker(pool="solo", settings={"failwell_backend": proxy.through(url)})
+        case.wait("after_return")
+        proxy.heal()
+        assert lab.seen(result, lambda run: "finished late" in str(run)).state == "cancelled"
+        with pytest.raises(failwell.CannotResume, match="may already have done its work"):
+            lab.resume(result)
+        assert lab.resume(result, done={case.id("a"): "paid"}).get(timeout=30) == "paid"
+        assert case.names("start") == ["a"]
+
+
 def test_a_handler_that_has_run_is_not_sent_again(servers):
     """The second copy could arrive in an outage, when nothing would drop it."""
     with Lab(*servers("redis")) as lab:

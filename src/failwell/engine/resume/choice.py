@@ -10,7 +10,6 @@ from failwell.adapters.results import results_in
 from failwell.context import AppContext
 from failwell.core import canvas, records
 from failwell.core import ticket as tickets
-from failwell.core.attempts import AttemptRecord
 from failwell.core.message import moment
 from failwell.core.payloads import MissingKey
 from failwell.core.records import Record
@@ -136,15 +135,20 @@ def _remarks(
     for step_key, step in steps.items():
         if step.id in done:
             yield f"{step.task}[{step.id}] was given its result by hand"
-        elif options.rerun_lost and (how := _cut_off(step, record.latest(step_key))):
+        elif options.rerun_lost and (how := _cut_off(record, step, step_key)):
             yield f"{step.task}[{step.id}] was {how}, and is run again"
     if options.rerun_expired:
         yield "expired steps are run"
 
 
-def _cut_off(step: Step, attempt: AttemptRecord) -> str:
+def _cut_off(record: Record, step: Step, step_key: str) -> str:
     """How it ended, if that leaves open whether it has done its work."""
-    return "lost" if step.state == "lost" else "killed" * attempt.was_killed
+    attempt = record.latest(step_key)
+    if step.state == "lost":
+        return "lost"
+    if not attempt.start and f"{records.LATE}{step_key}:{attempt.attempt_number}" in record.fields:
+        return "run in an outage of the journal, after it had been given up"
+    return "killed" * attempt.was_killed
 
 
 def blobs_of(store: Store, record: Record) -> dict[str, bytes]:
@@ -211,7 +215,7 @@ def _problem(
             "was running at the deadline, and is not known to have finished. Wait for it; or pass "
             "rerun_lost=True to run it again, or done={id: value} if it has done its work."
         )
-    how = _cut_off(step, attempt)
+    how = _cut_off(record, step, step_key)
     if runs_again and how and not (options.rerun_lost or attempt.repeatable):
         return (
             f"was {how}, so it may already have done its work. Pass rerun_lost=True to run "
