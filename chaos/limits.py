@@ -50,7 +50,17 @@ def without_journal(history, violation):
         earlier = [run for run in one.runs if run.name in related and run.unrecorded]
         return any(_unheard(history, _spooled(one, run), span.start["at"]) for run in earlier)
     at = span.start["at"]
-    return bool(earlier) and all(_unheard(history, _spooled(one, run), at) for run in earlier)
+    return bool(earlier) and all(
+        _unheard(history, _spooled(one, run), at) or _slipped_through(one, run) for run in earlier
+    )
+
+
+def _slipped_through(one, run):
+    """It ran after a cancel or a loss, unrefused. A resume with ``rerun_lost`` runs it again."""
+    then = one.story.pass_of(run)
+    cancelled = any(entry["at"] < run.since for entry in then.of("cancel"))
+    given_up = cancelled or run.name in one.story.flow.branch(*then.cut_off)
+    return run.unrecorded and then is not one and given_up
 
 
 def _is_step(one, span):

@@ -337,6 +337,9 @@ BROKEN = {
     "repeat: by a resume": lambda: (
         Story().ran("a").ran("b", "fails").errback().fails().resumed("a", "b")
     ),
+    "repeat: by a resume, of a step that had run without the journal": lambda: (
+        Story().ran("a", unrecorded=True).ran("b", "fails").errback().fails().resumed("a", "b")
+    ),
     "repeat: a retry twice": lambda: (
         Story(Step("a")).ran("a", "retries").ran("a", retries=1).ran("a", retries=1).succeeds()
     ),
@@ -554,6 +557,12 @@ def unjoined(shown, **about):
 def test_a_limit_needs_its_evidence(diary, rule, limit):
     assert diary(shown=True).found() == {(rule, limit)}
     assert diary(shown=False).found() == broken(rule)
+
+
+@pytest.mark.parametrize("noted", [True, False])
+def test_a_resume_repeats_a_step_that_slipped_past_a_cancel(noted):
+    story = ends_cancelled(cancelled().ran("b", unrecorded=noted)).later(200).resumed("b")
+    assert story.found() == {(rule, WITHOUT if noted else None) for rule in ("late", "repeat")}
 
 
 def test_redis_is_blamed_only_for_a_message_that_was_being_popped():
