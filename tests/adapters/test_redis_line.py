@@ -99,6 +99,33 @@ def test_a_message_whose_tag_is_a_number_is_taken_and_acknowledged(redis_server)
         assert client.keys("unacked*") == []
 
 
+@pytest.mark.parametrize(
+    "unusual",
+    [{"max_connections": 3}, {"retry_on_timeout": True, "global_keyprefix": "shop_"}],
+    ids=["few connections", "retries and a prefix"],
+)
+def test_an_unusual_channel_takes_and_acknowledges_by_kombus_client(redis_server, unusual):
+    url, prefix = redis_server.fresh(), unusual.get("global_keyprefix", "")
+    with sender(url, False, broker_transport_options=unusual) as app, app.connection() as line:
+        client, channel, taken = redis.Redis.from_url(url), line.default_channel, []
+
+        def unacked():
+            hashes = (client.hkeys(f"{prefix}unacked{end}") for end in ("", ".failwell.worker"))
+            return [*map(set, hashes), set(client.zrange(f"{prefix}unacked_index", 0, -1))]
+
+        broker_on(line).unacked("line", "worker").watch(channel, set())
+        channel.basic_consume("warm", False, taken.append, "consumer")
+        while len(taken) < 2:
+            line.drain_events(timeout=30)
+        first, second = (message.delivery_tag.encode() for message in taken)
+        assert unacked() == [{first, second}] * 3
+        taken[0].ack()
+        assert unacked() == [{second}] * 3
+        taken[1].reject(requeue=True)
+        assert (unacked(), client.llen(f"{prefix}warm")) == ([set()] * 3, 1)
+        assert not hasattr(channel, "failwell_line")
+
+
 def test_a_connection_that_the_server_closed_loses_no_message():
     with Redis() as server, sender(server.url, True) as app:
         app.send_task("charge")

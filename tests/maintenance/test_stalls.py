@@ -1,5 +1,6 @@
 """A run that cannot advance says so. The cases of one fleet are all begun at once."""
 
+import time
 from contextlib import suppress
 from itertools import count
 from types import SimpleNamespace
@@ -15,7 +16,8 @@ from failwell.context import AppContext
 from failwell.core.canvas import Node
 from failwell.core.records import SWEEP, WAITING, Head, Record, StepState, dump
 from failwell.engine.stalls.judging import Judge
-from failwell.engine.stalls.queues import Lookout, note_consumed
+from failwell.engine.stalls.queues import Lookout, Worker, note_consumed
+from failwell.maintenance.heartbeat import Heartbeat
 from failwell.operate import browse, bulk, doctor
 from failwell.operate.batch import choosing
 from failwell.operate.bulk import Action
@@ -453,6 +455,48 @@ class TestLooking:
         )
         store.close(close("long", owner="solo.1"))
         wait_for(lambda: passed().passed)
+
+    def left_long_ago(self, lab):
+        """A run whose one message some worker has taken, and not told the journal of."""
+        context = AppContext.of(lab.app)
+        result = failwell.start(lab.case().step("a").set(queue="taken"), app=lab.app)
+        run = context.store.load(lab.report(result).id)
+        lab.client.delete("taken")
+        wait_for(lambda: (log := look(lab, "taken")).has_left(run.now + 100, log.looked - 1500))
+
+        def fates():
+            with Lookout(context) as lookout:
+                return [*Judge(context, lookout, run).judge().fates.values()]
+
+        assert fates() == ["message_gone"]
+        return run, fates
+
+    def test_a_message_is_not_gone_if_a_worker_has_told_of_it_since_its_run_was_read(self, lab):
+        run, fates = self.left_long_ago(lab)
+        [(_, step)] = run.open_attempts()
+        AppContext.of(lab.app).store.claim(claim(run.head.id, step.step_key, waiting=True))
+        assert fates() == []
+
+    def test_nor_if_a_solo_worker_has_become_busy_since_its_queue_was_seen_empty(self, lab):
+        store, about = AppContext.of(lab.app).store, {"queues": {"taken": 0}, "deaf_at": 1}
+        store.beat("solo", dump({"name": "solo", **about}), 60_000)
+        _, fates = self.left_long_ago(lab)
+        store.claim(claim("long", owner="solo.1"))
+        assert fates() == []
+        # Its lease runs out, which is no proof that it has died.
+        store.beat("solo", "{}", 0)
+        looked = look(lab, "taken").looked
+        wait_for(lambda: look(lab, "taken").looked > looked + 500)
+        assert (fates(), look(lab, "taken").emptied[-1][0] <= looked) == ([], True)
+        store.close(close("long", owner="solo.1"))
+        assert fates() == ["message_gone"]
+
+    def test_a_heartbeats_own_process_says_when_its_worker_has_fallen_behind(self, lab):
+        context = AppContext.of(lab.app)
+        heartbeat = Heartbeat(context.journal.location, "lab", "stuck", {"name": "stuck"}, 1)
+        with heartbeat.spawn_helper() as helper:
+            heartbeat.note({"behind_at": time.monotonic() + 0.2}, helper)
+            wait_for(lambda: Worker.load(context.store.workers().get("stuck", "")).behind, 20)
 
     def test_a_wide_group_has_not_left_a_queue_that_was_empty_while_start_sent_it(self, lab):
         def before_the_first(**_):

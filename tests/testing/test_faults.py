@@ -5,21 +5,8 @@ from celery import group
 from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded, WorkerLostError
 
 import failwell
-from apps.in_memory import build
-from failwell.testing import Worker
 
 pytestmark = pytest.mark.worker
-
-
-@pytest.fixture
-def shop():
-    return build()
-
-
-@pytest.fixture
-def worker(shop):
-    with Worker(shop.app) as worker:
-        yield worker
 
 
 def states(worker, signatures):

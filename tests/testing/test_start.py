@@ -39,17 +39,6 @@ SHAPES = {
 }
 
 
-@pytest.fixture
-def shop():
-    return build()
-
-
-@pytest.fixture
-def worker(shop):
-    with Worker(shop.app) as worker:
-        yield worker
-
-
 def prune(shop):
     shop.app.conf.update(failwell_keep_succeeded=0)
     context = AppContext.of(shop.app)

@@ -25,17 +25,6 @@ from support.ports import HOST, free_port
 pytestmark = pytest.mark.worker
 
 
-@pytest.fixture
-def shop():
-    return build()
-
-
-@pytest.fixture
-def worker(shop):
-    with Worker(shop.app) as worker:
-        yield worker
-
-
 def test_nothing_runs_until_it_is_asked_for(shop, worker):
     result = (shop.add.s(1, 2) | shop.echo.s()).delay()
     assert (result.state, worker.ran) == ("PENDING", [])

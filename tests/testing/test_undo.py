@@ -71,12 +71,6 @@ def shop():
     return build_shop()
 
 
-@pytest.fixture
-def worker(shop):
-    with Worker(shop.app) as worker:
-        yield worker
-
-
 def play(worker, workflow, **options):
     failwell.start(workflow, **options)
     worker.drain()

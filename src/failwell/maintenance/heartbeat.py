@@ -43,7 +43,11 @@ class Heartbeat:
         return self.lease / BEATS_PER_LEASE
 
     def beat(self, store: Store, last: bool = False) -> bool:
-        info = json.dumps(self.about | {"beat": time.time()})
+        # By the clock, since the helper goes on while the worker cannot tell it anything.
+        about = dict(self.about)
+        due = about.pop("behind_at", None)
+        behind = isinstance(due, float) and time.monotonic() > due
+        info = json.dumps(about | {"behind": behind, "beat": time.time()})
         store.beat(self.worker_id, info, 0 if last else int(self.lease * 1000))
         return True
 

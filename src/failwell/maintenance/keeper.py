@@ -104,10 +104,8 @@ class Keeper:
 
     def _beat_once(self) -> None:
         started = time.monotonic()
-        behind = started - self._noted > max(
-            self.context.settings.stalled_after / 2, 2 * self._rest
-        )
-        news: dict[str, object] = {"first_held": self.context.worker.first_held, "behind": behind}
+        due = self._noted + max(self.context.settings.stalled_after / 2, 2 * self._rest)
+        news: dict[str, object] = {"first_held": self.context.worker.first_held, "behind_at": due}
         with suppress(RuntimeError):  # The main thread changed them; the next beat will do.
             news["queues"] = self._queues()
         self.heartbeat.note(news, self.helper)

@@ -76,7 +76,18 @@ class Judge:
             self._judge_the_uncounted()
         elif not waiting:
             self._judge_the_unseen()
+        self._spare_the_moved()
         return found
+
+    def _spare_the_moved(self) -> None:
+        """The run was read before its queues and workers were, and a step may have come since."""
+        run, fates = self._run, self._found.fates
+        if new := fates.keys() - self._stalls.keys():
+            latest = self._context.store.load(run.head.id)
+            for step_key in new:
+                if not latest or latest.step_states.get(step_key) != run.step_states[step_key]:
+                    del fates[step_key]
+                    self._again(0, 0)
 
     def _again(self, wait: int, depth: int) -> None:
         """At random, so that some of a long backlog's runs are always about to be judged."""

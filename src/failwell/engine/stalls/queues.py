@@ -111,6 +111,7 @@ class Lookout(ExitStack):
         self._context, self._store = context, context.store
         self._after = int(context.settings.stalled_after * 1000)
         self._logs: dict[str, QueueLog | None] = {}
+        self._deaf: dict[str, bool] = {}
 
     @cached_property
     def workers(self) -> dict[str, Worker]:
@@ -127,8 +128,12 @@ class Lookout(ExitStack):
 
     def may_be_prefetched(self, queue: str | None = None) -> bool:
         """Whether a worker may have messages of the queue, or of any, and be unable to say so."""
+        # A queue may have been seen empty just between two of a solo worker's steps.
+        logs = [self._logs.get(queue)] if queue else self._logs.values()
+        if self._is_full or any(self._is_deaf(one) for log in logs if log for one in log.taken):
+            return True
         behind = (one for one in self.workers.values() if one.behind)
-        return self._is_full or any(not queue or queue in (one.queues or ()) for one in behind)
+        return any(not queue or queue in (one.queues or ()) for one in behind)
 
     @property
     def shows_consumers(self) -> bool:
@@ -214,6 +219,11 @@ class Lookout(ExitStack):
             heard, others = glance.consumers > 0, glance.consumers > len(own)
             moved = not log.ours and 0 < glance.depth < log.depth
         taken = {name: one.queues[queue] for name, one in own.items() if one.queues}
+        silent = {
+            name: count
+            for name, count in log.taken.items()
+            if name not in self.workers and self._is_deaf(name)
+        }
         meanwhile = glance.consumers is None and log.ours > log.unheard
         unheard = 0 if heard or meanwhile else log.unheard
         if glance.depth and not heard and (moved or not unheard or not log.depth):
@@ -231,9 +241,9 @@ class Lookout(ExitStack):
             others=now if others else log.others,
             unheard=unheard,
             stuck=now if glance.depth and 0 < unheard <= now - self._after else log.stuck,
-            taken=taken,
+            taken=taken | silent,
         )
-        deaf = any(map(self._is_deaf, own))
+        deaf = bool(silent) or any(map(self._is_deaf, own))
         emptied = log.emptied + [[now, now]] * (not glance.depth and not deaf)
         return replace(self._counted(log, seen, deaf), emptied=_recent(emptied, now - self._after))
 
@@ -254,8 +264,11 @@ class Lookout(ExitStack):
         return replace(log, mark=now if log.depth else 0, owed=log.depth, passed=passed)
 
     def _is_deaf(self, worker_id: str) -> bool:
-        limit = self.workers[worker_id].deaf_at
-        return bool(limit) and len(self._store.held(worker_id)) >= limit
+        """One whose lease has run out counts as such until its steps are rescued."""
+        if worker_id not in self._deaf:
+            limit = worker.deaf_at if (worker := self.workers.get(worker_id)) else 1
+            self._deaf[worker_id] = bool(limit) and len(self._store.held(worker_id)) >= limit
+        return self._deaf[worker_id]
 
     # Workers without failwell
 
