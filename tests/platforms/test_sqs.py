@@ -16,6 +16,7 @@ from apps.front_ends import Desk
 from apps.front_ends.pressing import confirm, read
 from failwell.adapters.outages import is_outage
 from failwell.context import AppContext
+from failwell.engine.stalls import queues
 from failwell.errors import FailwellError
 from failwell.retention.tombstones import redelivery_window
 from lab.versions import needs_celery
@@ -250,6 +251,59 @@ def test_an_option_of_the_wrong_type_is_no_outage(idle):
     with pytest.raises((OperationalError, ParamValidationError)) as caught:
         idle.case().step("a").apply_async(queue="orders.fifo", MessageGroupId=7, retry=False)
     assert not is_outage(caught.value)
+
+
+# Stalls
+
+
+class TestStalls:
+    """With no worker, so whoever asks for a report looks at the queue."""
+
+    @pytest.fixture
+    def lab(self, servers, moto, monkeypatch):
+        monkeypatch.setattr(queues, "LAG", 1000)
+        options = {"broker_transport_options": moto.options(), "failwell_stalled_after": "1s"}
+        with Desk(moto.url, servers("redis")[1], failwell_lease="1s", **options) as lab:
+            lab.channel = lab.enter_context(lab.app.connection()).default_channel
+            yield lab
+
+    def test_a_step_stalls_only_once_nothing_is_hidden_in_its_queue(self, lab, sqs):
+        case = lab.case()
+        waiting, taken, delayed, purged = (
+            failwell.start(case.step(name).set(queue=name, DelaySeconds=delay), app=lab.app)
+            for name, delay in {"waiting": 0, "taken": 0, "delayed": 600, "purged": 0}.items()
+        )
+        assert sqs.receive_message(QueueUrl=lab.channel._new_queue("taken"))["Messages"]
+        lab.channel.queue_purge("purged")
+
+        def stalls():
+            runs = map(lab.report, (waiting, taken, delayed, purged))
+            return [run.stalled and run.stalled.reason for run in runs]
+
+        wait_for(lambda: stalls()[-1])
+        assert stalls() == ["no_consumer", None, None, "message_gone"]
+        # No worker can be asked whether it took the message.
+        with pytest.raises(failwell.CannotResume, match="may have run"):
+            lab.resume(purged)
+        lab.resume(purged, rerun_lost=True)
+        assert count(sqs, lab.channel._new_queue("purged"), "") == 1
+
+    def test_one_count_of_nought_is_no_proof_and_makes_no_queue(self, lab, sqs):
+        def look():
+            with queues.Lookout(AppContext.of(lab.app)) as lookout:
+                return lookout.log("missing", max_age=1)
+
+        first = look()
+        assert not first.has_left(0, first.looked)
+        log = wait_for(lambda: (log := look()).has_left(0, log.looked) and log)
+        assert log.looked - first.looked >= queues.LAG
+        assert not log.has_left(log.looked - queues.LAG, log.looked)
+        prefix = lab.channel.queue_name_prefix
+        assert not sqs.list_queues(QueueNamePrefix=prefix).get("QueueUrls")
+
+    def test_doctor_names_a_queue_that_nobody_consumes(self, lab):
+        lab.case().step("a").delay()
+        assert "'celery' holds 1 message" in lab.type("doctor", code=1).stdout
 
 
 def test_a_pruned_step_is_remembered_for_longer_than_sqs_can_hide_its_message(idle):

@@ -75,7 +75,7 @@ def _broke_off(
     for queue in queues:
         log = lookout.log(queue, grace)
         # Workers with failwell consume it, and nothing else does.
-        if not (log and log.others < run.head.created <= log.ours):
+        if not log or log.rough or not log.others < run.head.created <= log.ours:
             return False
         left = log.has_left(since, run.now - grace, any_priority=True)
         if not left or lookout.may_be_prefetched(queue):
@@ -101,13 +101,15 @@ def _is_drained(context: AppContext, lookout: Lookout, run: Record) -> bool:
     sent, grace = run.now - run.silence(), context.lease // 3
     used = {one.destination for one in run.attempts.values()}
     for queue, log in lookout.every_log(run, grace).items():
-        if log is None:  # This broker cannot say.
-            if lookout.is_away or run.now - sent < context.settings.stalled_after * 1000:
+        if (log is None or log.rough) and run.now - sent < context.settings.stalled_after * 1000:
+            return False  # This broker cannot say for sure.
+        if log is None:
+            if lookout.is_away:
                 return False
         # A queue that nobody has consumed for long must not hold up every other's groups.
         elif queue not in used and log.stuck == log.looked:
             continue
-        elif not log.has_left(sent, run.now - grace):
+        elif not log.seems_to_have_left(sent, run.now - grace):
             return False
     return not any(one.behind for one in lookout.workers.values())
 

@@ -128,7 +128,8 @@ class Judge:
             return None
         shared = log.others > since or bool(self._lookout.strangers_on(step.destination))
         expired = 0 < (moment(step.expires) or 0) * 1000 <= self._run.now
-        if expired and not (shared or step.start or self._run.finish_by == records.SWEEP):
+        unsure = shared or log.rough  # There a worker without failwell leaves no sign.
+        if expired and not (unsure or step.start or self._run.finish_by == records.SWEEP):
             return "expired"
         # Redis does not show a consumer that is no Celery worker, but this app has not its task.
         unseen = not self._lookout.shows_consumers and self._context.task(step.task) is None
@@ -136,7 +137,7 @@ class Judge:
         if foreign and not state.owner and log.ours < since - _OURS_FOR:
             older = any(one.queues is None for one in self._lookout.workers.values())
             return None if older else "elsewhere"
-        self._found.shared |= shared
+        self._found.shared |= unsure
         return "message_gone"
 
     def _has_left(self, step: AttemptRecord, log: QueueLog, since: int) -> bool:
@@ -157,7 +158,7 @@ class Judge:
         run, since = self._run, self._run.now - self._run.silence()
         self._again(0, self._lookout.running)
         if since <= run.now - self._after and all(
-            not log or log.stuck == log.looked or log.has_left(since, log.looked)
+            not log or log.stuck == log.looked or log.seems_to_have_left(since, log.looked)
             for log in self._lookout.every_log(run).values()
         ):
             self._found.unseen = run.head.id, "celery.group"

@@ -25,6 +25,8 @@ from failwell.store.interface import STATE, Swap, key
 
 #: How many looks ``failwell_stalled_after`` has room for.
 LOOKS = 8
+#: In milliseconds: how far a rough count may be behind, as SQS says of its own.
+LAG = 60_000
 _MEMO = "queue"
 
 
@@ -80,6 +82,10 @@ class QueueLog:
     owed: int = 0
     #: Each worker's count at the last look.
     taken: dict[str, int] = field(default_factory=dict)
+    #: The broker only estimates, and shows no consumer. Then ``passed`` is a hint and no proof.
+    rough: bool = False
+    #: Since when each of its estimates has been nought.
+    quiet: int = 0
 
     @classmethod
     def load(cls, text: str) -> "QueueLog":
@@ -92,8 +98,12 @@ class QueueLog:
 
     def has_left(self, sent: int, by: int, any_priority: bool = False) -> bool:
         """Whether a message that was sent by then was known to have left by that time."""
-        proofs = self.emptied if any_priority else self.emptied + self.passed
+        proofs = self.emptied if any_priority or self.rough else self.emptied + self.passed
         return any(shown <= by and sent < before for shown, before in proofs)
+
+    def seems_to_have_left(self, sent: int, by: int) -> bool:
+        """For a judgement that a late message overturns."""
+        return replace(self, rough=False).has_left(sent, by)
 
 
 def _recent(proofs: list[list[int]], since: int) -> list[list[int]]:
@@ -203,7 +213,8 @@ class Lookout(ExitStack):
                 return None
             seen.append(glance)
         consumers = max((one.consumers for one in seen if one.consumers is not None), default=None)
-        return Glance(sum(one.depth for one in seen), consumers, "".join(o.oldest for o in seen))
+        depth, _, oldest, in_flight, delayed = zip(*seen, strict=True)
+        return Glance(sum(depth), consumers, "".join(oldest), sum(in_flight), sum(delayed))
 
     def _after_look(self, queue: str, log: QueueLog, glance: Glance, now: int) -> QueueLog:
         own = {
@@ -211,7 +222,13 @@ class Lookout(ExitStack):
             for name, one in self.workers.items()
             if one.queues is None or queue in one.queues
         }
-        if glance.consumers is None:
+        broker = broker_on(self._connection)
+        if broker.counts_roughly:
+            # What a dead worker had stays in flight until the broker takes it back.
+            others = bool(glance.in_flight) and not own and now - log.ours > broker.keeps_back * 1e3
+            heard = bool(own) or others
+            moved = glance.depth < log.depth or glance.oldest != log.oldest
+        elif glance.consumers is None:
             others = not own and bool(self.strangers_on(queue))
             heard = bool(own) or others
             moved = bool(glance.depth and log.depth) and glance.oldest != log.oldest
@@ -244,8 +261,18 @@ class Lookout(ExitStack):
             taken=taken | silent,
         )
         deaf = bool(silent) or any(map(self._is_deaf, own))
+        if broker.counts_roughly:
+            return self._estimated(self._counted(log, seen, deaf), glance)
         emptied = log.emptied + [[now, now]] * (not glance.depth and not deaf)
         return replace(self._counted(log, seen, deaf), emptied=_recent(emptied, now - self._after))
+
+    def _estimated(self, log: QueueLog, glance: Glance) -> QueueLog:
+        """Such a queue is empty only once it has shown nothing for as long as its counts lag."""
+        now, since = log.looked, log.looked - self._after
+        quiet = 0 if glance.depth or glance.in_flight or glance.delayed else log.quiet or now
+        emptied = _recent(log.emptied + [[now, now - LAG]] * (0 < quiet <= now - LAG), since)
+        passed = _recent(log.passed + [[now, now]] * (not glance.depth), since)
+        return replace(log, rough=True, quiet=quiet, emptied=emptied, passed=passed)
 
     def _counted(self, before: QueueLog, log: QueueLog, deaf: bool) -> QueueLog:
         """For a queue that is never found empty."""
