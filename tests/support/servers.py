@@ -18,6 +18,9 @@ from support.processes import Process, clean_environment
 from support.programs import find_program
 from support.waiting import wait_for
 
+# A test may point tempfile at a folder of its own, which a server that it starts would outlive.
+_TEMPORARY = tempfile.gettempdir()
+
 
 class Server(ABC):
     """As a context manager, a server starts on entry and is gone, with its data, on exit.
@@ -32,7 +35,8 @@ class Server(ABC):
     def __init__(self, *, persistent: bool = False) -> None:
         self.persistent = persistent
         self.port = free_port()
-        self._folder = tempfile.TemporaryDirectory(prefix=f"failwell-{self._name.lower()}-")
+        prefix = f"failwell-{self._name.lower()}-"
+        self._folder = tempfile.TemporaryDirectory(prefix=prefix, dir=_TEMPORARY)
         self.folder = Path(self._folder.name)
         self._process: Process | None = None
         self._numbers = itertools.count(1)
