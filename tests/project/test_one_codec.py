@@ -14,6 +14,7 @@ NO_PAYLOAD = {
     "maintenance/heartbeat.py": "a worker's own description, and the start of its heartbeat",
     "engine/alerts/__init__.py": "a cause's description, which is redacted",
     "engine/joining/will.py": "the body of a Celery message, which the codec then saves",
+    "engine/stalls/declared.py": "digests of tasks' names, and whether each is resumable",
     "engine/stalls/queues.py": "what is known of a queue, and what heartbeats say",
     "engine/step/delivery.py": "the body of a Celery message that came with none",
 }

@@ -205,7 +205,8 @@ class RedisTransaction:
     def _add_progress(self, arguments: Arguments, request: Request, view: View, edit: Edit) -> None:
         run = view.run
         regroups = edit.causes or edit.fields.get(DISMISSED)
-        if tags := [*edit.tags, *(_with_causes(run.tags, edit) if regroups else ())]:
+        of_causes = _with_causes(run.tags, edit) if regroups and edit.causes is not None else ()
+        if tags := [*edit.tags, *of_causes]:
             request["id"] = self._run
             request["tags"] = [(tag, arguments.key(f"tag:{tag}")) for tag in tags]
         if edit.opened:
