@@ -1,13 +1,14 @@
 """``cancel``."""
 
 import pytest
+import redis
 from celery import chord, group
 from celery.exceptions import TaskRevokedError
 
 import failwell
 from failwell import points
 from lab import Lab
-from support import wait_for
+from support import Redis, wait_for
 
 pytestmark = pytest.mark.worker
 
@@ -121,3 +122,22 @@ def test_an_unsaved_message_that_comes_in_the_middle_of_a_cancel_is_kept(lab):
     lab.seen(case.id("a"), lambda run: run.state == "cancelled" and run.cause.arguments)
     assert case.names("start") == []
     assert lab.resume(case.id("a")).get(timeout=30) == "a()"
+
+
+@pytest.mark.expects_log("is unreachable")
+def test_a_cancelled_copy_that_wins_its_join_unrecorded_sends_the_resumed_body(servers):
+    with Lab(*servers("redis")) as lab, Redis() as away:
+        away.stop()
+        lab.worker(args=["-Q", "celery"])
+        case, broker = lab.case(), redis.Redis.from_url(lab.settings["broker_url"])
+        result = failwell.start(
+            chord([case.step("a"), case.step("b").set(queue="waits")], case.step("c"))
+        )
+        lab.seen(result, lambda run: case.states(run)["a"] == "succeeded")
+        broker.rename("waits", "stale")
+        lab.cancel(result)
+        assert lab.ended(result).state == "cancelled"
+        resumed = lab.resume(result)
+        lab.worker(settings={"failwell_backend": away.url}, args=["-Q", "stale"])
+        assert resumed.get(timeout=30) == "c([a(), b()])"
+        assert case.names("start") == ["a", "b", "c"]

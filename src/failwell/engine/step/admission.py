@@ -90,6 +90,20 @@ def _header_never_sent(attempt: Attempt) -> bool:
     return bool(run and records.PARTLY_SENT in run.fields)
 
 
+def sender_was_resumed(attempt: Attempt) -> bool:
+    """For a refused body of a chord. A member that was given up can win the join in an outage.
+
+    Celery joins only once, so if that member's step was resumed, no other body will come.
+    """
+    sender = attempt.delivery.ticket.sender
+    step_key, number, *_ = (*sender.split(":"), "")
+    run = attempt.load_run()
+    if not run or run.head.state != "running" or run.cancelled or run.is_undoing:
+        return False
+    state, fenced = run.step_states.get(step_key), records.FENCE + sender in run.fields
+    return bool(fenced and state and state.attempt_number > int(number))
+
+
 def ticket_of_copy(attempt: Attempt) -> Ticket | None:
     """For a refused claim of a message that an exchange may have put on several queues.
 

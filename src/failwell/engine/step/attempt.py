@@ -204,6 +204,13 @@ class Attempt(Sender):
         self._claim = replace(self._claim, redeliverable=True)
         return self._send_claim(spool=True)
 
+    def claim_past_fence(self) -> bool:
+        """After a refusal, for a message that counts though its sender was given up."""
+        if self._claim is None:
+            return False
+        self._claim = replace(self._claim, sender="")
+        return self._send_claim(spool=True)
+
     def claim_after_halt(self) -> bool:
         """After a refusal. A halt that has no saved message lets this one end the step again."""
         journal, claim, until = self.journal, self._claim, time.monotonic() + _HALT_TAKES
