@@ -26,7 +26,9 @@ _MISSING = "Missing server: "
 #: These go first, so that no process is left to finish one alone.
 _SLOW_FILES = (
     "engine/test_matrix.py",
+    "test_dialogs.py",
     "test_django_results.py",
+    "test_looking.py",
     "test_lost_workers.py",
     "test_pipelines.py",
     "test_side_by_side.py",
