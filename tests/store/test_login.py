@@ -174,3 +174,30 @@ def test_a_creator_with_no_url_is_said_to_give_no_journal(context_of, caplog):
     options = {"creator": lambda: pytest.fail("It connected")}
     assert context_of("postgresql+psycopg://", database_engine_options=options).journal is None
     assert "needs a URL that names the database" in caplog.text
+
+
+def test_no_connection_comes_from_the_pool_of_the_apps_driver(mysql_server, context_of):
+    """With these, MySQL's and MariaDB's own drivers share one pool. PyMySQL refuses them."""
+    options = {"connect_args": {"pool_name": "app", "pool_size": 1}}
+    context = context_of(mysql_server.fresh(), database_engine_options=options)
+    assert context.store.claim(claim()).granted
+    assert not context.journal.location.login.doubt
+
+
+def test_the_password_is_not_among_the_variables_that_sentry_would_show(server, context_of):
+    run_sql(server.url, "ALTER ROLE secret_app PASSWORD 'hunter2'")
+    context = context_of(server.fresh().replace("postgres@", "secret_app:hunter2@"))
+    context.store.now()
+    login = context.journal.location.login
+    assert login.way.options["password"] == "hunter2"
+    assert "hunter2" not in repr([login, login.way])
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"), [("ssl-mode=REQUIRED", "ssl-mode"), ("ssl_ca=gone.pem", "FileNotFound")]
+)
+def test_an_option_that_the_driver_cannot_use_is_an_outage(mysql_server, option, cause):
+    store = location_of(f"{mysql_server.url.partition('?')[0]}?{option}").open("shop", 60)
+    with pytest.raises(JournalUnavailable, match=cause):
+        store.now()
+    store.disconnect()

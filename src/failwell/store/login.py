@@ -21,8 +21,13 @@ _SETTINGS = """
         (SELECT setting FROM pg_settings WHERE name = 'search_path' AND source = 'session')"""
 
 
+def unpooled(options: Mapping[str, object]) -> dict[str, object]:
+    """Without those that would take a connection from the app's pool, and leave it short."""
+    return {name: value for name, value in options.items() if name.partition("_")[0] != "pool"}
+
+
 def for_connecting(options: Mapping[str, object]) -> dict[str, object]:
-    return {name: value for name, value in options.items() if name not in _CONVERSIONS}
+    return {name: value for name, value in unpooled(options).items() if name not in _CONVERSIONS}
 
 
 class Way(NamedTuple):
@@ -30,6 +35,10 @@ class Way(NamedTuple):
     options: Mapping[str, object] = {}
     #: PostgreSQL's ``role`` and ``search_path``, where the app changes them.
     settings: Mapping[str, str] = {}
+
+    def __repr__(self) -> str:
+        """Without the password, since Sentry sends the variables of a traceback."""
+        return f"Way(options={list(self.options)}, settings={self.settings})"
 
     @classmethod
     def of(cls, connection: Any, options: Mapping[str, object], postgres: bool) -> "Way":

@@ -94,7 +94,8 @@ def test_mysql_with_a_rotated_password(store_as):
     run_sql(url, "CREATE USER django IDENTIFIED BY 'first'")
     run_sql(url, f"GRANT ALL ON {url.database}.* TO django")
     place = {"ENGINE": "django.db.backends.mysql", "NAME": url.database, "PORT": url.port}
-    store = store_as(**place, USER="django", PASSWORD="first")
+    # PyMySQL refuses the option with which another driver would lend a connection of the app's.
+    store = store_as(**place, USER="django", PASSWORD="first", OPTIONS={"pool_size": 1})
     store.claim(claim())
     run_sql(url, "ALTER USER django IDENTIFIED BY 'second'")
     connection.settings_dict["PASSWORD"] = "second"

@@ -21,7 +21,7 @@ from failwell.store.locate import (
     driver_named,
     require_sql,
 )
-from failwell.store.login import CONNECT_TIMEOUT, Login, Way, for_connecting
+from failwell.store.login import CONNECT_TIMEOUT, Login, Way, for_connecting, unpooled
 
 
 def _options(connection: Any) -> dict[str, object]:
@@ -35,8 +35,7 @@ def _options(connection: Any) -> dict[str, object]:
 
 def _way_in(alias: str) -> Way:
     own = db.connections[alias]
-    options = {"connect_timeout": CONNECT_TIMEOUT, **own.settings_dict["OPTIONS"]}
-    options.pop("pool", None)
+    options = {"connect_timeout": CONNECT_TIMEOUT, **unpooled(own.settings_dict["OPTIONS"])}
     # In the place of this thread's own, which a receiver of ``connection_created`` may use.
     new = db.connections[alias] = type(own)(own.settings_dict | {"OPTIONS": options}, alias)
     try:

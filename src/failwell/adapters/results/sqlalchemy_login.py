@@ -11,7 +11,7 @@ from sqlalchemy.engine import make_url
 from sqlalchemy.pool import NullPool
 
 from failwell.store.locate import Location, sql_location
-from failwell.store.login import CONNECT_TIMEOUT, Login, Way
+from failwell.store.login import CONNECT_TIMEOUT, Login, Way, unpooled
 
 
 def on_mysql(backend: Backend) -> bool:
@@ -42,6 +42,7 @@ def _way_in(backend: Backend, url: str, driver: object) -> Way:
     """With an engine like Celery's, whose events may give a password or change the session."""
     options = backend.engine_options
     connecting = {name: options[name] for name in ("connect_args", "creator") if name in options}
+    connecting["connect_args"] = unpooled(connecting.get("connect_args", {}))
     engine = create_engine(url, poolclass=NullPool, **connecting)
     if callback := getattr(getattr(backend, "session_manager", None), "engine_callback", None):
         callback(engine)

@@ -178,7 +178,11 @@ class Session:
         check_format(self.ask(self.sql.format, {})[0][0])
 
     def _open(self) -> None:
-        self.connection = self.database.connect()
+        try:
+            self.connection = self.database.connect()
+        except (OSError, RuntimeError, TypeError) as error:
+            # PyMySQL's for a missing certificate, a missing package and an unknown option.
+            raise JournalUnavailable(f"{type(error).__name__}: {error}") from error
         self.answers += 1
         self._cursor, self._prepare = self.connection.cursor(), {}
         if self.sql.one_writer:
