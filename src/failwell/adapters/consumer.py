@@ -12,6 +12,8 @@ from celery.utils.functional import maybe_list
 from celery.worker import state as worker_state
 from celery.worker.control import Panel
 
+#: In seconds.
+_TICK = 0.25
 #: The requests whose ETA has yet to come.
 scheduled: WeakSet[Any] = WeakSet()
 #: Some pools have their timer in another thread.
@@ -30,7 +32,18 @@ class ConsumerOverrides:
     qos: Any
     timer: Any
     task_buckets: Mapping[str, Any]
-    _schedule_bucket_request: Callable[[Any], None]
+    _failwell_tick: Any = None
+
+    def _schedule_bucket_request(self, bucket: Any) -> None:
+        """An older kombu's loop sleeps for up to 10 s, whatever another thread has given it."""
+        if self.hub and not hasattr(self.hub, "_waker") and self._failwell_tick is None:
+            self._failwell_tick = self.timer.call_repeatedly(_TICK, bool)
+        super()._schedule_bucket_request(bucket)  # type: ignore[misc]
+
+    def failwell_stop_ticking(self) -> None:
+        if self._failwell_tick:
+            self._failwell_tick.cancel()
+        self._failwell_tick = None
 
     def apply_eta_task(self, request: Any) -> None:
         if _falls_due(request):
@@ -91,6 +104,7 @@ def end_early(consumer: Any, ends: Callable[[Any], bool]) -> None:
 
 def after_connecting(consumer: Any) -> None:
     """Celery drops the timers of a lost connection's requests, but not in every version."""
+    consumer.failwell_stop_ticking()
     entries = (one.entry for one in list(consumer.timer.queue))
     timed = {id(entry.args[0]) for entry in entries if entry.args and not entry.canceled}
     with _lock:
