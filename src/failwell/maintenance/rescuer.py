@@ -89,8 +89,10 @@ class Rescuer:
         attempt = run.latest(orphan.step_key)
         if not overdue and self._may_be_renewing(run, orphan.step_key):
             return False
-        # Taking these over early ends nothing, and their owners have no heartbeat.
-        early = overdue and (attempt.is_resume or attempt.deferred)
+        # Taking these over early ends nothing, and their owners have no heartbeat. A worker that
+        # has taken up a deferred step may have called its errbacks.
+        handed_over = attempt.deferred and run.step_states[orphan.step_key].status == records.HELD
+        early = overdue and (attempt.is_resume or handed_over)
         if not early and worker_of(orphan.owner) not in dead:
             return False
         if attempt.is_resume or attempt.is_publisher or self._context.task(attempt.task):
