@@ -16,9 +16,10 @@ from failwell import points
 from failwell.context import AppContext
 from failwell.engine import finding
 from failwell.engine.sending import sending_as
-from failwell.engine.start import deadlines
+from failwell.engine.start import deadlines, unsent
+from failwell.engine.start.starter import Starter
 from failwell.maintenance import sweeper
-from failwell.retention import keys, pruner
+from failwell.retention import eviction, keys, pruner
 from failwell.testing import Worker
 
 pytestmark = pytest.mark.worker
@@ -236,6 +237,29 @@ def test_a_workflow_that_cannot_be_sent_takes_no_key(shop, worker):
     with pytest.raises(EncodeError):
         failwell.start(group(shop.echo.s(1), shop.echo.s(object())), key="k")
     assert (failwell.start(shop.echo.s(2), key="k").get(), shop.seen) == (2, [2])
+
+
+def test_a_start_is_not_given_a_run_that_is_withdrawn_as_it_looks(shop, worker, monkeypatch):
+    def refuse(starter):
+        raise ConnectionError
+
+    waiting, kind = [], type(AppContext.of(shop.app).store)
+    with monkeypatch.context() as patch:
+        patch.setattr(Starter, "publish", refuse)
+        patch.setattr(unsent, "settle", waiting.append)
+        with pytest.raises(ConnectionError):
+            failwell.start(shop.echo.s(1), key="k")
+
+    def load_once_withdrawn(store, run, load=kind.load):
+        if waiting:
+            unsent.settle(waiting.pop())
+        return load(store, run)
+
+    monkeypatch.setattr(eviction, "give_up", lambda *_: False)  # Its record has yet to go.
+    monkeypatch.setattr(kind, "load", load_once_withdrawn)
+    result = failwell.start(shop.echo.s(2), key="k")
+    worker.drain()
+    assert (waiting, shop.seen, result.state) == ([], [2], "SUCCESS")
 
 
 def test_a_task_starts_a_run_of_its_own(shop, worker):

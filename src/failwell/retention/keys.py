@@ -80,6 +80,8 @@ def holder(store: Store, name: str) -> Holder:
         if (hold := Hold.load(stored)) is None:
             return Holder(stored)
         if (record := store.load(hold.run)) and record.head.state != records.ERASED:
+            if records.HOLD not in record.fields and store.memo(MEMO, name) != stored:
+                continue  # It was withdrawn between the two reads, and will never run.
             running = record.head.state == "running"
             left = audit.ended_at(record) + hold.unique_for - record.now
             return Holder(stored, hold, record, _CHECK_EVERY if running else left)
