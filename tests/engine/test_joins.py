@@ -1,13 +1,16 @@
 """A chord joins, or fails with its errback, whatever goes away while it waits."""
 
 import signal
+from itertools import product
 
 import pytest
 from celery import chord, group
 from celery.exceptions import ChordError
 
+from failwell.core import records
+from failwell.maintenance import sweeper
 from lab import Lab
-from support import wait_for
+from support import Redis, wait_for
 
 pytestmark = [pytest.mark.worker, pytest.mark.expects_log("is lost", "finished late", "is away")]
 
@@ -131,3 +134,68 @@ def test_a_poll_does_not_join_what_a_lost_member_stored_late(servers):
             case.result("b").get(timeout=30)
         resumed = lab.resume(result, done={case.id("X"): "by hand"})
         assert resumed.get(timeout=30) == "b([s(), by hand])"
+
+
+@pytest.mark.expects_log("stopped: access revoked")
+def test_a_member_that_dies_as_it_stops_has_stopped_or_calls_the_errback(lasting):
+    """Only its stored result proves the stop. Without one it is lost."""
+    settings = {"lab_mishap": "lose_a_process_before_closing", "worker_lost_wait": 0.1}
+    kinds, cases = list(product([True, False], repeat=2)), []
+    with lasting.worker(concurrency=4, settings=settings, args=VICTIM):
+        for last, unstored in kinds:
+            cases.append(case := lasting.case())
+            task = "silent" if unstored else "step"
+            member = case.step("X", "stop", task=task, gate="stop").set(queue="victim")
+            header = [member, case.step("s", gate="go")]
+            chord(header, case.step("b")).on_error(case.errback()).delay()
+            if last:
+                case.open()
+                case.wait("after_return")
+            case.open("stop")
+        for case in cases:
+            lasting.seen(case.id("X"), lambda run: {"lost", "stopped"} & run.counts.keys())
+            case.open()
+        ends = [(lasting.ended(case.id("X")).state, len(case.events("errback"))) for case in cases]
+    assert ends == [("failed", 1) if unstored else ("stopped", 0) for _, unstored in kinds]
+
+
+@pytest.mark.expects_log("is unreachable")
+def test_a_member_that_succeeded_and_died_in_an_outage_is_not_lost(servers):
+    journal = Redis(persistent=True)
+    with journal, Lab(*servers("redis"), failwell_backend=journal.url) as lab:
+        settings = {"lab_mishap": "lose_a_process_as_the_servers_go", "worker_lost_wait": 0.1}
+        victim = lab.worker(concurrency=1, settings=settings, args=VICTIM)
+        case = lab.case()
+        header = [case.step("X", gate="go").set(queue="victim"), case.step("s")]
+        result = chord(header, case.step("b")).on_error(case.errback()).delay()
+        case.wait_started("X")
+        journal.stop()
+        case.open()
+        wait_for(lambda: "A worker will pass that on" in victim.log())
+        (lab.folder / "back").touch()
+        journal.start()
+        lab.worker(pool="threads", args=["-Q", "celery"])
+        run = lab.ended(result)
+        assert (run.state, case.events("errback")) == ("succeeded", [])
+        assert result.get(timeout=30) == "b([X(), s()])"
+
+
+def test_a_failure_stored_by_a_dead_worker_does_not_end_a_step_that_will_be_redelivered(lasting):
+    case, context = lasting.case(), lasting.app.failwell_context
+    with lasting.worker(pool="solo", settings={"lab_die": "before closing"}, args=["-Q", "late"]):
+        result = case.step("X", "exception", task="late").set(queue="late").delay()
+        run = lasting.seen(result, lambda run: True).id
+
+        def given_back():
+            record = context.store.load(run)
+            states = {attempt.state for attempt in record.attempts.values()}
+            return states & {"requeued", "failed"} and record
+
+        record = wait_for(given_back)
+    assert record.open
+    assert not sweeper._look_for_results(context, context.store, record)
+    # Unless the message turns out to be gone.
+    gone = {key: [state.pack(), "message_gone"] for key, state in record.step_states.items()}
+    record.fields[records.STALLED] = records.dump({"steps": gone})
+    assert sweeper._look_for_results(context, context.store, record)
+    assert lasting.ended(result).state == "failed"

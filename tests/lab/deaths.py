@@ -212,3 +212,17 @@ def miss_the_first_start():
         ApplyResult._ack = real
 
     ApplyResult._ack = missed
+
+
+def lose_a_process_as_the_servers_go():
+    """It has passed its result on. Until the test's flag, the worker cannot read that."""
+    folder, real = Path(json.loads(os.environ["LAB"])["folder"]), RedisBackend.get
+    worker = os.getpid()
+
+    def get(*args):
+        if os.getpid() == worker and not (folder / "back").exists():
+            raise ConnectionError("the result backend is away")
+        return real(*args)
+
+    RedisBackend.get = get
+    lose_a_process_before_closing()

@@ -67,7 +67,7 @@ def _deferred(context: AppContext, record: Record, job: Job) -> None:
     attempt = orphans.revive(context, record, job.name, blobs.get(records.MESSAGE + job.name))
     attempt.take_up()
     try:
-        rest = _rest_of(attempt, job, blobs[kind + job.name])
+        rest = _rest_of(attempt, record, job, blobs[kind + job.name])
     except Exception:
         rest = partial(orphans.rescue, attempt, record)
     rest()
@@ -79,7 +79,7 @@ def _call(context: AppContext, record: Record, job: Job) -> None:
     calls.send(attempt)
 
 
-def _rest_of(attempt: Attempt, job: Job, payload: bytes) -> Callable[[], object]:
+def _rest_of(attempt: Attempt, record: Record, job: Job, payload: bytes) -> Callable[[], object]:
     payloads = attempt.context.payloads
     if job.kind == "value":
         return partial(go_on, attempt, payloads.decode_value(payload))
@@ -98,7 +98,7 @@ def _rest_of(attempt: Attempt, job: Job, payload: bytes) -> Callable[[], object]
         returnable=saved["returnable"],
         description=attempt.record.error,
     )
-    return partial(conclude, attempt, ending)
+    return partial(orphans.conclude_deferred, attempt, record, ending)
 
 
 def _send_retry(attempt: Attempt, call: list[object]) -> None:

@@ -7,6 +7,7 @@ from celery import states
 from failwell.context import AppContext, logger
 from failwell.core import causes, records
 from failwell.core.attempts import AttemptRecord, AttemptState, changed
+from failwell.core.message import moment
 from failwell.core.records import Head, Record
 from failwell.core.redaction.redact import Redactor
 from failwell.core.report import phrases
@@ -119,7 +120,8 @@ def _look_for_results(context: AppContext, store: Store, record: Record) -> bool
     found = False
     for state, attempt in record.open_attempts()[:LOOKUPS]:
         if attempt.id and attempt.task and not (state.busy or attempt.redo):
-            if ended := _from_backend(context, attempt, record.head.created):
+            ended = _from_backend(context, attempt, record.head.created)
+            if ended and not _is_coming_back(context, record, attempt, ended):
                 close_by_guess(context, record, ended)
                 found = True
     if record.open:
@@ -133,6 +135,18 @@ def _look_for_results(context: AppContext, store: Store, record: Record) -> bool
             if ended.state != "succeeded":
                 break  # Celery stores the same failure for the steps that it skipped.
     return bool(guessed and store.update(record.head.id, Change(fields=guessed)))
+
+
+def _is_coming_back(
+    context: AppContext, record: Record, attempt: AttemptRecord, ended: AttemptRecord
+) -> bool:
+    """A process that died as it failed may have called no errback. The next delivery will."""
+    if attempt.state != "requeued" or ended.state != "failed":
+        return False
+    if "message_gone" in record.get(records.STALLED).get("steps", {}).get(attempt.step_key, ()):
+        return False
+    stored = moment(results.read(context, attempt.task, attempt.id).date_done)
+    return stored is not None and int(stored * 1000) <= attempt.end
 
 
 def _from_backend(context: AppContext, attempt: AttemptRecord, since: int) -> AttemptRecord | None:

@@ -212,7 +212,7 @@ class Results:
     def keep_header(self, group: str) -> None:
         """Before a bad member is reported: the chord's members must be known once it has failed."""
 
-    def before_recount(self, request: Context) -> None:
+    def before_recount(self, request: Context, state: str, value: object) -> None:
         """Lets a chord be completed again by a member whose process died in the join."""
 
     def count_is_spent(self, group: str) -> bool:

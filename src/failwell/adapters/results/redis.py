@@ -123,19 +123,38 @@ class RedisResults(Results):
                     pipe.expire(self.backend.get_key_for_group(group, suffix), expires)
                 pipe.execute()
 
-    def before_recount(self, request: Context) -> None:
+    def before_recount(self, request: Context, state: str, value: object) -> None:
         backend = self.backend
         if compat.REDIS_COUNTS_BY_SCRIPT:
+            if state == states.FAILURE:
+                self._replace_report(request, state, value)
             # That process has the join to itself for some seconds.
             key = backend.get_key_for_group(request.group, ".c")
             if backend.client.get(key) not in (None, b"done", "done"):
                 backend.client.delete(key)
-        elif backend._chord_zset and (place := request.group_index) is not None:
+        else:
             # A second ending would be counted beside the first.
-            key = backend.get_key_for_group(request.group, ".j")
-            for entry in backend.client.zrangebyscore(key, place, place):
-                if backend.decode(entry)[1] == request.id:
-                    backend.client.zrem(key, entry)
+            for entry in self._reports(request):
+                backend.client.zrem(backend.get_key_for_group(request.group, ".j"), entry)
+
+    def _reports(self, request: Context) -> list[bytes]:
+        backend, place = self.backend, request.group_index
+        if not backend._chord_zset or place is None:
+            return []
+        key = backend.get_key_for_group(request.group, ".j")
+        entries = backend.client.zrangebyscore(key, place, place)
+        return [entry for entry in entries if backend.decode(entry)[1] == request.id]
+
+    def _replace_report(self, request: Context, state: str, error: object) -> None:
+        """The script keeps a member's first report. In one write, since a join may be reading."""
+        backend, key = self.backend, self.backend.get_key_for_group(request.group, ".j")
+        if earlier := self._reports(request):
+            entry = backend.encode([1, request.id, state, backend.encode_result(error, state)])
+            with backend.client.pipeline() as pipe:
+                pipe.zrem(key, *earlier).zadd(key, {entry: request.group_index})
+                if backend.chord_expires:
+                    pipe.expire(key, backend.chord_expires)
+                pipe.execute()
 
     def forget_chord(self, group: str) -> None:
         self.backend.client.delete(*(self.backend.get_key_for_group(group, s) for s in _CHORD_KEYS))

@@ -54,10 +54,12 @@ def settles(
         parts = chords.collected(attempt.context, backend, chords.Join(group))[1]
         bad = next((part for part in parts if part.state in states.PROPAGATE_STATES), None)
         if bad and request.id in [part.id for part in parts]:
-            _fail(attempt, backend, request, bad)
+            # Its first report may have been a stop, which calls no errback.
+            own = Member(request.id, None, state, value)
+            _fail(attempt, backend, request, own if state == states.FAILURE else bad)
             return True
     if attempt.outside or attempt.verdict:
-        adapter.before_recount(request)
+        adapter.before_recount(request, state, value)
     return False
 
 

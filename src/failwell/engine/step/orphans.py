@@ -11,6 +11,7 @@ from celery.exceptions import WorkerLostError
 from failwell.adapters import sentry
 from failwell.adapters.outages import is_outage
 from failwell.adapters.results import results_in
+from failwell.adapters.results.base import StoredResult
 from failwell.context import AppContext, logger
 from failwell.core import outcome, outline, records
 from failwell.core import ticket as tickets
@@ -30,6 +31,7 @@ from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.conclusion import conclude, run_hooks
 from failwell.engine.step.delivery import Delivery
 from failwell.engine.step.outbox import Phase
+from failwell.errors import Stopped
 from failwell.store.interface import Verdict
 
 
@@ -113,12 +115,13 @@ def _stored_result(attempt: Attempt, record: AttemptRecord) -> tuple[object] | N
     return None
 
 
-def _has_stored_ending(attempt: Attempt) -> bool:
+def _stored_ending(attempt: Attempt) -> StoredResult | None:
     """The task or its app may have stored one, as when a user cancels a dead worker's job."""
     with suppress(Exception), addons.schema_of(attempt.context, attempt.delivery.request):
         stored = results_in(attempt.delivery.backend).read(attempt.id)
-        return stored.ready and not stored.succeeded and stored.stored_since(attempt.record.start)
-    return False
+        if stored.ready and not stored.succeeded and stored.stored_since(attempt.record.start):
+            return stored
+    return None
 
 
 def _successor_id(attempt: Attempt) -> str | None:
@@ -171,6 +174,35 @@ def _close_if_just_stored(attempt: Attempt, run: Record | None) -> bool:
     return False
 
 
+def _close_if_stopped(attempt: Attempt, stored: StoredResult | None) -> bool:
+    """Its chord may have ended on that stop, and would call no errback for a loss."""
+    if not (stored and isinstance(stored.value, Stopped)):
+        return False
+    attempt.note(notes=["Its process died after it had stopped."])
+    conclude(attempt, outcome.stopped(stored.value.reason))
+    return True
+
+
+def _close_unless_away(attempt: Attempt, run: Record | None) -> bool:
+    try:
+        return _close_if_passed_on(attempt, run)
+    except Exception as error:
+        if not is_outage(error):
+            raise
+        return False
+
+
+def conclude_deferred(attempt: Attempt, run: Record, ending: Ending) -> None:
+    """A loss that was declared in an outage is a guess, until the step's result has been read."""
+    record, fenced = attempt.record, records.FENCE + attempt.delivery.ticket.key in run.fields
+    acted_on = fenced or record.allowed or record.errbacks_called or record.crashed_out
+    if ending.step_state == "lost" and not acted_on:
+        attempt.note(error=None)
+        if _close_unless_away(attempt, run) or _close_if_stopped(attempt, _stored_ending(attempt)):
+            return
+    conclude(attempt, ending)
+
+
 def rescue(attempt: Attempt, run: Record) -> None:
     """For a step whose worker is dead."""
     if _close_if_passed_on(attempt, run):
@@ -200,16 +232,15 @@ def interrupt(attempt: Attempt, ending: Ending) -> bool:
         attempt.abandon()
         return False
     run = attempt.load_run()
-    try:
-        if _close_if_passed_on(attempt, run):
-            return False
-    except Exception as error:
-        if not is_outage(error):
-            raise
+    if _close_unless_away(attempt, run):
+        return False
     if not attempt.take_over(owner + "m", owner) or _close_if_just_stored(attempt, run):
         return False
-    if attempt.delivery.is_poll and ending.step_state == "lost" and _retry(attempt, ending.error):
-        return False
+    if ending.step_state == "lost":
+        if _close_if_stopped(attempt, _stored_ending(attempt)):
+            return False
+        if attempt.delivery.is_poll and _retry(attempt, ending.error):
+            return False
     return conclude(attempt, ending)
 
 
@@ -245,7 +276,7 @@ def _declare_lost(attempt: Attempt, crashes: int) -> None:
         )
     except WorkerLostError as caught:
         error, einfo = caught, ExceptionInfo()
-    if _retry(attempt, error):
+    if _close_if_stopped(attempt, stored := _stored_ending(attempt)) or _retry(attempt, error):
         return
     ending = admission.crashed_out(attempt, crashes) if crashes else outcome.lost(error)
     if not crashes:
@@ -254,7 +285,7 @@ def _declare_lost(attempt: Attempt, crashes: int) -> None:
         bare = (type(error), error, None)
         logger.error("Task %s[%s] is lost: %s", *names, exc_info=bare)
         sentry.capture(bare)
-    if not conclude(attempt, replace(ending, store_own=not _has_stored_ending(attempt))):
+    if not conclude(attempt, replace(ending, store_own=not stored)):
         return
     run_hooks(attempt, ending, einfo)
     if task is not None:
