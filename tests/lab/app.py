@@ -12,3 +12,5 @@ if point := app.conf.get("lab_die"):
     import_module("lab.deaths").die_at(point)
 if mishap := app.conf.get("lab_mishap"):
     getattr(import_module("lab.deaths"), mishap)()
+if unheard := app.conf.get("lab_unheard"):
+    getattr(import_module("lab.unheard"), unheard)()

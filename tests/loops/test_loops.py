@@ -130,6 +130,24 @@ def test_a_process_that_dies_after_its_loop_has_returned_leaves_the_run_partial(
     assert (lab.ended(result).state, visits(case)) == ("succeeded", list("abcdb"))
 
 
+@pytest.mark.expects_log(r"The journal at .* is unreachable")
+@pytest.mark.parametrize("how", ["spooled", "replayed", "unread"])
+def test_failed_items_outlast_an_outage_and_the_death_of_their_process(lab, how):
+    case = lab.case()
+    settings = {"lab_unheard": how, "worker_lost_wait": 0.1}
+    with lab.worker(concurrency=1, settings=settings, args=["-Q", case.name]):
+        first = loop(case, {"b": "fail"}, checkpoint=True).set(queue=case.name)
+        result = (first | case.step("next")).delay()
+        run = lab.ended(result)
+    assert "Its process died after it had succeeded" in str(run)
+    assert (run.state, [item.key for item in run.steps[0].failed_items]) == ("partial", ["b"])
+    if how != "unread":  # Which closes the step without its message.
+        case.mend()
+        lab.resume(result)
+        with lab.worker(pool="solo", args=["-Q", case.name]):
+            assert (lab.ended(result).state, visits(case)) == ("succeeded", list("abcdb"))
+
+
 @pytest.mark.parametrize(
     ("task", "keys", "behave", "first", "again"),
     [

@@ -3,10 +3,10 @@
 import json
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from failwell.core import canvas
-from failwell.core.attempts import AttemptRecord
+from failwell.core.attempts import AttemptRecord, Loops, changed
 from failwell.core.attempts import dump as dump
 from failwell.core.message import moment
 
@@ -79,6 +79,10 @@ UNDO_CALL = "n:"  # + an undo's id; its signature and its argument
 
 def attempt_field(step_key: str, attempt_number: int) -> str:
     return f"{ATTEMPT}{step_key}:{attempt_number % KEPT_ATTEMPTS}"
+
+
+def loops_in(field: str) -> Loops:
+    return cast(Loops, json.loads(field))
 
 
 def worker_of(owner: str) -> str:
@@ -192,6 +196,11 @@ class Record:
     def _read_attempt(self, name: str) -> AttemptRecord:
         attempt, whole = AttemptRecord.load(self.get(name), name.split(":")[1])
         self.damaged = self.damaged or not whole
+        if attempt.state == "succeeded" and not attempt.loops:
+            # Whoever closed it for a dead process may not have seen its failed items.
+            noted = f"{PROGRESS}{attempt.step_key}:{attempt.attempt_number}"
+            if noted in self.fields:
+                return changed(attempt, loops=cast(Loops, self.get(noted)))
         return attempt
 
     @cached_property

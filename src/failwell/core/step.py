@@ -19,6 +19,7 @@ from failwell.core.records import (
     KEPT_ATTEMPTS,
     LATE,
     MESSAGE,
+    PROGRESS,
     QUEUED,
     RETURNABLE,
     STEP,
@@ -342,9 +343,10 @@ def _claim(view: View, claim: Claim) -> Decision:
     if new is None:
         if not (granted and old):
             return Decision(being_halted=bool(view.run.cancelled and old and old.status == ENDING))
-        # Its owner claims again to bring the plan of a run that the journal had lost.
-        brings_plan = old.owner == claim.owner and claim.tags and not view.run.tags
-        edit = _edit_for(view, claim, active=False) if brings_plan else None
+        # Its owner claims again to bring failed items, or the plan of a run that the journal lost.
+        brings_items = f"{PROGRESS}{step_key}:{claim.attempt_number}" in claim.fields
+        brings = old.owner == claim.owner and (brings_items or (claim.tags and not view.run.tags))
+        edit = _edit_for(view, claim, active=False) if brings else None
         return Decision(edit, True, old.deaths)
     # A cancelled id must not wait for its ETA, so then it is recorded all the same.
     if claim.waiting and view.full and not view.forbidden:

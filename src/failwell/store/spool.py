@@ -1,7 +1,8 @@
 """Writes that wait on local disk while the journal is down.
 
-It is a buffer, not a journal: nothing reads it but the replay. It is on disk because pool
-processes come and go during an outage, and any worker on the host can replay it.
+It is a buffer, not a journal: only the replay reads it, and whoever ends a dead process's step.
+It is on disk because pool processes come and go during an outage, and any worker on the host can
+replay it.
 """
 
 import base64
@@ -89,6 +90,15 @@ class Spool:
         except OSError:
             return []
         return [path for *_, path in found if path.suffix == ".json"]
+
+    def claims(self, run: str, step_key: str) -> list[Claim]:
+        """Those of a step's attempts that have yet to close."""
+        found: list[Write] = []
+        with suppress(OSError):
+            for file in self._folder().glob(f"1-{digest(run, step_key)}*.json"):
+                with suppress(OSError, ValueError):
+                    found += read(file)
+        return [one for one in found if isinstance(one, Claim)]
 
     def erase(self, run: str) -> None:
         """By their bytes, so that drafts and damaged files go too. Raises ``OSError``."""

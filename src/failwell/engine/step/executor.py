@@ -15,7 +15,7 @@ from celery.exceptions import Reject
 
 from failwell.adapters import compat, pools
 from failwell.context import logger
-from failwell.core import causes, outcome, records
+from failwell.core import causes, outcome
 from failwell.core.outcome import Duplicate, Ending, Late, Outcome
 from failwell.core.ticket import DEADLINE
 from failwell.engine import stops
@@ -28,7 +28,6 @@ from failwell.engine.step.conclusion import conclude, run_hooks
 from failwell.engine.step.outbox import Phase
 from failwell.engine.stops import Halt
 from failwell.engine.undo import keeping
-from failwell.store.interface import Change
 
 T = TypeVar("T")
 
@@ -112,17 +111,7 @@ def insist(attempt: Attempt, *value: object) -> None:
         raise _halt(attempt, Late())
     if attempt.tally.failed:
         with Contained("record the failed items of", attempt.name, attempt.id):
-            _note_failed_items(attempt)
-
-
-def _note_failed_items(attempt: Attempt) -> None:
-    """If its process dies before its close, a stored result would make it a whole success."""
-    tally = attempt.tally
-    if tally.checkpoints:
-        tally.checkpoints.flush()
-    if loops := tally.summary():
-        name = records.PROGRESS + attempt.delivery.ticket.key
-        attempt.update_run(Change(fields={name: records.dump(loops)}))
+            attempt.record_failed_items()
 
 
 def _raise_swallowed(attempt: Attempt) -> None:

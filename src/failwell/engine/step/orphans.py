@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import cast
 
 from billiard.einfo import ExceptionInfo
 from celery import signals, states
@@ -15,7 +14,7 @@ from failwell.adapters.results.base import StoredResult
 from failwell.context import AppContext, logger
 from failwell.core import outcome, outline, records
 from failwell.core import ticket as tickets
-from failwell.core.attempts import AttemptRecord, Loops, changed
+from failwell.core.attempts import AttemptRecord, changed
 from failwell.core.canvas import Request
 from failwell.core.causes import Error
 from failwell.core.outcome import Ending, Excused, HandedOn, Requeued, Retried, Succeeded
@@ -145,8 +144,7 @@ def _close_if_passed_on(attempt: Attempt, run: Record | None) -> bool:
     if (found := diagnose(attempt, run)) is None:
         return False
     live, backend = attempt.live_request, attempt.delivery.backend
-    if loops := run and run.get(records.PROGRESS + attempt.delivery.ticket.key):
-        attempt.note(loops=cast(Loops, loops))
+    attempt.recall_failed_items()
     # What it had sent died with it, so the plan must say when the run is over.
     if attempt.chord_slot or live.chain or live.callbacks or isinstance(found.outcome, HandedOn):
         attempt.needs(records.SWEEP)
