@@ -141,11 +141,11 @@ def test_a_member_that_dies_as_it_stops_has_stopped_or_calls_the_errback(lasting
     """Only its stored result proves the stop. Without one it is lost."""
     settings = {"lab_mishap": "lose_a_process_before_closing", "worker_lost_wait": 0.1}
     kinds, cases = list(product([True, False], repeat=2)), []
-    with lasting.worker(concurrency=4, settings=settings, args=VICTIM):
+    with lasting.worker(concurrency=4, settings=settings, args=["-Q", "stopping"]):
         for last, unstored in kinds:
             cases.append(case := lasting.case())
             task = "silent" if unstored else "step"
-            member = case.step("X", "stop", task=task, gate="stop").set(queue="victim")
+            member = case.step("X", "stop", task=task, gate="stop").set(queue="stopping")
             header = [member, case.step("s", gate="go")]
             chord(header, case.step("b")).on_error(case.errback()).delay()
             if last:

@@ -114,16 +114,23 @@ def test_a_killed_worker_repeats_only_the_item_in_hand(lab):
     assert visits(case) == list("abccd")
 
 
-def test_a_process_that_dies_after_its_loop_has_returned_leaves_the_run_partial(lab):
-    case = lab.case()
-    settings = {"lab_mishap": "lose_a_process_before_closing", "worker_lost_wait": 0.1}
-    # The worker sees the process die, and closes the step in its place.
-    with lab.worker(concurrency=1, settings=settings, args=["-Q", case.name]):
+def end_partial_after_a_death(lab, case, settings):
+    """The worker sees the process die, and closes the step in its place."""
+    with lab.worker(concurrency=1, settings=settings, args=["-Q", case.name]) as worker:
         first = loop(case, {"b": "fail"}, checkpoint=True).set(queue=case.name)
         result = (first | case.step("next")).delay()
         run = lab.ended(result)
+        # After a kill, its new pool process may keep its BRPOP open and swallow the next message.
+        worker.stop()
     assert "Its process died after it had succeeded" in str(run)
     assert (run.state, [item.key for item in run.steps[0].failed_items]) == ("partial", ["b"])
+    return result
+
+
+def test_a_process_that_dies_after_its_loop_has_returned_leaves_the_run_partial(lab):
+    case = lab.case()
+    settings = {"lab_mishap": "lose_a_process_before_closing", "worker_lost_wait": 0.1}
+    result = end_partial_after_a_death(lab, case, settings)
     case.mend()
     lab.app.control.add_consumer(case.name)
     lab.resume(result)
@@ -135,12 +142,7 @@ def test_a_process_that_dies_after_its_loop_has_returned_leaves_the_run_partial(
 def test_failed_items_outlast_an_outage_and_the_death_of_their_process(lab, how):
     case = lab.case()
     settings = {"lab_unheard": how, "worker_lost_wait": 0.1}
-    with lab.worker(concurrency=1, settings=settings, args=["-Q", case.name]):
-        first = loop(case, {"b": "fail"}, checkpoint=True).set(queue=case.name)
-        result = (first | case.step("next")).delay()
-        run = lab.ended(result)
-    assert "Its process died after it had succeeded" in str(run)
-    assert (run.state, [item.key for item in run.steps[0].failed_items]) == ("partial", ["b"])
+    result = end_partial_after_a_death(lab, case, settings)
     if how != "unread":  # Which closes the step without its message.
         case.mend()
         lab.resume(result)
