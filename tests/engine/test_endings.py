@@ -139,6 +139,8 @@ def test_a_pool_process_keeps_no_traceback_of_a_step_that_has_ended(servers, fau
                 lab.ended(lab.case().step("X", fault).delay())
             return lab.app.signature("lab.tracebacks").delay().get(timeout=30)
 
+        # An old redis-py keeps the frames around an error reply, which a process's first step gets.
+        kept_after(1)
         assert kept_after(1) == kept_after(3)
 
 
