@@ -116,12 +116,10 @@ def test_a_killed_worker_repeats_only_the_item_in_hand(lab):
 
 def end_partial_after_a_death(lab, case, settings):
     """The worker sees the process die, and closes the step in its place."""
-    with lab.worker(concurrency=1, settings=settings, args=["-Q", case.name]) as worker:
+    with lab.worker(concurrency=1, settings=settings, args=["-Q", case.name]):
         first = loop(case, {"b": "fail"}, checkpoint=True).set(queue=case.name)
         result = (first | case.step("next")).delay()
         run = lab.ended(result)
-        # After a kill, its new pool process may keep its BRPOP open and swallow the next message.
-        worker.stop()
     assert "Its process died after it had succeeded" in str(run)
     assert (run.state, [item.key for item in run.steps[0].failed_items]) == ("partial", ["b"])
     return result

@@ -5,6 +5,7 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from signal import SIGCONT, SIGKILL, SIGTERM
 from typing import Any
 
@@ -29,6 +30,15 @@ def forget_celery_environment() -> None:
     """Celery lets these outrank an app's own settings, which would send work to a real broker."""
     for name in [name for name in os.environ if name.startswith("CELERY_")]:
         del os.environ[name]
+
+
+def _has_live_process(group: int) -> bool:
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, ValueError):
+            state, _, its_group, *_ = (folder / "stat").read_bytes().rpartition(b") ")[2].split()
+            if int(its_group) == group and state not in b"ZX":
+                return True
+    return False
 
 
 class Process:
@@ -114,6 +124,8 @@ class Process:
             return
         self.signal(SIGKILL, group=True)
         self._popen.wait()
+        # A pool process has its worker's connections, on which Redis would hand it a message.
+        wait_for(lambda: not _has_live_process(self._popen.pid), what=f"{self.name} to be gone")
         self._popen.stdin.close()
         self._final_log = self.log()
         self._output.close()
