@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
-from typing import cast
 
 from celery.app.task import Context
 from celery.canvas import Signature
@@ -13,7 +12,7 @@ from kombu.exceptions import EncodeError
 from failwell import points
 from failwell.core import canvas, marks, records
 from failwell.core import ticket as tickets
-from failwell.core.attempts import AttemptRecord, AttemptState, Loops, changed, taking_fields_of
+from failwell.core.attempts import AttemptRecord, AttemptState, changed, taking_fields_of
 from failwell.core.canvas import Request
 from failwell.core.message import is_redelivered
 from failwell.core.records import Record
@@ -135,6 +134,9 @@ class Attempt(Sender):
     def keep(self, name: str, blob: bytes) -> None:
         self._blobs[name] = blob
 
+    def kept(self, prefix: str) -> dict[str, bytes]:
+        return {name: blob for name, blob in self._blobs.items() if name.startswith(prefix)}
+
     def keep_value(self) -> bool:
         """Saves what the body returned, so that a resume goes on from it without running it."""
         # In a run with ``resumable=False``, it is the next step's argument.
@@ -186,37 +188,12 @@ class Attempt(Sender):
         run = self.delivery.ticket.run
         return bool(self.journal and self.journal.ask(lambda store: store.update(run, change)))
 
-    def record_failed_items(self) -> None:
-        """If its process dies before its close, a stored result would make it a whole success."""
-        journal, claim, loops = self.journal, self._claim, self.tally.summary()
-        if not (journal and loops):
-            return
-        if self.tally.checkpoints:
-            self.tally.checkpoints.close()
-        fields = {records.PROGRESS + self.delivery.ticket.key: records.dump(loops)}
-        done = {k: v for k, v in self._blobs.items() if k.startswith(records.CHECKPOINT)}
-        if not self.update_run(Change(fields={**fields}, blobs={**done})) and claim:
-            fields, blobs = claim.fields | fields, claim.blobs | done
-            journal.keep([replace(claim, fields=fields, blobs=blobs, redeliverable=False)])
-
-    def recall_failed_items(self) -> None:
-        """Takes on what a dead process left with ``record_failed_items``."""
-        if (journal := self.journal) is None:
-            return
-        ticket = self.delivery.ticket
-        name = records.PROGRESS + ticket.key
-        # The spool first, since a replay deletes only what the journal has.
-        for claim in journal.spool.claims(ticket.run, ticket.step_key):
-            if name in claim.fields:
-                self.note(loops=records.loops_in(claim.fields[name]))
-                blobs = claim.blobs.items()
-                self._blobs |= {k: v for k, v in blobs if k.startswith(records.CHECKPOINT)}
-                return
-        run = journal.ask(lambda store: store.load(ticket.run), probe=True, reads=True)
-        if run is None:
-            self.needs(records.FINISH)  # Which reads them, if there are any.
-        elif loops := run.get(name):
-            self.note(loops=cast(Loops, loops))
+    def spool_claim(self, fields: dict[str, str], blobs: dict[str, bytes]) -> None:
+        """Puts its claim by again, to bring these to a journal that has not heard of them."""
+        if self.journal and (claim := self._claim):
+            fields, blobs = claim.fields | fields, claim.blobs | blobs
+            self._claim = claim = replace(claim, fields=fields, blobs=blobs)
+            self.journal.keep([replace(claim, redeliverable=False)])
 
     def claim(self, waiting: bool = False, spool: bool = True) -> bool:
         """False if the step must not run. With no journal at hand, or a fault of ours, it may."""

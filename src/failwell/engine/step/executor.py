@@ -20,6 +20,7 @@ from failwell.core.outcome import Duplicate, Ending, Late, Outcome
 from failwell.core.ticket import DEADLINE
 from failwell.engine import stops
 from failwell.engine.containment import Contained
+from failwell.engine.partial import notes
 from failwell.engine.sending import current
 from failwell.engine.start import deadlines
 from failwell.engine.step import admission, chords, classify, orphans
@@ -111,7 +112,7 @@ def insist(attempt: Attempt, *value: object) -> None:
         raise _halt(attempt, Late())
     if attempt.tally.failed:
         with Contained("record the failed items of", attempt.name, attempt.id):
-            attempt.record_failed_items()
+            notes.note_failed_items(attempt)
 
 
 def _raise_swallowed(attempt: Attempt) -> None:

@@ -24,6 +24,7 @@ from failwell.core.ticket import Ticket
 from failwell.engine import addons, jobs
 from failwell.engine.containment import Contained
 from failwell.engine.joining import recount
+from failwell.engine.partial import notes
 from failwell.engine.sending import flags_of, sending_as
 from failwell.engine.step import admission, chords, passing
 from failwell.engine.step.attempt import Attempt
@@ -144,7 +145,7 @@ def _close_if_passed_on(attempt: Attempt, run: Record | None) -> bool:
     if (found := diagnose(attempt, run)) is None:
         return False
     live, backend = attempt.live_request, attempt.delivery.backend
-    attempt.recall_failed_items()
+    notes.recall(attempt, run)
     # What it had sent died with it, so the plan must say when the run is over.
     if attempt.chord_slot or live.chain or live.callbacks or isinstance(found.outcome, HandedOn):
         attempt.needs(records.SWEEP)

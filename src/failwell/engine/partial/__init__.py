@@ -1,0 +1,1 @@
+"""What makes a run partial though its steps pass their work on."""
