@@ -256,6 +256,16 @@ def test_what_a_fenced_attempt_sent_does_not_run(store):
     assert ("late:a:0" in record.fields, "b" in record.step_states) == (True, False)
 
 
+def test_a_step_that_was_claimed_before_its_sender_was_fenced_still_runs(store):
+    store.claim(claim())
+    store.claim(claim(step_key="waits", sender="a:0", waiting=True))
+    store.claim(claim(step_key="requeued", sender="a:0"))
+    store.close(close(step_key="requeued", status=CRASHED))
+    store.begin_ending("run", "a", 0, OTHER, HOUR, take_from=ME)
+    for step_key in ("waits", "requeued"):
+        assert store.claim(claim(step_key=step_key, sender="a:0", owner="third.1")).granted
+
+
 def test_a_step_keeps_its_last_twenty_attempts(store):
     for attempt_number in (*range(25), 2):
         store.close(close(attempt_number=attempt_number, status=RETRIED))

@@ -283,7 +283,9 @@ def claimed(step: StepState | None, claim: Claim, fenced: bool) -> tuple[bool, S
     if same and same.owner == claim.owner and same.status != WAITING:
         return same.busy, None
     superseded = step and step.attempt_number > claim.attempt_number
-    if fenced or superseded or (same and same.status == CLOSED):
+    # A step that was claimed before the fence is open, and nothing else would end it.
+    void = fenced and not (same and same.open and same.owner)
+    if void or superseded or (same and same.status == CLOSED):
         return False, None
     deaths = same.deaths if same else ""
     if same and same.busy and same.owner != claim.take_from:
