@@ -9,13 +9,14 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 
 from celery import signals
 
 from chaos import guards
 from chaos.diary import Diary
 from chaos.flows import HANDLER, POLL
-from chaos.tasks import build, die
+from chaos.tasks import build, calling, die
 from failwell import points
 from failwell.store.guard import Journal
 
@@ -26,7 +27,7 @@ RISKS |= {"before undoing": 0.01, "after an undo": 0.01}
 
 about = json.loads(os.environ["CHAOS"])
 diary = Diary(about["folder"], about["worker"])
-sending = threading.local()
+sending, dice = threading.local(), random.SystemRandom()
 app = build(diary, about["settings"])
 if about["without"]:
     guards.GUARDS[about["without"]]()
@@ -36,16 +37,18 @@ if about["without"]:
 def announce(sender, **_):
     """Celery says this at INFO, which would add two lines to the log for every task."""
     diary.write("ready")
-    # These only make the many new pool processes cheaper. Each would import cffi for itself.
+    # These only make the many new pool processes cheaper. Each would import them for itself.
     with suppress(ImportError):
         import cffi.cparser  # noqa: F401
+    import failwell.loops.loop  # noqa: F401
+
     gc.freeze()
     print(f"{sender.hostname} ready.", file=sys.__stdout__, flush=True)
 
 
 def _whose(task, task_id, args, kwargs):
     if task == "celery.chord_unlock":
-        flow = int(re.search(r"'flow': (\d+)", repr((args, kwargs)))[1])
+        flow = int(re.search(r'"flow": (\d+)', json.dumps((args, kwargs), default=repr))[1])
         return {"flow": flow, "step": POLL, "id": task_id}
     if "flow" in kwargs:
         return {"flow": kwargs["flow"], "step": kwargs.get("name", HANDLER), "id": task_id}
@@ -92,9 +95,8 @@ def watch_pool_process(**_):
     for task in app.tasks.values():
         # Setting ``__trace__`` would put this inside failwell's own wrapper, and after the claim.
         vars(task)["_failwell_trace"] = _watched(task.name, task.__trace__)
-    dice = random.SystemRandom()
     for point, risk in RISKS.items():
-        points.arm(point, lambda risk=risk: dice.random() < risk and _die_unless_calm())
+        points.arm(point, partial(_reach, point, risk))
 
 
 def _watched(name, trace):
@@ -109,8 +111,11 @@ def _watched(name, trace):
     return watched
 
 
-def _die_unless_calm():
-    if diary.is_open("storm"):
+def _reach(point, risk):
+    # A step has closed, so a death from here on is no reason to call its errback again.
+    if point == "before finishing" and "flow" in vars(calling):
+        diary.write("heard", flow=vars(calling).pop("flow"))
+    if dice.random() < risk and diary.is_open("storm"):
         die(diary, "kill-between-writes")
 
 
@@ -120,3 +125,4 @@ def _note_spooling(journal, writes, keep=Journal.keep):
 
 
 Journal.keep = _note_spooling
+points.arm("before finishing", partial(_reach, "before finishing", 0))

@@ -291,7 +291,7 @@ def _outcome(history, story):
 def _false_success(one):
     story, flow, look = one.story, one.story.flow, one.look
     said = [spans[0].start for spans in one.calls if spans[0].start["state"] in _GOOD]
-    said += [look] if look.get("state") in _GOOD or "value" in look else []
+    said += [each for each in one.of("look") if each["state"] in _GOOD or "value" in each]
     for claim in said:
         # An allowed step gives its default also when it is lost.
         needed = [name for name, step in flow.steps.items() if step.trait != "allowed"]
@@ -341,9 +341,9 @@ def _states(one):
     ended = (
         "stopped" if stopped else "partial" if allowed or _unfinished_loops(one) else "succeeded"
     )
-    # A run whose last step has begun may still succeed; and a redo that is lost fails its run.
+    # A run whose last step has begun may still succeed; and a redo that is lost does not count.
     lost_redo = any(_is_redo(one, name) for name in one.cut_off)
-    return {ended, *["cancelled"] * bool(one.of("cancel")), *["failed"] * lost_redo}
+    return {ended, *["cancelled"] * bool(one.of("cancel")), *["partial"] * lost_redo}
 
 
 def _state(one):

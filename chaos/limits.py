@@ -8,6 +8,9 @@ import math
 from chaos.flows import POLL
 from chaos.history import DEATHS, OUTAGES, PAUSES
 
+#: In seconds: how long after an errback a worker's main process may have yet to tell the journal.
+_CLOSING = 1
+
 
 def _unheard(history, spooled, moment):
     """Whether what a worker wrote that it had put by may still have been waiting."""
@@ -68,10 +71,21 @@ def _is_step(one, span):
 
 
 def _errback_unheard(history, one, call):
-    if (span := history.span_of(call)) and span.unrecorded:
-        return True
-    own = [e for e in one.of("spooled") if e["pid"] == call["pid"] and e["at"] >= call["at"]]
-    return _given_up_before_replay(history, own)
+    span, own = history.span_of(call), _after(call, one.of("spooled"))
+    if span and own and history.faults_on(call, span.since, call["at"], ["long-pause"]):
+        return True  # It woke, and could not ask whether it had been given up.
+    if own and not span:  # The main process ends a step whose own process is gone.
+        same = (own[0]["id"], call["worker"])
+        spans = [each for each in one.spans if (each.taken["id"], each.taken["worker"]) == same]
+        gone = [each for each in spans if each.since < call["at"] and not each.done]
+        span = next(reversed(gone), None)
+    return bool(span and span.unrecorded) or _given_up_before_replay(history, own)
+
+
+def _after(call, entries):
+    """Those that the same process wrote since."""
+    process = (call["worker"], call["pid"])
+    return [e for e in entries if (e["worker"], e["pid"]) == process and e["at"] >= call["at"]]
 
 
 def _all_but_one(calls, explained):
@@ -82,7 +96,7 @@ def killed_half_way(history, violation):
     """A process died after it had called an errback or sent part of a group, but not said so."""
     one = violation.where
     if violation.rule == "errback-extra":
-        return _all_but_one(violation.calls, lambda call: _errback_struck(history, call))
+        return _all_but_one(violation.calls, lambda call: _errback_struck(history, violation, call))
     if violation.rule != "order" or not violation.earlier:
         return False
     sender, told = violation.earlier[-1], [spans[0].since for spans in one.calls]
@@ -91,10 +105,23 @@ def killed_half_way(history, violation):
     return len(members) > 1 and in_time and history.struck(sender)
 
 
-def _errback_struck(history, call):
-    if span := history.span_of(call):
-        return history.struck(span)
-    return bool(history.faults_on(call, call["at"] - 1, call["at"] + 1))
+def _errback_struck(history, violation, call):
+    """Its process was struck before the journal heard of this call, and another then made it."""
+    span, at = history.span_of(call), call["at"]
+    heard = min((e["at"] for e in _after(call, violation.where.of("heard"))), default=math.inf)
+    last = max(other["at"] for other in violation.calls if other is not call)
+    # A process asks the journal as its step ends. It can be frozen between that and the call.
+    asked, until = ((span.end or span.taken)["at"], span.until) if span else (0, at + _CLOSING)
+    for pause in history.faults_on(call, asked if span else at - _CLOSING, until, ["long-pause"]):
+        if asked <= pause["since"] < min(heard, last):
+            return True
+    if heard < math.inf or last < at:
+        return False
+    if span:
+        return not span.done and history.struck(span)
+    # A shutdown can take long, and the diary has the death only once it is sure.
+    deaths = history.faults_on(call, at, until, DEATHS)
+    return any(death["kind"] == "kill-worker" or death["until"] <= until + 1 for death in deaths)
 
 
 def first_message_lost(history, violation):

@@ -35,6 +35,8 @@ class Case:
     acts: int = 0
     refusals: int = 0
     cancelled: bool = False
+    #: A look has found that it succeeded. From then on it may be pruned.
+    succeeded: bool = False
     entries: list[dict] = field(default_factory=list)
 
 
@@ -93,21 +95,28 @@ class Operator:
             return
         run = self.report(case)
         wait = self.patience + max(step.countdown for step in flow.steps.values())
-        if run is None or run.state == "running":
+        if run is None and case.succeeded:
+            if "succeeded" in case.told or self._is_silent(case, self.patience):
+                self._close(case)
+        elif run is None or run.state == "running":
             if run and run.stalled:
                 self._look(case, run)
                 self._act(case, "resume-stalled", lambda: self._resume(run))
-            elif time.time() > max(case.heard, self.calm_since if run else 0) + wait:
+            elif self._is_silent(case, wait):
                 self._look(case, run)
                 self._close(case)
         elif case.turn == (turn := (run.resumes, _is_undoing(run))):
             self._answer(case, run)  # The last try came to nothing.
-        elif (
-            run.state in case.told or time.time() > max(case.heard, self.calm_since) + self.patience
-        ):
+        elif run.state in case.told or self._is_silent(case, self.patience):
             self._look(case, run)
             case.turn, case.told, case.endings = turn, set(), case.endings + 1
             self._answer(case, run)
+        elif run.state == "succeeded" and not case.succeeded:
+            self._look(case, run)  # It may be pruned before its handler is called.
+            case.succeeded = True
+
+    def _is_silent(self, case, seconds):
+        return time.time() > max(case.heard, self.calm_since) + seconds
 
     def _answer(self, case, run):
         to_redo = any(step.failed_items for step in run.steps)
@@ -176,7 +185,7 @@ class Operator:
             look["value"] = values if flow.is_group else values[0]
         if run and run.state != "succeeded":
             look["report"], look["undoing"] = _describe(run), _is_undoing(run)
-            look["cut_off"] = [_cut_off(step) for step in run.steps if _is_cut_off(step)]
+            look["cut_off"] = list(filter(None, map(_cut_off, run.steps)))
             look["stalled"] = run.stalled and run.stalled.step
         self.diary.write("look", flow=flow.number, **look)
 
@@ -215,13 +224,14 @@ def _is_undoing(run):
     return any(entry.action == "roll_back" for entry in run.history)
 
 
-def _is_cut_off(step):
-    timed_out = step.state == "failed" and step.error and "TimeLimit" in step.error.type
-    return step.state == "lost" or timed_out
-
-
 def _cut_off(step):
-    return {"id": step.id, "state": step.state, "attempt": len(step.attempts)}
+    # A loop stays succeeded however a redo of its failed items ends.
+    redone = step.state == "succeeded" and step.failed_items and step.attempts
+    last = step.attempts[-1] if redone else step
+    timed_out = last.state == "failed" and last.error and "TimeLimit" in last.error.type
+    if last.state == "lost" or timed_out:
+        return {"id": step.id, "state": last.state, "attempt": len(step.attempts)}
+    return None
 
 
 def _describe(run):

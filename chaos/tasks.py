@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 
 from celery import Celery, chain, chord, group
@@ -24,6 +25,8 @@ from failwell.engine.step.attempt import Attempt
 #: In seconds: for each item of a loop, so that its first ones are too old to be repeated.
 _ITEM = 0.06
 _LIMITS = {"soft-limit": "soft_time_limit", "hard-limit": "time_limit"}
+#: The workflow for which a thread has just called an errback.
+calling = threading.local()
 
 
 def die(diary, kind):
@@ -59,6 +62,7 @@ def build(diary, settings):
     @app.task(name="errback", shared=False)
     def errback(request, error, traceback, flow):
         diary.write("errback", flow=flow, id=request.id, error=repr(error)[:200])
+        calling.flow = flow
 
     # Acknowledged late, as a handler that matters would be, so no crash excuses a missing call.
     @app.task(name=HANDLER, bind=True, shared=False, **late)

@@ -1,7 +1,9 @@
 """The chaos checker on made-up diaries: it must see each broken promise, and excuse few."""
 
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,11 +11,15 @@ import pytest
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 
 from chaos.checker import RULES
+from chaos.diary import Diary
 from chaos.flows import ITEMS, KINDS, Flow, Step, compute, generate
 from chaos.history import History
 from chaos.limits import LIMITS, ceiling
+from chaos.on_call import Case, Operator
 from chaos.options import DOUBT, Options
 from chaos.summary import Summary
+from failwell.core.report.run import AttemptReport
+from failwell.core.report.run import Step as StepReport
 from failwell.settings import LEASES_OF_DOUBT, Settings
 
 A = compute("a", None)
@@ -209,6 +215,13 @@ def killed_loop():
     return story.fails(lost="a").act().start("a", pid=2)
 
 
+def lost_redo(killed=True, lost="a"):
+    story = partial_loop().items([4]).end("a")
+    story = (story.kill() if killed else story).on_end("partial")
+    story.look("partial", "SUCCESS", lost, value=A)
+    return story.act().ran("a", pid=2).succeeds()
+
+
 def timed_out(trait="hard-limit"):
     return Story(Step("a", trait)).start("a").later(1).errback().fails("a", how="failed")
 
@@ -263,6 +276,8 @@ KEPT = {
     "a countdown": lambda: Story(Step("a", countdown=150)).later(150).ran("a").succeeds(),
     "a time limit": lambda: timed_out().resumed("a"),
     "a loop's failed item": lambda: partial_loop().items([4]).end("a").done("a").succeeds(),
+    "a lost redo": lost_redo,
+    "a look before the handler": lambda: Story(Step("a")).ran("a").has_value().on_end("succeeded"),
     "a killed loop": lambda: killed_loop().items([3, 4, 5], pid=2).end("a", pid=2).succeeds(),
     "a key": lambda: Story(Step("a")).add("accepted", since=100, holder=0).ran("a").succeeds(),
     "a roll-back": lambda: to_undo().rolled_back("b", "a"),
@@ -289,6 +304,7 @@ BROKEN = {
         Story().ran("a").ran("b").on_end("succeeded").look("succeeded", "SUCCESS", value=7)
     ),
     "false-success: a step never ran": lambda: Story().ran("a").succeeds(),
+    "false-success: an early look": lambda: Story().ran("a").has_value().ran("b").succeeds(),
     "false-success late: an early handler": lambda: (
         Story().ran("a").on_end("succeeded").ran("b").has_value()
     ),
@@ -371,6 +387,11 @@ BROKEN = {
         .look("rolled_back", undoing=True)
     ),
     "lost-alive: no fault": lambda: Story().start("a").errback().fails("a").resumed("a", "b"),
+    "lost-alive: a redo": lambda: lost_redo(killed=False),
+    "repeat state: a redo that is not said to be lost": lambda: lost_redo(lost=()),
+    "errback-missing state: a lost redo fails its run": lambda: (
+        partial_loop().items([4]).kill().fails("a").resumed("a")
+    ),
     "lost-alive: a time limit that it has not": lambda: timed_out("plain").resumed("a"),
     "stall: too soon": lambda: stalled(Story().ran("a").later(60)).ran("b").succeeds(),
     "stall: before its ETA": lambda: (
@@ -516,6 +537,44 @@ def errback_killed(shown, **about):
     return story.kill().later(20).errback().fails().resumed("a", "b")
 
 
+def errback_killed_unheard(shown):
+    story = Story().start("a").end("a", "fails").errback(pid=1)
+    story = story if shown else story.by("heard")
+    return story.kill().later(20).errback().fails().resumed("a", "b")
+
+
+def errback_killed_first(shown):
+    story = Story().start("a").end("a", "fails")
+    story = (
+        story.errback(pid=1).kill().errback()
+        if shown
+        else story.errback().later(5).errback(pid=1).kill()
+    )
+    return story.later(5).fails().resumed("a", "b")
+
+
+def errback_in_a_shutdown(shown):
+    story = failed().fault("hung-stop", lasts=30, worker="one").later(29.5 if shown else 5)
+    return story.errback().later(60).errback(pid=7).fails().resumed("a", "b")
+
+
+def woke(frozen_in_its_body, spooled=False):
+    story = Story().start("a")
+    story = story if frozen_in_its_body else story.end("a", "fails")
+    story.fault("long-pause", lasts=210, worker="one").later(150)
+    story.by("errback", "two", id=story.id("a")).later(60)
+    story = (story.end("a", "fails") if frozen_in_its_body else story).errback(pid=1)
+    return (story.spooled("a") if spooled else story).done("a").fails("a").resumed("a", "b")
+
+
+def errback_frozen(shown):
+    return woke(frozen_in_its_body=not shown)
+
+
+def errback_woke_unheard(shown):
+    return woke(frozen_in_its_body=True, spooled=shown)
+
+
 def half_sent(shown):
     members = "bc" if shown else "b"
     story = Story(["chain", Step("a"), ["chord", *map(Step, members), Step("d")]])
@@ -548,6 +607,11 @@ def unjoined(shown, **about):
         (lost_before_replay, "lost-alive", WITHOUT),
         (items_repeated, "item", WITHOUT),
         (errback_killed, "errback-extra", "killed-half-way"),
+        (errback_killed_unheard, "errback-extra", "killed-half-way"),
+        (errback_killed_first, "errback-extra", "killed-half-way"),
+        (errback_in_a_shutdown, "errback-extra", "killed-half-way"),
+        (errback_frozen, "errback-extra", "killed-half-way"),
+        (errback_woke_unheard, "errback-extra", WITHOUT),
         (half_sent, "order", "killed-half-way"),
         (never_seen, "unended", "first-message-lost"),
         (never_written, "unended", "first-message-lost"),
@@ -563,6 +627,19 @@ def test_a_limit_needs_its_evidence(diary, rule, limit):
 def test_a_resume_repeats_a_step_that_slipped_past_a_cancel(noted):
     story = ends_cancelled(cancelled().ran("b", unrecorded=noted)).later(200).resumed("b")
     assert story.found() == {(rule, WITHOUT if noted else None) for rule in ("late", "repeat")}
+
+
+@pytest.mark.parametrize("noted", [True, False])
+@pytest.mark.parametrize("spooled", [True, False])
+def test_the_main_process_ends_a_copy_that_ran_without_the_journal(noted, spooled):
+    story = Story(Step("a", "hard-limit")).start("a").later(1).errback()
+    story.start("a", pid=2, unrecorded=noted).later(1).errback()
+    if spooled:
+        story.spooled("a").entries[-1]["pid"] = 0
+    assert story.fails("a", how="failed").resumed("a").found() == {
+        ("repeat", WITHOUT if noted else None),
+        ("errback-extra", WITHOUT if noted and spooled else None),
+    }
 
 
 def test_redis_is_blamed_only_for_a_message_that_was_being_popped():
@@ -598,6 +675,54 @@ def test_a_run_that_did_less_than_it_set_out_to_fails():
     assert summary_of([healthy], finished=False).violations == ["the run was cut short"]
     refused.entries[0]["event"] = "refused"
     assert summary_of([healthy, refused]).violations == ["only 1 of 2 workflows were accepted"]
+
+
+# The operator, with made-up reports
+
+
+def on_call(tmp_path):
+    diary, meta = Diary(tmp_path), {"status": "SUCCESS", "result": A}
+    app = SimpleNamespace(backend=SimpleNamespace(get_task_meta=lambda *_: meta))
+    operator = Operator(SimpleNamespace(options=Options(), diary=diary, client=lambda: app), 315)
+    operator.cases[0] = Case(Flow(0, Step("a")), edition=0, heard=0)
+
+    def attend(state, *steps):
+        about = {"id": "", "resumes": 0, "stalled": None, "history": [], "notes": []}
+        operator.report = lambda case: state and SimpleNamespace(state=state, steps=steps, **about)
+        operator.cases[0].due = 0
+        operator.round()
+        return [entry for entry in diary.read() if entry["event"] in ("look", "denied")]
+
+    return operator, attend
+
+
+def test_patience_with_an_unknown_run_starts_when_the_faults_are_over(tmp_path):
+    operator, attend = on_call(tmp_path)
+    assert attend(None) == []
+    operator.calm_since = time.time() - 316
+    assert [look["state"] for look in attend(None)] == [None]
+    assert not operator.cases
+
+
+@pytest.mark.parametrize(("state", "seen"), [("succeeded", "succeeded"), ("failed", None)])
+def test_only_a_run_that_was_seen_to_succeed_may_be_gone(tmp_path, state, seen):
+    operator, attend = on_call(tmp_path)
+    attend(state)
+    attend(None)
+    assert operator.cases, "its handler is still due"
+    operator.calm_since = 0
+    assert [look["state"] for look in attend(None)] == [seen]
+    assert not operator.cases
+
+
+@pytest.mark.parametrize(("redo", "claims"), [("lost", ["lost"]), ("succeeded", [])])
+def test_a_lost_redo_is_written_down_as_cut_off(tmp_path, redo, claims):
+    operator, attend = on_call(tmp_path)
+    operator.cases[0].told.add("partial")
+    attempts = [AttemptReport("step", "succeeded"), AttemptReport("step", redo)]
+    step = StepReport("w0-a-0", "step", "succeeded", attempts=attempts, failed_items=["4"])
+    look = attend("partial", step)[0]
+    assert [claim["state"] for claim in look["cut_off"]] == claims
 
 
 def test_a_violations_story_has_the_ids_the_report_and_the_faults():
