@@ -141,12 +141,14 @@ class Keeper:
         since, now, lease = self.healthy_since, time.monotonic(), self.heartbeat.lease
         return since is not None and now - since >= lease and now - self.beaten < lease / 2
 
+    def _stretch(self) -> float | None:
+        return self.healthy_since if self._trusted() else None
+
     def _must_pause(self) -> bool:
         return self.forks.wanted or self.stopping.is_set()
 
     def _liveness(self) -> LivenessCheck:
-        store, lease = self.journal.store, self.heartbeat.lease
-        return LivenessCheck(store, self.presence, lease, lambda: self.healthy_since)
+        return LivenessCheck(self.journal.store, self.presence, self.heartbeat.lease, self._stretch)
 
     def _tend(self) -> None:
         upkeep = Upkeep(self.context, self._liveness(), lambda: [*self._queues()])

@@ -26,8 +26,8 @@ class Redelivery:
     ) -> None:
         self._context, self._unacked, self._on_broker = context, unacked, on_broker
         self._liveness = liveness
-        #: When each holder with no lease was first seen so.
-        self._silent: dict[Holder, float] = {}
+        #: The holders with no lease.
+        self._silent: list[Holder] = []
         self._next_look = 0.0
 
     def run(self, trusted: Callable[[], bool], stopping: Callable[[], bool]) -> None:
@@ -47,16 +47,15 @@ class Redelivery:
         live = store.workers() if others else {}
         if not trusted():  # The question itself may have waited out an outage.
             return
-        silent = [one for one in others if one.worker_id not in live]
-        self._silent = {one: self._silent.get(one, now) for one in silent}
-        dead = self._liveness.dead_among([one.worker_id for one in silent])
-        for holder, since in self._silent.items():
+        self._silent = [one for one in others if one.worker_id not in live]
+        dead = self._liveness.dead_among({one.worker_id for one in self._silent})
+        for holder in self._silent:
             # The rescuer goes first: a step that had passed its work on must not run again.
             if holder.worker_id not in dead or store.held(holder.worker_id):
                 continue
             if self._on_broker.has_left(holder.worker_id):
                 _go_through(self._unacked.put_back(holder), stopping, "a dead worker")
-            elif now - since > visibility_timeout(context.app):
+            elif self._liveness.watched(holder.worker_id) > visibility_timeout(context.app):
                 self._unacked.forget(holder)
 
 

@@ -201,7 +201,10 @@ class Store(Protocol):
         """Those ids, each with the time for which it is still remembered."""
 
     def beat(self, worker_id: str, info: str, lease: int) -> None:
-        """Says that a worker is alive for ``lease`` more. With 0 it has gone."""
+        """Says that a worker is alive for ``lease`` more. With 0 it has gone.
+
+        Blanks the memo of its silence.
+        """
 
     def workers(self) -> dict[str, str]:
         """The live workers' info by their ids."""

@@ -12,6 +12,8 @@ from failwell.core.ticket import fresh
 
 #: In seconds: how long the registration of a dead worker is kept.
 KEPT_FOR = 7 * 86400
+#: The kind of memo that says for how long a worker has been silent.
+SILENCE = "silence"
 _EPOCH = "epoch"
 
 

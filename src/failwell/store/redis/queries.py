@@ -11,6 +11,7 @@ from failwell.core.records import FORMAT, KEY, STEP, Head, worker_of
 from failwell.core.search import texts
 from failwell.core.step import View
 from failwell.store.interface import CAUSE, FIRST, STATE, CauseEntry, Losses, Orphan, Place, Usage
+from failwell.store.presence import SILENCE
 from failwell.store.redis import packing, tombstones
 from failwell.store.redis.calls import (
     NOW,
@@ -95,6 +96,8 @@ class RedisQueries:
         self._calls.do(
             ("ZADD", "leases", FromNow(lease), worker_id),
             ("HSET", "workers", worker_id, info),
+            ("HDEL", f"memos:{SILENCE}", worker_id),
+            ("ZREM", f"memos:{SILENCE}:due", worker_id),
             ("SETNX", "format", FORMAT),
         )
 

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from failwell.core.records import STEP, Head, Record, StepState, dump
 from failwell.core.search import texts
 from failwell.store.interface import CAUSE, FIRST, CauseEntry, Orphan, Place, Usage
+from failwell.store.presence import SILENCE
 from failwell.store.sql.link import SqlConnections
 from failwell.store.sql.schema import entries, ids, notes, runs, tags
 from failwell.store.sql.session import Session, Statement, Values
@@ -132,8 +133,15 @@ class SqlQueries:
     def beat(self, worker_id: str, info: str, lease: int) -> None:
         let_go = [] if lease else [self._let_go(worker_id)]
         self._write(
-            *let_go, notes=[{"kind": "worker", "name": worker_id, "value": info, "later": lease}]
+            self._kept(self._end_silence, worker_id),
+            *let_go,
+            notes=[{"kind": "worker", "name": worker_id, "value": info, "later": lease}],
         )
+
+    def _end_silence(self, worker_id: str) -> sa.Update:
+        """Erasing it would take a second statement. A blank one goes when it is due."""
+        memo = self._of(notes, notes.c.value != "{}", kind=SILENCE, name=worker_id)
+        return notes.update().where(memo).values(value="{}")
 
     def _let_go(self, worker_id: str) -> sa.Update:
         held = self._of(entries, entries.c.deadline.is_not(None), boot=worker_id)
