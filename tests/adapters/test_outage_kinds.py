@@ -4,7 +4,7 @@ import sqlite3
 
 import pytest
 import redis
-import sqlalchemy
+import sqlalchemy.orm
 from kombu import Connection
 
 from failwell.adapters.outages import is_outage
@@ -51,6 +51,30 @@ def test_postgresql(postgres_server):
     assert is_outage(raised_by(query, url, "SET TRANSACTION READ ONLY", "CREATE TABLE t (n int)"))
     closed = url.replace(str(postgres_server.port), str(free_port()))
     assert is_outage(raised_by(query, closed))
+
+
+@pytest.mark.parametrize(
+    ("first", "away"),
+    [
+        ("SELECT pg_terminate_backend(pg_backend_pid())", True),
+        ("SELECT set_config('statement_timeout', '1', true); SELECT pg_sleep(5)", True),
+        ("SELECT * FROM missing", False),
+    ],
+    ids=["cut", "timed-out", "wrong"],
+)
+def test_a_second_query_in_a_failed_transaction_counts_as_the_first(postgres_server, first, away):
+    """Celery 5.7 reads a result in that way, in case its table lacks a new column."""
+
+    def ask_twice():
+        with sqlalchemy.orm.Session(engine) as session:
+            try:
+                for statement in first.split(";"):
+                    session.execute(sqlalchemy.text(statement))
+            except sqlalchemy.exc.DatabaseError:
+                session.execute(sqlalchemy.text("SELECT 1"))
+
+    engine = sqlalchemy.create_engine(postgres_server.url, poolclass=sqlalchemy.NullPool)
+    assert is_outage(raised_by(ask_twice)) is away
 
 
 def test_redis_as_a_broker_and_as_a_backend():

@@ -76,6 +76,8 @@ def is_outage(error: BaseException) -> bool:
     for _ in range(5):
         if seen is None:
             break
+        if seen.__context__ and _is_aftermath(seen):
+            return is_outage(seen.__context__)
         for (module, name), passes in _MIXED.items():
             if _is_any(seen, (module,), (name,)):
                 return passes(seen)
@@ -85,6 +87,12 @@ def is_outage(error: BaseException) -> bool:
         away = away or any(_is_any(seen, (module,), names) for module, names in _AWAY.items())
         seen = seen.__cause__
     return away
+
+
+def _is_aftermath(error: BaseException) -> bool:
+    """Celery asks again in a transaction that has just failed, which hides why it failed."""
+    aborted = "25P02" in (getattr(error, "sqlstate", None), getattr(error, "pgcode", None))
+    return aborted or _is_any(error, ("sqlalchemy.exc",), ("PendingRollbackError",))
 
 
 def _is_from_transport(error: BaseException) -> bool:
