@@ -54,8 +54,17 @@ def without_journal(history, violation):
         return any(_unheard(history, _spooled(one, run), span.start["at"]) for run in earlier)
     at = span.start["at"]
     return bool(earlier) and all(
-        _unheard(history, _spooled(one, run), at) or _slipped_through(one, run) for run in earlier
+        _unheard(history, _spooled(one, run), at)
+        or _slipped_through(one, run)
+        or _outdated(run, span)
+        for run in earlier
     )
+
+
+def _outdated(run, again):
+    """It ran unrefused, although a resume had already put another message in its place."""
+    old, new = (span.start.get("resumed", 0) for span in (run, again))
+    return run.unrecorded and old < new <= run.start["at"]
 
 
 def _slipped_through(one, run):

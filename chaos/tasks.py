@@ -75,8 +75,13 @@ def build(diary, settings):
 
 
 def _arrival(task):
-    """``unrecorded`` says that the journal did not answer this run's claim."""
-    return {"retries": task.request.retries, "unrecorded": Attempt.current().verdict is None}
+    """``unrecorded`` says that the journal did not answer this run's claim.
+
+    ``resumed`` is the time of the resume from which its message stems.
+    """
+    attempt = Attempt.current()
+    resumed = {"resumed": at / 1000} if (at := attempt.delivery.ticket.resumed) else {}
+    return {"retries": task.request.retries, "unrecorded": attempt.verdict is None, **resumed}
 
 
 def _fate(task, diary, flow, trait, times):

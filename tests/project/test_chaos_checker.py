@@ -642,6 +642,17 @@ def test_the_main_process_ends_a_copy_that_ran_without_the_journal(noted, spoole
     }
 
 
+@pytest.mark.parametrize(
+    ("noted", "outdated", "limit"),
+    [(True, True, WITHOUT), (False, True, None), (True, False, None)],
+)
+def test_a_cancelled_message_runs_after_the_resume(noted, outdated, limit):
+    story = ends_cancelled(cancelled()).act()
+    resumed = story.now
+    story.ran("b", unrecorded=noted, resumed=0 if outdated else resumed).later(60)
+    assert story.ran("b", resumed=resumed).succeeds().found() == {("repeat", limit)}
+
+
 def test_redis_is_blamed_only_for_a_message_that_was_being_popped():
     def found(story):
         return story.later(400).look(None, "PENDING").found()
