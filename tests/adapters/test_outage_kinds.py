@@ -8,7 +8,8 @@ import sqlalchemy.orm
 from kombu import Connection
 
 from failwell.adapters.outages import is_outage
-from support import Redis
+from support import Proxy, Redis
+from support.journals import location_of
 from support.ports import HOST, free_port
 
 
@@ -75,6 +76,15 @@ def test_a_second_query_in_a_failed_transaction_counts_as_the_first(postgres_ser
 
     engine = sqlalchemy.create_engine(postgres_server.url, poolclass=sqlalchemy.NullPool)
     assert is_outage(raised_by(ask_twice)) is away
+
+
+def test_a_silent_journal_on_postgresql(postgres_server):
+    with Proxy(postgres_server) as proxy:
+        store = location_of(proxy.through(postgres_server.fresh())).open("shop", 0.1)
+        proxy.freeze()
+        error = raised_by(store.now)
+        assert ("no answer" in str(error), is_outage(error)) == (True, True)
+    store.disconnect()
 
 
 def test_redis_as_a_broker_and_as_a_backend():

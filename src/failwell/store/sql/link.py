@@ -245,7 +245,7 @@ class _ServerPool:
             except queue.Empty:
                 before, heard = heard, sum(runner.progress() for runner in runners)
                 silent = silent + 1 if heard == before else 1
-        raise JournalUnavailable(f"no answer in {self._timeout:g} s")
+        raise JournalUnavailable(f"no answer in {self._timeout:g} s") from TimeoutError
 
     def disconnect(self) -> None:
         if self._pid != os.getpid():
