@@ -137,8 +137,8 @@ def test_a_poll_does_not_join_what_a_lost_member_stored_late(servers):
 
 
 @pytest.mark.expects_log("stopped: access revoked")
-def test_a_member_that_dies_as_it_stops_has_stopped_or_calls_the_errback(lasting):
-    """Only its stored result proves the stop. Without one it is lost."""
+def test_a_member_that_dies_as_it_stops_has_stopped(lasting):
+    """Its stored result proves that, or else its report to the chord."""
     settings = {"lab_mishap": "lose_a_process_before_closing", "worker_lost_wait": 0.1}
     kinds, cases = list(product([True, False], repeat=2)), []
     with lasting.worker(concurrency=4, settings=settings, args=["-Q", "stopping"]):
@@ -156,7 +156,7 @@ def test_a_member_that_dies_as_it_stops_has_stopped_or_calls_the_errback(lasting
             lasting.seen(case.id("X"), lambda run: {"lost", "stopped"} & run.counts.keys())
             case.open()
         ends = [(lasting.ended(case.id("X")).state, len(case.events("errback"))) for case in cases]
-    assert ends == [("failed", 1) if unstored else ("stopped", 0) for _, unstored in kinds]
+    assert ends == [("stopped", 0)] * 4
 
 
 @pytest.mark.expects_log("is unreachable")

@@ -15,14 +15,16 @@ from billiard.pool import SIG_SOFT_TIMEOUT, ApplyResult
 from celery.backends.base import Backend
 from celery.backends.redis import RedisBackend
 from celery.result import ResultSet
-from celery.signals import before_task_publish
+from celery.signals import after_task_publish, before_task_publish
 from celery.worker.control import control_command
 from celery.worker.state import active_requests
 
 from failwell import points
 from failwell.engine.step import deferring
+from failwell.engine.step.attempt import Attempt
 from failwell.errors import JournalUnavailable
 from failwell.store.redis.store import RedisStore
+from lab.diary import Diary
 
 
 def die():
@@ -91,6 +93,25 @@ def pause_before_sending():
 def pause_before_storing():
     """Stops this process when it has won the right to end its step."""
     before_celerys(Backend, "store_result", lambda: os.kill(os.getpid(), signal.SIGSTOP))
+
+
+def stand_still_where_asked():
+    """A step waits for a flag at the moment that its argument ``still`` names, as if frozen."""
+    diary = Diary(json.loads(os.environ["LAB"])["folder"])
+
+    def reach(moment):
+        attempt = Attempt.current()
+        given = attempt.delivery.request["kwargs"] if attempt else {}
+        if given.get("still") == moment and not attempt.record.attempt_number:
+            diary.write(given["case"], "still")
+            diary.wait_until_set(given["case"], "wake")
+
+    def sent(headers, **_):
+        reach("after sending " + headers["id"].rpartition("-")[2])
+
+    before_celerys(Backend, "mark_as_done", partial(reach, "before storing"))
+    points.arm("before closing", partial(reach, "before closing"))
+    after_task_publish.connect(sent, weak=False)
 
 
 def hang_in_joins():

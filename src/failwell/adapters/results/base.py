@@ -212,6 +212,20 @@ class Results:
     def keep_header(self, group: str) -> None:
         """Before a bad member is reported: the chord's members must be known once it has failed."""
 
+    def report_of(self, request: Context) -> StoredResult:
+        """What its chord would take a member to have come to."""
+        return StoredResult.of(self.member_meta(request.id, self.meta(request.id)))
+
+    def has_joined(self, group: str) -> bool:
+        """True only while the backend remembers that the chord has gone on to its body."""
+        return False
+
+    def shut_out(self, request: Context) -> None:
+        """A member that has not reported yet is counted only after ``before_recount``."""
+
+    def withdraw_failures(self, group: str) -> None:
+        """Takes back the bad reports to a chord that has not ended."""
+
     def before_recount(self, request: Context, state: str, value: object) -> None:
         """Lets a chord be completed again by a member whose process died in the join."""
 

@@ -15,6 +15,7 @@ from celery.backends.base import Backend
 
 from failwell.adapters.results import results_in
 from failwell.adapters.results.base import Member
+from failwell.core import records
 from failwell.engine.step import chords, deferring
 from failwell.engine.step.attempt import Attempt
 
@@ -33,7 +34,13 @@ def again() -> Iterator[None]:
 
 def may_have_reported(attempt: Attempt) -> bool:
     own = attempt.outside or attempt.delivery.ticket.resumed or attempt.redelivered
-    return bool(own or _again.get())
+    return bool(own or _again.get()) or _was_given_up(attempt)
+
+
+def _was_given_up(attempt: Attempt) -> bool:
+    """In a pause since it won its ending. Whoever did that reports in its place."""
+    run = not attempt.outside and attempt.may_have_stood_still and attempt.load_run()
+    return bool(run and records.FENCE + attempt.delivery.ticket.key in run.fields)
 
 
 def settles(
@@ -43,6 +50,8 @@ def settles(
     adapter, group = results_in(backend), request.group
     if not adapter.counts_chords:
         return False
+    if _was_given_up(attempt):
+        return True
     if _body_waits(attempt, group):
         if state == states.SUCCESS:
             attempt.note(unsent=sorted({*attempt.record.unsent, group}))

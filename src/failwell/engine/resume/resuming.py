@@ -249,7 +249,7 @@ class _Resumer:
             own = canvas.chord_slot_of(request.get("group"), None, request.get("chord"))
             for part in (walk, *(body for _, body in canvas.chords_around(walk, own))):
                 for leaf in part.leaves:
-                    if leaf.id not in found:
+                    if leaf.chord_slot or leaf.id not in found:
                         found[leaf.id] = results.context_for(self.context, leaf)
             found[request["id"]] = Context(request)
         return found
@@ -281,6 +281,10 @@ class _Resumer:
                 results.forget_failures(
                     backend, ids[start : start + batch], self._request_of, given_up
                 )
+        if (adapter := results_in(context.app.backend)).joins_reports:
+            for group in {one.group for one in self._requests.values() if one.chord}:
+                if records.JOIN + digest(group) not in joins:
+                    adapter.withdraw_failures(group)
         for name in joins:
             join = payloads.decode_join(self.blobs[name], context.app.backend)
             chords.restore(context, join, self._renew)

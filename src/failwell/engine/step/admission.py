@@ -5,11 +5,13 @@ import time
 from celery.exceptions import WorkerLostError
 
 from failwell.adapters import sentry
+from failwell.adapters.results import results_in
 from failwell.context import logger
 from failwell.core import marks, outcome, records
 from failwell.core import ticket as tickets
 from failwell.core.outcome import Ending, Outcome, Skipped
 from failwell.core.redaction.redact import one_line
+from failwell.core.states import WENT_WRONG
 from failwell.core.ticket import Ticket, digest
 from failwell.engine import saving
 from failwell.engine.containment import Contained
@@ -91,17 +93,22 @@ def _header_never_sent(attempt: Attempt) -> bool:
 
 
 def sender_was_resumed(attempt: Attempt) -> bool:
-    """For a refused body of a chord. A member that was given up can win the join in an outage.
+    """For a refused body of a chord. Celery joins only once, so no other body may come.
 
-    Celery joins only once, so if that member's step was resumed, no other body will come.
+    A member that was given up can win the join: just before the fence, and then it is about to be
+    found to have succeeded; or in an outage, and its step may have been resumed.
     """
     sender = attempt.delivery.ticket.sender
     step_key, number, *_ = (*sender.split(":"), "")
     run = attempt.load_run()
     if not run or run.head.state != "running" or run.cancelled or run.is_undoing:
         return False
-    state, fenced = run.step_states.get(step_key), records.FENCE + sender in run.fields
-    return bool(fenced and state and state.attempt_number > int(number))
+    if not (state := run.step_states.get(step_key)):
+        return False
+    member = run.latest(step_key)
+    counted = member.chord and results_in(attempt.context.app.backend).joins_reports
+    resumed = records.FENCE + sender in run.fields and state.attempt_number > int(number)
+    return bool(resumed or (counted and member.state not in WENT_WRONG))
 
 
 def ticket_of_copy(attempt: Attempt) -> Ticket | None:

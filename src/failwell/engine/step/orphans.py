@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 from billiard.einfo import ExceptionInfo
 from celery import signals, states
-from celery.exceptions import WorkerLostError
+from celery.exceptions import TimeLimitExceeded, WorkerLostError
 
 from failwell.adapters import sentry
 from failwell.adapters.outages import is_outage
 from failwell.adapters.results import results_in
 from failwell.adapters.results.base import StoredResult
 from failwell.context import AppContext, logger
-from failwell.core import outcome, outline, records
+from failwell.core import canvas, outcome, outline, records
 from failwell.core import ticket as tickets
 from failwell.core.attempts import AttemptRecord, changed
 from failwell.core.canvas import Request
@@ -23,7 +23,7 @@ from failwell.core.redaction.redact import one_line
 from failwell.core.ticket import Ticket
 from failwell.engine import addons, jobs
 from failwell.engine.containment import Contained
-from failwell.engine.joining import recount
+from failwell.engine.joining import heard, recount
 from failwell.engine.partial import notes
 from failwell.engine.sending import flags_of, sending_as
 from failwell.engine.step import admission, chords, passing
@@ -32,7 +32,7 @@ from failwell.engine.step.conclusion import conclude, run_hooks
 from failwell.engine.step.delivery import Delivery
 from failwell.engine.step.outbox import Phase
 from failwell.errors import Stopped
-from failwell.store.interface import Verdict
+from failwell.store.interface import Change, Verdict
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class PassedOn:
     outcome: Succeeded | Excused | HandedOn
     #: Its result, if that is stored.
     stored: tuple[object] | None = None
+    #: Its chord has counted it.
+    counted: bool = False
 
 
 def saved_message(context: AppContext, run: str, step_key: str) -> bytes | None:
@@ -85,25 +87,41 @@ def revive(
 # Diagnose
 
 
-def diagnose(attempt: Attempt, run: Record | None) -> PassedOn | None:
+def diagnose(attempt: Attempt, run: Record | None, fenced: bool) -> PassedOn | None:
     """Changes nothing."""
     if attempt.record.redo:
         return None
-    ticket = attempt.delivery.ticket
-    children = [one for one in run.attempts.values() if one.sender == ticket.key] if run else []
+    ticket, live, children = attempt.delivery.ticket, attempt.live_request, _children(attempt, run)
     if run and any(_replaces(one, attempt, run) for one in children):
         return PassedOn(HandedOn(replaced=True))
     known = run and ticket.step_key in run.step_states
     stored = _stored_result(
         attempt, run.latest(ticket.step_key) if run and known else attempt.record
     )
-    if not (stored or _successor_id(attempt) in [one.id for one in children]):
+    report = heard.report(attempt, run)
+    if fenced and report.state in states.PROPAGATE_STATES:
+        return None  # Its chord has that ending, whatever the step has stored since.
+    counted = report.state in (states.SUCCESS, heard.JOINED)
+    # For any other step, a report with no result is from an earlier use of the chord's id.
+    counted &= bool(stored or passing.ignores_result(attempt) or attempt.redelivered)
+    if counted and report.succeeded:
+        stored = stored or (report.value,)
+    voided = fenced and (live.chain or live.callbacks)
+    if not (counted or (stored and not voided) or _has_sent_all(attempt, children)):
         return None
     if allowed := run and run.get(records.ALLOWED + ticket.key):
-        return PassedOn(
-            Excused(allowed.get("state", "failed"), Error.load(allowed["error"])), stored
-        )
-    return PassedOn(Succeeded(), stored)
+        excused = Excused(allowed.get("state", "failed"), Error.load(allowed["error"]))
+        return PassedOn(excused, stored, counted)
+    return PassedOn(Succeeded(), stored, counted)
+
+
+def _children(attempt: Attempt, run: Record | None) -> list[AttemptRecord]:
+    sender = attempt.delivery.ticket.key
+    return [one for one in run.attempts.values() if one.sender == sender] if run else []
+
+
+def _is_fenced(attempt: Attempt, run: Record | None) -> bool:
+    return bool(run and records.FENCE + attempt.delivery.ticket.key in run.fields)
 
 
 def _stored_result(attempt: Attempt, record: AttemptRecord) -> tuple[object] | None:
@@ -124,12 +142,16 @@ def _stored_ending(attempt: Attempt) -> StoredResult | None:
     return None
 
 
-def _successor_id(attempt: Attempt) -> str | None:
-    """Only where a single message follows it."""
+def _has_sent_all(attempt: Attempt, children: list[AttemptRecord]) -> bool:
+    """Each step that its chain goes on with has shown up. A callback has no id to be known by."""
     live = attempt.live_request
-    if not live.chain or live.chain[-1].get("subtask_type") or live.callbacks:
-        return None
-    return str((live.chain[-1].get("options") or {}).get("task_id"))
+    if not live.chain or live.callbacks:
+        return False
+    tasks = (one for one in canvas.nested(live.chain[-1]) if not one.get("subtask_type"))
+    if not all((one.get("options") or {}).get("task_id") for one in tasks):
+        return False
+    due = {node.id for node in attempt.following().nodes if attempt.id in node.after}
+    return bool(due) and due <= {one.id for one in children}
 
 
 def _replaces(child: AttemptRecord, attempt: Attempt, run: Record) -> bool:
@@ -141,8 +163,9 @@ def _replaces(child: AttemptRecord, attempt: Attempt, run: Record) -> bool:
 # Apply
 
 
-def _close_if_passed_on(attempt: Attempt, run: Record | None) -> bool:
-    if (found := diagnose(attempt, run)) is None:
+def _close_if_passed_on(attempt: Attempt, run: Record | None, fenced: bool = False) -> bool:
+    fenced = fenced or _is_fenced(attempt, run)
+    if (found := diagnose(attempt, run, fenced)) is None:
         return False
     live, backend = attempt.live_request, attempt.delivery.backend
     notes.recall(attempt, run)
@@ -150,12 +173,15 @@ def _close_if_passed_on(attempt: Attempt, run: Record | None) -> bool:
     if attempt.chord_slot or live.chain or live.callbacks or isinstance(found.outcome, HandedOn):
         attempt.needs(records.SWEEP)
     with addons.schema_of(attempt.context, attempt.delivery.request), recount.again():
-        if found.stored and (slot := attempt.chord_slot):
+        if (found.stored or found.counted) and (slot := attempt.chord_slot):
+            [value] = found.stored or (None,)
             with sending_as(attempt), chords.join_of(attempt.context, slot.group, slot.body):
-                settled = recount.settles(attempt, backend, live, states.SUCCESS, *found.stored)
-            if not settled and results_in(backend).joins_reports:
+                settled = recount.settles(attempt, backend, live, states.SUCCESS, value)
+            if found.stored and not settled and results_in(backend).joins_reports:
                 # It counts a member once, and if the body is sent twice the journal drops one.
-                passing.tell_chord(attempt, *found.stored)
+                passing.tell_chord(attempt, value)
+        if fenced:  # What it has sent counts after all.
+            attempt.update_run(Change(fields={records.FENCE + attempt.delivery.ticket.key: None}))
         if isinstance(found.outcome, Succeeded):
             attempt.note(notes=["Its process died after it had succeeded."])
             attempt.body.returned(*found.stored or ())
@@ -163,22 +189,25 @@ def _close_if_passed_on(attempt: Attempt, run: Record | None) -> bool:
     return True
 
 
-def _close_if_just_stored(attempt: Attempt, run: Record | None) -> bool:
-    """After the fence. A poll may have joined a result that was stored a moment before it."""
-    polled = attempt.chord_slot and not results_in(attempt.delivery.backend).counts_chords
-    # The fence has voided its callbacks.
-    if polled and not attempt.live_request.callbacks:
-        with suppress(Exception):  # Then the loss stands, as it would have.
-            return _close_if_passed_on(attempt, run)
+def _close_if_just_passed_on(attempt: Attempt, run: Record | None) -> bool:
+    """After the fence. A moment before it, a chord or a successor may have taken the work on."""
+    with suppress(Exception):  # Then the loss stands, as it would have.
+        heard.shut_out(attempt)
+        sends = attempt.live_request.chain and attempt.load_run()
+        return _close_if_passed_on(attempt, sends or run, fenced=True)
     return False
 
 
-def _close_if_stopped(attempt: Attempt, stored: StoredResult | None) -> bool:
+def _close_if_stopped(attempt: Attempt, run: Record | None, stored: StoredResult | None) -> bool:
     """Its chord may have ended on that stop, and would call no errback for a loss."""
-    if not (stored and isinstance(stored.value, Stopped)):
+    stop = stored.value if stored else None
+    if not stored:
+        with suppress(Exception), addons.schema_of(attempt.context, attempt.delivery.request):
+            stop = heard.stop(attempt, sent_on=bool(_children(attempt, run)))
+    if not isinstance(stop, Stopped):
         return False
     attempt.note(notes=["Its process died after it had stopped."])
-    conclude(attempt, outcome.stopped(stored.value.reason))
+    conclude(attempt, outcome.stopped(stop.reason))
     return True
 
 
@@ -192,12 +221,15 @@ def _close_unless_away(attempt: Attempt, run: Record | None) -> bool:
 
 
 def conclude_deferred(attempt: Attempt, run: Record, ending: Ending) -> None:
-    """A loss that was declared in an outage is a guess, until the step's result has been read."""
-    record, fenced = attempt.record, records.FENCE + attempt.delivery.ticket.key in run.fields
-    acted_on = fenced or record.allowed or record.errbacks_called or record.crashed_out
-    if ending.step_state == "lost" and not acted_on:
+    """An ending from outside in an outage is a guess, until the step's result has been read."""
+    record, fenced = attempt.record, _is_fenced(attempt, run)
+    guess = ending.step_state == "lost" or isinstance(ending.error, TimeLimitExceeded)
+    # A chord that counts knows nothing of the fence.
+    acted_on = fenced and not heard.is_counted(attempt)
+    if guess and not (acted_on or record.allowed or record.errbacks_called or record.crashed_out):
         attempt.note(error=None)
-        if _close_unless_away(attempt, run) or _close_if_stopped(attempt, _stored_ending(attempt)):
+        close = _close_if_just_passed_on if fenced else _close_unless_away
+        if close(attempt, run) or _close_if_stopped(attempt, run, _stored_ending(attempt)):
             return
     conclude(attempt, ending)
 
@@ -209,8 +241,8 @@ def rescue(attempt: Attempt, run: Record) -> None:
     crashes = len(attempt.deaths) + 1 if attempt.record.acks_late else 0
     if 0 < crashes < attempt.context.settings.max_crashes:
         conclude(attempt, Requeued(crashed=True))
-    elif take(attempt, attempt.owner) and not _close_if_just_stored(attempt, run):
-        _declare_lost(attempt, crashes)
+    elif take(attempt, attempt.owner) and not _close_if_just_passed_on(attempt, run):
+        _declare_lost(attempt, run, crashes)
 
 
 def take(attempt: Attempt, take_from: str) -> bool:
@@ -233,13 +265,12 @@ def interrupt(attempt: Attempt, ending: Ending) -> bool:
     run = attempt.load_run()
     if _close_unless_away(attempt, run):
         return False
-    if not attempt.take_over(owner + "m", owner) or _close_if_just_stored(attempt, run):
+    if not attempt.take_over(owner + "m", owner) or _close_if_just_passed_on(attempt, run):
         return False
-    if ending.step_state == "lost":
-        if _close_if_stopped(attempt, _stored_ending(attempt)):
-            return False
-        if attempt.delivery.is_poll and _retry(attempt, ending.error):
-            return False
+    if ending.calls_errbacks and _close_if_stopped(attempt, run, _stored_ending(attempt)):
+        return False
+    if ending.step_state == "lost" and attempt.delivery.is_poll and _retry(attempt, ending.error):
+        return False
     return conclude(attempt, ending)
 
 
@@ -264,10 +295,10 @@ def end_if_put_back(attempt: Attempt) -> None:
     if state.owner.split(".")[:2] == attempt.owner.split(".")[:2]:
         dead = revive(attempt.context, run, ticket.step_key)
         if not _close_if_passed_on(dead, run) and dead.take_over(attempt.owner, state.owner):
-            _declare_lost(dead, 0)
+            _declare_lost(dead, run, 0)
 
 
-def _declare_lost(attempt: Attempt, crashes: int) -> None:
+def _declare_lost(attempt: Attempt, run: Record, crashes: int) -> None:
     task, live, worker = attempt.delivery.task, attempt.live_request, attempt.record.worker
     try:
         raise WorkerLostError(
@@ -275,7 +306,8 @@ def _declare_lost(attempt: Attempt, crashes: int) -> None:
         )
     except WorkerLostError as caught:
         error, einfo = caught, ExceptionInfo()
-    if _close_if_stopped(attempt, stored := _stored_ending(attempt)) or _retry(attempt, error):
+    stored = _stored_ending(attempt)
+    if _close_if_stopped(attempt, run, stored) or _retry(attempt, error):
         return
     ending = admission.crashed_out(attempt, crashes) if crashes else outcome.lost(error)
     if not crashes:

@@ -1,0 +1,213 @@
+"""A step around a chord is given up between two of its writes, and the chord must agree.
+
+The step stands still on a real worker. The test is its rescuer, so it chooses when that wakes.
+"""
+
+import pytest
+from celery import chord, group
+from celery.backends.redis import RedisBackend
+from celery.exceptions import TimeLimitExceeded
+
+from failwell import points
+from failwell.adapters import compat
+from failwell.adapters.brokers.republishing import republish
+from failwell.core import outcome
+from failwell.engine.step import orphans, passing
+from failwell.engine.step.attempt import Attempt
+from lab import Lab
+from support import wait_for
+
+pytestmark = [
+    pytest.mark.worker,
+    pytest.mark.expects_log("is lost", "Chord .* raised", "stopped: access revoked"),
+]
+
+by_script = pytest.mark.skipif(not compat.REDIS_COUNTS_BY_SCRIPT, reason="needs Celery 5.7")
+
+
+def serve(urls, **settings):
+    with Lab(*urls, failwell_lease="60s", **settings) as lab:
+        lab.worker(
+            pool="threads", concurrency=30, settings={"lab_mishap": "stand_still_where_asked"}
+        )
+        yield lab
+
+
+@pytest.fixture(scope="module")
+def ordered(servers):
+    yield from serve(servers("redis"))
+
+
+@pytest.fixture(scope="module")
+def unordered(servers):
+    options = {"result_chord_ordered": False}
+    yield from serve(servers("redis"), result_backend_transport_options=options)
+
+
+@pytest.fixture(scope="module")
+def polling(servers):
+    yield from serve(servers("sqlite"))
+
+
+@pytest.fixture
+def case(request):
+    return request.getfixturevalue(getattr(request, "param", "ordered")).case()
+
+
+def on(*labs):
+    return pytest.mark.parametrize("case", labs, indirect=True)
+
+
+def send(case, header):
+    chord(header, case.step("b")).on_error(case.errback()).delay()
+    case.wait("still")
+
+
+def has_closed(case, *names):
+    def closed(run):
+        return all(case.states(run).get(one) in ("succeeded", "failed") for one in names)
+
+    case.lab.seen(case.id("X"), closed)
+
+
+def revived(case):
+    context = case.app.failwell_context
+    run = context.store.load(case.lab.report(case.id("X")).id)
+    [step_key] = [one.step_key for one in run.attempts.values() if one.id == case.id("X")]
+    return orphans.revive(context, run, step_key), run
+
+
+def give_up(case):
+    orphans.rescue(*revived(case))
+
+
+def wake(case):
+    case.open("wake")
+    wait_for(lambda: "X" in case.names("after_return"), what="the end of X")
+
+
+def ending(case):
+    """The run's state, the errbacks' causes, and how often the body ran."""
+    state = case.lab.ended(case.id("X"), timeout=10).state
+    causes = [call["cause"] or call["type"] for call in case.events("errback")]
+    return state, causes, case.names("start").count("b")
+
+
+SUCCEEDED, LOST = ("succeeded", [], 1), ("failed", ["WorkerLostError"], 0)
+
+
+def resumed(case):
+    case.mend()
+    return case.lab.resume(case.id("X"), rerun_lost=True).get(timeout=10)
+
+
+@pytest.mark.parametrize("task", ["step", "silent"])
+def test_a_member_that_is_counted_just_as_it_is_fenced_has_succeeded(case, task, request):
+    send(case, [case.step("s"), case.step("X", task=task, still="before storing")])
+    has_closed(case, "s")
+    points.arm("after taking over", lambda: (wake(case), case.wait_started("b")))
+    request.addfinalizer(lambda: points.disarm("after taking over"))
+    give_up(case)
+    assert ending(case) == SUCCEEDED
+
+
+@by_script
+@on("ordered", "unordered")
+def test_a_member_that_wakes_once_its_loss_is_decided_is_not_counted(case, monkeypatch):
+    send(case, [case.step("s"), case.step("X", still="before storing")])
+    has_closed(case, "s")
+    real = passing.pass_on
+    monkeypatch.setattr(passing, "pass_on", lambda *args: (wake(case), real(*args)))
+    give_up(case)
+    assert ending(case) == LOST
+    assert resumed(case) == "b([s(), X()])"
+
+
+@by_script
+def test_a_header_with_a_group_does_not_join_what_a_lost_member_stored_late(case):
+    inner = case.step("s", gate="go") | group(case.steps("tu"))
+    send(case, [case.step("X", still="before storing"), inner])
+    give_up(case)
+    wake(case)
+    case.open()
+    assert ending(case) == LOST
+    assert resumed(case) == "b([X(), [t(s()), u(s())]])"
+
+
+def test_a_member_that_stood_still_for_long_asks_before_it_reports(case, monkeypatch):
+    """Before Celery 5.7, it would be counted beside its loss."""
+    send(case, [case.step("X", still="before storing"), case.step("s", gate="go")])
+    attempt, _ = revived(case)
+    give_up(case)
+    monkeypatch.setattr(Attempt, "may_have_stood_still", True)
+    reports = []
+    monkeypatch.setattr(RedisBackend, "on_chord_part_return", lambda *args: reports.append(args))
+    passing.tell_chord(attempt, "late")
+    case.open()
+    assert (reports, ending(case)) == ([], LOST)
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_counted_success_with_no_result_is_no_loss(case, joined):
+    member = case.step("X", task="silent", still="before closing")
+    send(case, [member, case.step("s", gate="go")])
+    if joined:
+        case.open()
+        has_closed(case, "b")
+    give_up(case)
+    case.open()
+    assert ending(case) == SUCCEEDED
+    assert case.result("b").get(timeout=10) == "b([X(), s()])"
+
+
+@on("ordered", "polling")
+def test_a_time_limit_that_waited_out_an_outage_does_not_fail_a_success(case):
+    send(case, [case.step("X", still="before closing"), case.step("s")])
+    has_closed(case, "b")
+    orphans.conclude_deferred(*revived(case), outcome.failed(TimeLimitExceeded(1)))
+    assert ending(case) == SUCCEEDED
+
+
+@on("ordered", "unordered")
+def test_a_loss_takes_the_place_of_a_members_first_report(case):
+    send(case, [case.step("X", "exception", still="before closing"), case.step("s", gate="go")])
+    give_up(case)
+    assert case.events("errback") == [], "it was counted twice"
+    case.open()
+    assert ending(case) == LOST
+
+
+@on("ordered", "unordered")
+def test_a_redelivery_that_succeeds_takes_the_place_of_a_failure(case):
+    member = case.step("X", "exception", task="late", still="before closing")
+    send(case, [member, case.step("s", gate="go")])
+    attempt, _ = revived(case)
+    give_up(case)
+    case.mend()
+    with case.app.producer_or_acquire() as producer:
+        republish(case.app, producer, attempt.delivery.message, attempt.delivery.ticket, "lab")
+    case.wait("still", 2)
+    case.open()
+    has_closed(case, "s")
+    wake(case)
+    assert ending(case) == SUCCEEDED
+
+
+@on("ordered", "polling")
+@pytest.mark.parametrize("chained", [False, True])
+def test_a_stop_that_only_the_chord_has_heard_of_is_no_loss(case, chained):
+    member = case.step("X", "stop", task="silent", still="before closing")
+    send(case, [member | case.step("t") if chained else member, case.step("s", gate="go")])
+    case.open()
+    has_closed(case, "s")
+    give_up(case)
+    assert ending(case) == ("stopped", [], 0)
+
+
+@on("ordered", "polling")
+def test_a_step_that_had_sent_its_whole_group_is_not_lost(case):
+    inner = case.step("X", still="after sending u") | group(case.steps("tu"))
+    send(case, [inner, case.step("s")])
+    has_closed(case, "b")
+    give_up(case)
+    assert ending(case) == SUCCEEDED
