@@ -17,6 +17,7 @@ import redis
 import sqlalchemy as sa
 from celery.exceptions import SoftTimeLimitExceeded
 
+from failwell.core.ticket import digest
 from failwell.errors import JournalUnavailable
 from failwell.store import guard, spool
 from failwell.store.guard import Journal
@@ -276,6 +277,42 @@ def test_any_process_replays_the_latest_writes_of_each_attempt(journal, tmp_path
     assert journal.store.load("run").head.state == "succeeded"
     assert journal.store.blobs("running", ["m:a"]) == running.blobs
     assert list(tmp_path.glob("failwell-*")) == []
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "same"),
+    [
+        ("postgresql://ada:old@{}/shop", "postgresql://ada:new@{}/shop", True),
+        ("postgresql://ada@{}/shop?password=old", "postgresql://ada:new@{}/shop", True),
+        ("mysql://blue:old@{}/shop", "mysql://green:new@{}/shop", True),
+        ("redis://blue:old@{}/1", "redis://green:new@{}/1", True),
+        ("postgresql://ada:old@{}/shop", "postgresql://bob:old@{}/shop", False),
+        ("postgresql://ada:old@{}/shop", "postgresql://ada:old@{}/till", False),
+        ("postgresql://ada@{}/shop", "postgresql://ada@{}/shop?options=-csearch_path=b", False),
+    ],
+)
+def test_a_spool_belongs_to_its_journal_whatever_the_password(redis_server, before, after, same):
+    address = f"127.0.0.1:{redis_server.port}"  # Nothing connects to it.
+    with journal_at(before.format(address)) as old, journal_at(after.format(address)) as new:
+        old.keep([claim()])
+        assert len(new.spool.files()) == same
+
+
+def test_a_spool_that_an_older_worker_named_by_the_password_is_replayed(request, tmp_path):
+    with Place(request, "postgres") as place:
+        url = sa.make_url(place.url)
+        url = url.set(password=url.password or "dummy").render_as_string(hide_password=False)
+        with journal_at(url, place.namespace) as journal:
+            where = journal.location
+            name = f"{where.label} {[where.url, None, None, None]}"
+            spool.Spool(place.namespace, [name]).put([claim("older"), close("older")])
+            folder = f"failwell-{digest(1, os.getuid(), name, place.namespace)}"
+            assert [file.parent.name for file in spooled(tmp_path)] == [folder]
+            journal.keep([claim("newer"), close("newer")])
+            assert len({file.parent for file in spooled(tmp_path)}) == 2
+            journal.replay()
+            states = [journal.store.load(run).head.state for run in ("older", "newer")]
+            assert (states, list(tmp_path.glob("failwell-*"))) == (["succeeded"] * 2, [])
 
 
 def test_a_replay_that_meets_an_outage_loses_nothing(proxied):

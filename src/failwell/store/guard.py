@@ -17,7 +17,7 @@ from failwell.core.redaction.redact import one_line
 from failwell.errors import JournalTooNew, JournalUnavailable
 from failwell.store import spool
 from failwell.store.interface import Claim, Close, Store, Write
-from failwell.store.locate import DjangoSqliteLocation, Location, SqlLocation, identity
+from failwell.store.locate import DjangoSqliteLocation, Location, SqlLocation, identities
 from failwell.store.pace import Pace
 from failwell.store.shared import RareWarning, SharedNumber
 
@@ -47,7 +47,7 @@ class Journal:
     def __init__(self, location: Location, namespace: str, shared: bool = False) -> None:
         """``shared`` says that the broker or the result backend is on the same server."""
         self.location, self.namespace = location, namespace
-        self.spool = spool.Spool(identity(location), namespace)
+        self.spool = spool.Spool(namespace, identities(location))
         #: When to try again, or 0 while all is well. One process finds an outage and warns for all.
         self._retry_at, self._back_at = SharedNumber(), SharedNumber()
         self._failed = RareWarning("A call to the journal failed, so a report may have gaps")

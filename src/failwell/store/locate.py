@@ -5,7 +5,7 @@ import ssl
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
@@ -18,6 +18,9 @@ from failwell.store.login import Login
 from failwell.store.presence import Presence
 
 _CLIENT_OPTIONS = ("max_connections", "retry_on_timeout", "decode_responses", "hosts")
+#: The options of a database's URL that prove who connects.
+_SECRETS = {"password", "passwd", "passfile", "sslpassword", "sslcert", "sslkey"}
+_SECRETS |= {"ssl_cert", "ssl_key", "ssl_key_password"}
 #: In seconds. Long, since giving up on a slow server would close the connection.
 _PRESENCE_TIMEOUT = 30
 _MYSQL_DRIVERS = {
@@ -171,8 +174,23 @@ def missing_rights(location: Location, namespace: str, timeout: float) -> list[t
     return Keyspace(location, namespace, timeout).advice()
 
 
-def identity(location: Location) -> str:
-    """Differs between journals, even where their labels are alike. Not for showing."""
+def identities(location: Location) -> list[str]:
+    """Names a journal whatever its password; and then as older workers do. Not for showing."""
+    if not isinstance(location, SqlLocation):
+        return [_identity(location)]
+    from sqlalchemy import make_url
+
+    given = make_url(location.url)
+    # PostgreSQL finds the schema by the user's name, so another user may have another journal.
+    names = () if given.get_backend_name() == "postgresql" else ("user", "username")
+    url = given.difference_update_query([*_SECRETS, *names])
+    url = url._replace(password=None, username=None if names else url.username)
+    bare = location if url == given else replace(location, url=url.render_as_string())
+    return [*dict.fromkeys(map(_identity, (bare, location)))]
+
+
+def _identity(location: Location) -> str:
+    """Differs between journals, even where their labels are alike."""
     more: list[object] = []
     if isinstance(location, RedisLocation):
         more = [sorted(location.sentinels), location.options.get("global_keyprefix")]

@@ -40,11 +40,20 @@ _KINDS = {"Claim": Claim, "Close": Close}
 
 
 class Spool:
-    def __init__(self, *identity: str) -> None:
-        self._identity = identity
+    def __init__(self, namespace: str, identities: Sequence[str] = ("",)) -> None:
+        """It writes under the first of its journal's ``identities``, and reads under all."""
+        self._namespace, self._identities = namespace, identities
 
-    def _folder(self, create: bool = False) -> Path:
-        return private_folder(f"failwell-{digest(FORMAT, user(), *self._identity)}", create)
+    def _folder(self, identity: str, create: bool = False) -> Path:
+        name = digest(FORMAT, user(), identity, self._namespace)
+        return private_folder(f"failwell-{name}", create)
+
+    def _folders(self, unless: type[OSError] = OSError) -> list[Path]:
+        found = []
+        for identity in self._identities:
+            with suppress(unless):
+                found.append(self._folder(identity))
+        return found
 
     def put(self, writes: Sequence[Write]) -> None:
         """Keeps one attempt's writes, in place of its earlier claim. Raises ``OSError``."""
@@ -55,7 +64,7 @@ class Spool:
         return self._put(writes)
 
     def _put(self, writes: Sequence[Write]) -> None:
-        folder, last = self._folder(create=True), writes[-1]
+        folder, last = self._folder(self._identities[0], create=True), writes[-1]
         step = digest(last.run, last.step_key)
         name = step + digest(last.run, last.step_key, last.attempt_number, last.owner)
         claim, closed = folder / f"1-{name}.json", folder / f"0-{name}-{CLOSED}.json"
@@ -85,7 +94,7 @@ class Spool:
         """One for each attempt: oldest first, and a close before any claim that it overtakes."""
         try:
             found = sorted(
-                (path.name[0], stat.st_mtime, path) for path, stat in _files(self._folder())
+                (path.name[0], stat.st_mtime, path) for path, stat in _files(*self._folders())
             )
         except OSError:
             return []
@@ -94,27 +103,27 @@ class Spool:
     def claims(self, run: str, step_key: str) -> list[Claim]:
         """Those of a step's attempts that have yet to close."""
         found: list[Write] = []
-        with suppress(OSError):
-            for file in self._folder().glob(f"1-{digest(run, step_key)}*.json"):
-                with suppress(OSError, ValueError):
-                    found += read(file)
+        for folder in self._folders():
+            with suppress(OSError):
+                for file in folder.glob(f"1-{digest(run, step_key)}*.json"):
+                    with suppress(OSError, ValueError):
+                        found += read(file)
         return [one for one in found if isinstance(one, Claim)]
 
     def erase(self, run: str) -> None:
         """By their bytes, so that drafts and damaged files go too. Raises ``OSError``."""
         mark = f'"run": {json.dumps(run)}'.encode()
-        with suppress(FileNotFoundError):
-            for path, _ in _files(self._folder()):
-                with suppress(FileNotFoundError):
-                    if mark in path.read_bytes():
-                        path.unlink()
+        for path, _ in _files(*self._folders(unless=FileNotFoundError)):
+            with suppress(FileNotFoundError):
+                if mark in path.read_bytes():
+                    path.unlink()
 
     def tidy(self) -> None:
         """After a replay."""
-        with suppress(OSError):
-            folder = self._folder()
-            (folder / "full").unlink(missing_ok=True)
-            _expire(folder)
+        for folder in self._folders():
+            with suppress(OSError):
+                (folder / "full").unlink(missing_ok=True)
+                _expire(folder)
 
 
 def read(file: Path) -> list[Write]:
@@ -194,12 +203,13 @@ def _pack(writes: Sequence[Write]) -> bytes:
     return json.dumps(entries).encode()
 
 
-def _files(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
+def _files(*folders: Path) -> Iterator[tuple[Path, os.stat_result]]:
     """Other processes add and remove files meanwhile."""
-    with suppress(FileNotFoundError):
-        for path in folder.iterdir():
-            with suppress(FileNotFoundError):
-                yield path, path.stat()
+    for folder in folders:
+        with suppress(FileNotFoundError):
+            for path in folder.iterdir():
+                with suppress(FileNotFoundError):
+                    yield path, path.stat()
 
 
 def _size(folder: Path) -> int:
