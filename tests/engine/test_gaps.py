@@ -71,6 +71,33 @@ class TestASenderThatTheJournalHasNotHeardOf:
         run = lab.ended(result.id)
         assert (run.state, run.gaps) == ("succeeded", True)
 
+    @pytest.mark.expects_log(r"item b failed", r"items: 1 succeeded", "raised unexpected")
+    def test_what_it_got_only_partly_done_leaves_its_run_partial(self, lab):
+        def loop(case, **options):
+            step = case.task("loop", keys=["a", "b"], behave={"b": "fail"}, checkpoint=True)
+            return step.set(task_id=case.id("X"), queue="far", **options)
+
+        def allowed(case, **options):
+            step = case.step("X", "exception").set(queue="far", **options)
+            return failwell.allow_failure(step, default="none")
+
+        def far(case):
+            return case.step("f").set(queue="far")
+
+        shapes = {
+            "first": lambda case, x: x(case, ignore_result=True) | far(case) | case.step("s"),
+            "last": lambda case, x: case.step("s") | x(case),
+            "member": lambda case, x: far(case) | chord([x(case), case.step("g")], case.step("s")),
+        }
+        cases = {(name, x.__name__): lab.case() for name in shapes for x in (loop, allowed)}
+        for (name, kind), case in cases.items():
+            shapes[name](case, {"loop": loop, "allowed": allowed}[kind]).delay()
+        for (name, kind), case in cases.items():
+            run = lab.ended(case.id("s"), timeout=60)
+            assert (run.state, run.cause and run.cause.id) == ("partial", case.id("X")), name
+            failed = [item.key for item in run.cause.failed_items]
+            assert (failed, run.cause.allowed) == ((["b"], False) if kind == "loop" else ([], True))
+
     def test_a_chord_whose_failed_member_goes_unrecorded_has_failed(self, lab):
         case = lab.case()
         header = [case.step("X", "exception").set(queue="far"), case.step("s", gate="go")]

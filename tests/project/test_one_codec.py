@@ -12,6 +12,7 @@ WRITERS = ("engine/", "loops/", "maintenance/")
 #: What they may encode by themselves.
 NO_PAYLOAD = {
     "maintenance/heartbeat.py": "a worker's own description, and the start of its heartbeat",
+    "maintenance/liveness.py": "for how long a worker has been silent",
     "engine/alerts/__init__.py": "a cause's description, which is redacted",
     "engine/joining/will.py": "the body of a Celery message, which the codec then saves",
     "engine/stalls/declared.py": "digests of tasks' names, and whether each is resumable",

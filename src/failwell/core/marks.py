@@ -14,6 +14,8 @@ ON_END = "failwell_on_end"
 ALLOW = "failwell_allow"
 #: The signatures that undo a step, innermost first.
 UNDO = "failwell_undo"
+#: In a message: what earlier steps could not tell the journal of their failures.
+NOTES = "failwell_notes"
 #: The header in which tenant-schemas-celery names a task's schema.
 SCHEMA = "_schema_name"
 _CHUNKS = "celery.chunks"

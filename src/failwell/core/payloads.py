@@ -16,6 +16,7 @@ from kombu import serialization
 from kombu.utils import json as kombu_json
 
 from failwell.core import canvas
+from failwell.core.attempts import AttemptRecord
 from failwell.core.canvas import Sig
 from failwell.core.message import Message
 from failwell.core.records import dump
@@ -188,6 +189,17 @@ class Payloads:
     def decode_checkpoints(self, data: bytes) -> dict[str, list[ItemKey]]:
         done: dict[str, list[ItemKey]] = json.loads(self._open(data))
         return done
+
+
+def encode_note(ended: AttemptRecord, checkpoints: Mapping[str, bytes]) -> str:
+    """Text, for a message or a result. The record is redacted, and the checkpoints are sealed."""
+    blobs = {name: base64.b64encode(blob).decode() for name, blob in checkpoints.items()}
+    return f"[{ended.dump()},{dump(blobs)}]"
+
+
+def decode_note(text: str) -> tuple[AttemptRecord, dict[str, bytes]]:
+    ended, blobs = json.loads(text)
+    return AttemptRecord.load(ended)[0], {name: base64.b64decode(blobs[name]) for name in blobs}
 
 
 def _pack(message: Message) -> bytes:

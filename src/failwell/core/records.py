@@ -44,6 +44,7 @@ HANDLER = "h:"  # + id; an on_end handler
 OUTBOX = "o:"  # + ending; on_end handlers are still to be sent
 GUESSED = "g:"  # + step id digest; a step seen only in the result backend
 PROGRESS = "so_far:"  # + step key; the counts of its loops while it runs
+CARRIED = "carried:"  # + digest; an attempt that was no whole success, as its note tells it
 HISTORY = "did:"  # + number:nonce; something that a person did to the run
 # Whole names of fields.
 RESUMED = "resumed"  # how often and when the run was resumed
@@ -201,7 +202,17 @@ class Record:
             noted = f"{PROGRESS}{attempt.step_key}:{attempt.attempt_number}"
             if noted in self.fields:
                 return changed(attempt, loops=cast(Loops, self.get(noted)))
+            note = self.carried.get(attempt.id)
+            if note and note.attempt_number >= attempt.attempt_number:
+                attempt = changed(attempt, state=note.state, allowed=note.allowed, error=note.error)
+                return changed(attempt, loops=note.loops, gap=note.gap or attempt.gap)
         return attempt
+
+    @cached_property
+    def carried(self) -> dict[str, AttemptRecord]:
+        """By step id, the latest attempt that a note has come for."""
+        notes = (AttemptRecord.load(note)[0] for note in self.each(CARRIED).values())
+        return {one.id: one for one in sorted(notes, key=lambda one: one.attempt_number)}
 
     @cached_property
     def attempts(self) -> dict[str, AttemptRecord]:

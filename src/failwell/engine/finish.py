@@ -24,6 +24,7 @@ from failwell.core.undo import doubts, waves
 from failwell.engine import alerts, errbacks, jobs, results
 from failwell.engine.containment import Contained
 from failwell.engine.jobs import Job
+from failwell.engine.partial import carried
 from failwell.engine.sending import Sender, sending_as
 from failwell.engine.start.handlers import HandlerSender
 from failwell.engine.undo import deciding, rolling
@@ -53,6 +54,8 @@ def finish(
         return _undo(context, store, record, Change())
     match verdict.decide(record, assembly, LEASES_OF_DOUBT * context.lease, settled):
         case Ended(state):
+            if record.finish_by == records.SWEEP and _lacks_notes(context, store, record, assembly):
+                return False
             if state in deciding.ENDINGS and not record.is_undoing and doubts.is_automatic(record):
                 return _turn_round(context, store, record, assembly, state)
             return _end(context, store, record, assembly, state)
@@ -74,6 +77,18 @@ def finish(
         case _:
             return False
     return finish(context, store, run_id)
+
+
+def _lacks_notes(context: AppContext, store: Store, record: Record, assembly: Assembly) -> bool:
+    """If so, the next sweep has another go. A step may have failed in part, unheard."""
+    try:
+        with Contained("read the notes on", "run", record.head.id, but_outages=True):
+            return carried.gather(context, store, record, (one.id for one in assembly.run.steps))
+    except Exception as error:
+        if not is_outage(error):
+            raise
+        return assembly.verdict == "succeeded"
+    return False
 
 
 def _turn_round(

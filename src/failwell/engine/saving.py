@@ -20,6 +20,7 @@ from failwell.core.records import dump
 from failwell.core.redaction import reprs
 from failwell.core.redaction.redact import MASK, SUMMARY_LENGTH, Parameters, Redactor, shorten
 from failwell.core.ticket import Ticket, digest
+from failwell.engine.partial import carried
 from failwell.engine.stalls.declared import is_resumable
 from failwell.errors import FailwellError
 from failwell.store.interface import TASK, Claim, key
@@ -224,6 +225,7 @@ class Plan:
     ids: list[str] = field(default_factory=list)
     tags: list[str] = field(default_factory=list)
     finish_by: int = records.CLEAN
+    blobs: dict[str, bytes] = field(default_factory=dict)
 
 
 def plan_of(context: AppContext, ticket: Ticket, request: Request, message: Message) -> Plan:
@@ -263,8 +265,12 @@ def plan_of(context: AppContext, ticket: Ticket, request: Request, message: Mess
     if schema := request.get(marks.SCHEMA):
         plans[records.TENANT] = dump({"schema": schema})
     tags = [key(TASK + name) for name in tasks if name != canvas.UNLOCK]
-    finish_by = records.FINISH if handlers else records.CLEAN
-    return Plan(plans | handlers, [key(one) for one in ids], tags, finish_by)
+    blobs: dict[str, bytes] = {}
+    if marks.NOTES in request:
+        notes = carried.unpack(carried.in_message(request))
+        plans, blobs = plans | notes.fields, notes.blobs
+    finish_by = records.FINISH if handlers or marks.NOTES in request else records.CLEAN
+    return Plan(plans | handlers, [key(one) for one in ids], tags, finish_by, blobs)
 
 
 def note_planned(context: AppContext, claim: Claim) -> None:

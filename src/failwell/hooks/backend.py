@@ -16,6 +16,7 @@ from failwell.core.redaction.redact import Redactor
 from failwell.engine import eager, errbacks
 from failwell.engine.containment import Contained
 from failwell.engine.joining import lasting, recount
+from failwell.engine.partial import notes
 from failwell.engine.step import chords, classify, retrying, succeeding
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.conclusion import conclude
@@ -110,7 +111,10 @@ class BackendHooks:
         mark = partial(super().mark_as_done, task_id, result, request)  # type: ignore[misc]
         if (attempt := attempt_of(task_id, request)) is None:
             mark(store_result, *args, **kwargs)
-        elif store_result and not (args or kwargs):
+            return
+        if attempt.outbox.note:
+            notes.store(attempt, with_result=store_result)
+        if store_result and not (args or kwargs):
             succeeding.store_and_conclude(attempt, self, result, request, mark)
         else:
             succeeding.conclude_after(attempt, partial(mark, store_result, *args, **kwargs))

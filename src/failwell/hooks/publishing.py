@@ -18,7 +18,7 @@ from failwell.engine.sending import Outgoing, Sender, sender_for
 from failwell.engine.start.starter import Starter
 
 _MARKS = (marks.ON_END, marks.ALLOW, marks.UNDO)
-_OURS = (tickets.HEADER, outline.HEADER, *_MARKS)
+_OURS = (tickets.HEADER, outline.HEADER, marks.NOTES, *_MARKS)
 _TOO_LARGE = (
     "Task %s[%s] fits the broker's size limit only without failwell's headers, so its report may "
     "have gaps, and it may not be resumable. Give it smaller arguments."
@@ -61,6 +61,7 @@ def with_tickets(context: AppContext, send: Callable[..., Any]) -> Callable[...,
             # A start has recorded its steps, and would not know this one without its ticket.
             if type(sender) is Starter or not _make_room(producer, headers, error):
                 raise
+            embed.pop(marks.NOTES, None)
             answer, ticket = send(producer, name, message, **options), None
             logger.warning(_TOO_LARGE, name, fields["id"])
         if ticket is None:

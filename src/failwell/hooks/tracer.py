@@ -78,6 +78,7 @@ def _attempt_of(context: AppContext, fields: dict[str, Any] | None) -> Attempt |
     fields.pop(marks.ALLOW, None)
     fields.pop(marks.ON_END, None)
     fields.pop(marks.UNDO, None)
+    fields.pop(marks.NOTES, None)
     fields.pop(outline.HEADER, None)
     if attempt.record.redo:
         fields.update(_NOTHING_FOLLOWS, ignore_result=True)

@@ -14,6 +14,7 @@ from failwell.core.report import phrases
 from failwell.core.report.assemble import assemble
 from failwell.core.ticket import digest
 from failwell.engine import finish, jobs, results
+from failwell.engine.partial import carried
 from failwell.engine.stalls import halting
 from failwell.errors import FailwellError, Stopped
 from failwell.maintenance import expiry, job_runner
@@ -71,6 +72,8 @@ def sweep(
     if trusted and max(quiet, silence) >= context.lease:
         if _look_for_results(context, store, record):
             pause, watch = 500, None
+            # Now, since they expire with the results, and the run may go on for longer.
+            carried.gather(context, store, record, (one.id for one in record.attempts.values()))
         elif quiet > context.settings.keep_silent_for * 1000 and not record.cancelled:
             _fail_as_silent(context, record)
             return None
@@ -109,9 +112,9 @@ def _fail_as_silent(context: AppContext, record: Record) -> None:
 def close_by_guess(context: AppContext, run: Record, guess: AttemptRecord) -> None:
     """A wrong guess keeps no message from running, and the step's own close still counts."""
     step = (run.head.id, guess.step_key, guess.attempt_number, GUESSER, guess.dump())
-    keep = guess.state != "succeeded" or guess.is_publisher
+    # Even a success may turn out to have failed items, whose redo needs the message.
     context.store.close(
-        Close(*step, finish_by=records.SWEEP, status=records.RETURNABLE, keep_message=keep)
+        Close(*step, finish_by=records.SWEEP, status=records.RETURNABLE, keep_message=True)
     )
 
 

@@ -12,6 +12,7 @@ from failwell.core.report.graph import Graph
 
 #: What reading a damaged record can raise.
 DAMAGE = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError, OSError)
+_MISSED = "The journal missed a step of this run."
 
 
 def _is_step(attempt: AttemptRecord) -> bool:
@@ -32,6 +33,7 @@ class History:
         self._senders = {step_key: self._sender_of(step_key) for step_key in self._by_key}
         self._depths: dict[str, int] = {}
         self._draw()
+        self._add_the_unheard()
 
     def _read(self) -> dict[str, list[AttemptRecord]]:
         record = self.record
@@ -56,7 +58,7 @@ class History:
         if not other or other == step_key:
             return None
         if other not in self.record.step_states:
-            self.gaps.append("The journal missed a step of this run.")
+            self.gaps.append(_MISSED)
         number = rest.partition(":")[0]
         attempts = self._by_key.get(other, ())
         return next((one for one in attempts if str(one.attempt_number) == number), None)
@@ -97,6 +99,15 @@ class History:
             if sender and _is_step(sender) and not replacing and not self.graph.before(first.id):
                 self._hang_under(sender, first)
         self.graph.merge_joins({join_id(own[0].chord) for own in self._by_key.values()})
+
+    def _add_the_unheard(self) -> None:
+        """Steps that only a note tells of. One with no place in the plan is set aside."""
+        for step_id, note in self.record.carried.items():
+            if step_id and note.task and not self.attempts.get(step_id):
+                self.attempts[step_id] = [note]
+                self.gaps.append(note.gap or _MISSED)
+                if step_id not in self.graph.tasks:
+                    self.graph.add(Node(step_id, note.task, (), linked=True))
 
     def _hang_under(self, sender: AttemptRecord, attempt: AttemptRecord) -> None:
         """Places a step that no plan put after another."""

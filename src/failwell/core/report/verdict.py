@@ -77,6 +77,10 @@ def decide(record: Record, assembly: Assembly, patience: int, settled: bool = Fa
             return UnknownMember() if record.now - record.head.updated >= patience else Unproven()
         if not settled and _may_miss_members(record, assembly):
             return Unproven()
+    if state == "partial" and not all(map(assembly.step_keys.get, record.carried)):
+        # Only a note tells of that step, and its own record would let its items be redone.
+        if record.now - record.head.updated < patience:
+            return Unproven()
     if not (settled or record.cancelled) and _is_uncounted(record, assembly):
         return Uncounted()
     return Ended(state)

@@ -19,6 +19,7 @@ from failwell.core.report.verdict import EXAMPLE_LENGTH, causes_of
 from failwell.core.search import texts
 from failwell.core.ticket import digest
 from failwell.engine import addons, results
+from failwell.engine.partial import carried
 from failwell.store.interface import CAUSE, Store, key
 
 
@@ -93,6 +94,8 @@ def _erase_results(context: AppContext, run: str, left: Traces) -> None:
         if not (stored := results_in(backend)).readable:
             continue
         ids.extend([*map(stand_in_id, ids)] if groups and not stored.joins_reports else ())
+        if backend is context.app.backend:
+            ids.extend(carried.result_id(run, step_id) for step_id in ("", *steps))
         for start in range(0, len(ids), stored.batch_size):
             # Only those that exist, since some backends can only write over one.
             found = stored.read_many(ids[start : start + stored.batch_size]).items()

@@ -17,6 +17,7 @@ from failwell.core.redaction.redact import one_line
 from failwell.core.report.assemble import Assembly, assemble
 from failwell.core.report.run import Step
 from failwell.core.ticket import digest
+from failwell.engine.partial import carried
 from failwell.engine.resume.corrections import Arguments, Corrections, Refusal
 from failwell.engine.start import terms
 from failwell.engine.start.terms import Written
@@ -27,6 +28,13 @@ _WHY_NOT = {
     "running": "it is still running. Wait for it to end, or cancel it first.",
     "succeeded": "it has succeeded, so there is nothing left to run.",
     "rolled_back": "it has been rolled back, for good. Start the workflow again.",
+}
+#: By whether the loop's note was too long to carry.
+_NOT_TO_REDO = {
+    False: "has failed items, but its loop keeps no checkpoints, so every item would run again. "
+    "Use each(..., checkpoint=True) to redo only the failed ones.",
+    True: "has failed items, but the journal missed which others are done. Its worker's log names "
+    "the failed ones.",
 }
 
 
@@ -186,10 +194,7 @@ def _problem(
     attempt = record.latest(step_key)
     again = "Start the workflow again."
     if chosen.redo and attempt.loops and not attempt.loops.get("checkpoint", True):
-        return (
-            "has failed items, but its loop keeps no checkpoints, so every item would run again. "
-            "Use each(..., checkpoint=True) to redo only the failed ones."
-        )
+        return _NOT_TO_REDO[attempt.gap == carried.CUT_SHORT]
     try:
         message = context.payloads.decode_message(chosen.blobs[records.MESSAGE + step_key])
         request = message.request(context.accept)

@@ -282,7 +282,7 @@ class Attempt(Sender):
             self.owner,
             self.record.dump(),
             fields=plan.fields | {"parent": ticket.parent} if ticket.parent else plan.fields,
-            blobs={records.MESSAGE + ticket.step_key: saved},
+            blobs={records.MESSAGE + ticket.step_key: saved, **plan.blobs},
             ids=plan.ids,
             tags=plan.tags,
             finish_by=max(self._finish_by, plan.finish_by),

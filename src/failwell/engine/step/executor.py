@@ -112,7 +112,7 @@ def insist(attempt: Attempt, *value: object) -> None:
         raise _halt(attempt, Late())
     if attempt.tally.failed:
         with Contained("record the failed items of", attempt.name, attempt.id):
-            notes.note_failed_items(attempt)
+            notes.note_failed_items(attempt, returned=bool(value))
 
 
 def _raise_swallowed(attempt: Attempt) -> None:

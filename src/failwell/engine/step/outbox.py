@@ -14,6 +14,7 @@ from failwell.core.attempts import AttemptRecord
 from failwell.core.canvas import Request, Sig
 from failwell.core.ticket import Ticket, digest, fresh
 from failwell.engine import saving
+from failwell.engine.partial import carried
 from failwell.engine.sending import Children, Outgoing
 from failwell.engine.step.delivery import Delivery
 
@@ -44,6 +45,8 @@ class Outbox:
         self.handed_on = False
         #: All that follows it has been sent, so only its result is left to store.
         self.dispatched = False
+        #: What the journal has missed of its failures, packed.
+        self.note = ""
         #: The ``allow_failure`` scope whose remaining steps are to be skipped.
         self._skip = ""
         self._rerouted = False
@@ -81,6 +84,9 @@ class Outbox:
 
     def keep_retry(self, call: bytes) -> None:
         self.unsent_retry = call
+
+    def carry(self, note: str) -> None:
+        self.note = note
 
     def skip(self, scope: marks.Scope) -> None:
         self._skip = scope.id
@@ -129,6 +135,10 @@ class Outbox:
             flags += tickets.PLAN
         else:
             return None
+        if (self.note or not recorded) and self._add_notes(message, recorded):
+            flags += tickets.PLAN * (
+                tickets.PLAN not in flags
+            )  # A claim brings them with its plan.
         return self.children.ticket_for(message, seed, flags, sender, skip=self._skip, join=join)
 
     def sent(self, ticket: Ticket, message: Outgoing) -> None:
@@ -162,12 +172,20 @@ class Outbox:
             masks = saving.own_reprs(delivery.context, delivery.decoded, delivery.ticket)
             message.headers.update(masks)
 
+    def _add_notes(self, message: Outgoing, recorded: bool) -> bool:
+        """Its own, and those that came with its message, unless its claim has brought them."""
+        notes = [] if recorded else carried.in_message(self._delivery.request)
+        if notes := [*notes, *filter(None, [self.note])][: carried.MOST]:
+            message.embed[marks.NOTES] = notes
+        return bool(notes)
+
     def _retry_ticket(self, message: Outgoing, sender: str, recorded: bool) -> Ticket:
         own, request = self._delivery.ticket, self._delivery.request
         # A plan that the journal has not confirmed goes along: the retry may overtake it.
         flags = own.flags.replace(tickets.PLAN, "") if recorded else own.flags
         if not recorded and marks.ON_END in request:
             message.embed[marks.ON_END] = request[marks.ON_END]
+        self._add_notes(message, recorded)
         number = own.attempt_number + 1
         return own._replace(attempt_number=number, nonce=fresh(4), sender=sender, flags=flags)
 

@@ -12,6 +12,7 @@ from failwell.core.report.assemble import assemble
 from failwell.core.ticket import digest
 from failwell.engine import addons, errbacks, results
 from failwell.engine.containment import Contained
+from failwell.engine.partial import notes
 from failwell.engine.sending import sending_as
 from failwell.engine.step import chords, deferring
 from failwell.engine.step.attempt import Attempt
@@ -55,11 +56,7 @@ def pass_on(attempt: Attempt, ending: Ending) -> None:
 
 
 def _allow(attempt: Attempt, ending: Ending) -> None:
-    # Before its default is stored, which the rescuer could not tell from a success.
-    error = attempt.record.error
-    note = {"state": ending.step_state, "error": error and vars(error) | {"traceback": None}}
-    name = records.ALLOWED + attempt.delivery.ticket.key
-    attempt.update_run(Change(fields={name: records.dump(note)}))
+    notes.note_allowed(attempt, ending.step_state)
     give_default(attempt, attempt.skipped_scope or attempt.delivery.scopes[0])
 
 
@@ -118,6 +115,7 @@ def give_value(attempt: Attempt, value: object) -> None:
             compat.publish_onward(app, maybe_signature(signature, app).apply_async, (value,), **own)
         outbox.note_dispatched()
         backend, store = attempt.delivery.backend, not ignores_result(attempt)
+        notes.store(attempt, with_result=store)
         compat.plain_type(backend).mark_as_done(backend, attempt.id, value, live, store)
 
 
