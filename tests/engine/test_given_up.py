@@ -11,6 +11,7 @@ from celery.exceptions import TimeLimitExceeded
 from failwell import points
 from failwell.adapters import compat
 from failwell.adapters.brokers.republishing import republish
+from failwell.adapters.results import results_in
 from failwell.core import outcome
 from failwell.engine.step import orphans, passing
 from failwell.engine.step.attempt import Attempt
@@ -211,3 +212,43 @@ def test_a_step_that_had_sent_its_whole_group_is_not_lost(case):
     has_closed(case, "b")
     give_up(case)
     assert ending(case) == SUCCEEDED
+
+
+@on("ordered", "polling")
+def test_a_half_sent_chord_calls_one_errback_and_starts_no_more_members(case):
+    header = [case.step("t"), case.step("u").set(countdown=3), case.step("v")]
+    first = case.step("X", still="after sending u")
+    (first | chord(header, case.step("b"))).on_error(case.errback()).delay()
+    has_closed(case, "t")
+    wait_for(lambda: any(one.id == case.id("u") for one in revived(case)[1].attempts.values()))
+    if not results_in(case.app.backend).counts_chords:  # Until its poll is under way.
+        wait_for(lambda: any(one.attempt_number for one in revived(case)[1].step_states.values()))
+    give_up(case)
+    assert ending(case) == LOST
+    assert case.states(case.lab.report(case.id("X")))["u"] == "skipped"
+    # Its poll is resumed with it.
+    case.lab.resume(case.id("X"), rerun_lost=True, arguments={case.id("X"): {"fault": "exception"}})
+    assert ending(case) == ("failed", errbacks := ["WorkerLostError", "Boom"], 0)
+    assert resumed(case) == "b([t(X()), u(X()), v(X())])"
+    assert (ending(case), case.names("start")) == (("succeeded", errbacks, 1), [*"XXXbtuv"])
+
+
+def test_a_step_that_had_sent_part_of_a_header_resumes(case):
+    inner = case.step("X", still="after sending t") | group(case.steps("tu"))
+    send(case, [inner, case.step("s")])
+    has_closed(case, "s", "t")
+    give_up(case)
+    assert ending(case) == LOST
+    assert resumed(case) == "b([[t(X()), u(X())], s()])"
+
+
+@on("ordered", "unordered", "polling")
+def test_a_chord_that_was_sent_in_part_resumes_though_a_member_has_failed(case):
+    join = chord([case.step("t", "exception"), case.step("u")], case.step("b"))
+    (case.step("X", still="after sending t") | join).on_error(case.errback()).delay()
+    has_closed(case, "t")
+    give_up(case)
+    state, errbacks, bodies = ending(case)
+    assert (state, errbacks[:1], bodies) == LOST
+    assert resumed(case) in ("b([t(X()), u(X())])", "b([u(X()), t(X())])")
+    assert ending(case) == ("succeeded", errbacks, 1)

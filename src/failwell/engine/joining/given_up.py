@@ -35,6 +35,18 @@ def among(poll: Attempt, succeeded: Collection[str]) -> list[Member]:
     return [_member(one) for one in (*ended, *undecided) if not one.allowed]
 
 
+def is_half_sent(poll: Attempt) -> bool:
+    """Whether the step that sent the poll's chord has failed. The errback is then that step's."""
+    sender, deadline = poll.live_request.parent_id, time.monotonic() + poll.context.settings.lease
+    while sender and (run := poll.load_run()):
+        own = [one for one in map(run.latest, run.step_states) if one.id == sender]
+        # It closes only after it has stored its ending for the members.
+        if all(one.state != "running" for one in own) or time.monotonic() > deadline:
+            return any(one.state in ("failed", "lost") and not one.allowed for one in own)
+        time.sleep(0.1)
+    return False
+
+
 def _fenced(run: Record, ids: Collection[str]) -> list[AttemptRecord]:
     if not (fences := run.each_name(records.FENCE)):
         return []

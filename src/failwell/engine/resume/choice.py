@@ -230,14 +230,27 @@ def _problem(
     expired = expires and expires <= context.app.now().timestamp()
     if runs_again and expired and not options.rerun_expired:
         return "is past its expires. Pass rerun_expired=True to run it all the same."
-    if not chosen.redo and not _joins_saved(context, request, chosen.blobs):
+    if not chosen.redo and not _can_join(context, request, chosen):
         return f"is in a chord that has not ended, or whose other results were not saved. {again}"
     return None
 
 
-def _joins_saved(context: AppContext, request: dict[str, Any], blobs: dict[str, bytes]) -> bool:
-    if not results_in(context.app.backend).counts_chords:
+def _can_join(context: AppContext, request: dict[str, Any], chosen: Choice) -> bool:
+    adapter = results_in(context.app.backend)
+    if not adapter.counts_chords:
         return True
     own = canvas.chord_slot_of(request.get("group"), None, request.get("chord"))
     around = canvas.chords_around(canvas.following(request["id"], request), own)
-    return all(records.JOIN + digest(chord_slot.group) in blobs for chord_slot, _ in around)
+    return all(
+        records.JOIN + digest(slot.group) in chosen.blobs
+        or (adapter.joins_reports and _is_sent_again(chosen.assembly, slot.group))
+        for slot, _ in around
+    )
+
+
+def _is_sent_again(assembly: Assembly, group: str) -> bool:
+    """The step before a chord went wrong when it had sent only part of the header."""
+    members = assembly.graph.before(canvas.join_id(group))
+    halted = (step for step in assembly.current if step.halts and step.id not in members)
+    after = ({one.id for one in assembly.after(step.id)} for step in halted)
+    return len(members) > 1 and any(below.issuperset(members) for below in after)

@@ -92,7 +92,7 @@ def _header_never_sent(attempt: Attempt) -> bool:
     return bool(run and records.PARTLY_SENT in run.fields)
 
 
-def sender_was_resumed(attempt: Attempt) -> bool:
+def join_stands(attempt: Attempt) -> bool:
     """For a refused body of a chord. Celery joins only once, so no other body may come.
 
     A member that was given up can win the join: just before the fence, and then it is about to be

@@ -225,7 +225,7 @@ def _first_to_tell(attempt: Attempt | None, join: Join | None) -> bool:
     if attempt.run_cancelled or join.group in called:
         return False
     attempt.note(errbacks_called=[*called, join.group])
-    return True
+    return not (attempt.delivery.is_poll and given_up.is_half_sent(attempt))
 
 
 @contextmanager

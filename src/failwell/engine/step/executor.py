@@ -132,7 +132,7 @@ def _claim(attempt: Attempt) -> tuple[Attempt, bool]:
             attempt = Attempt(replace(delivery, ticket=ticket), owner)
             granted = attempt.claim()
         granted = granted or attempt.claim_as_redelivery()
-    if not granted and delivery.ticket.join and admission.sender_was_resumed(attempt):
+    if not granted and delivery.ticket.join and admission.join_stands(attempt):
         granted = attempt.claim_past_fence()
     if not granted and handshake:
         with Contained("look for the last process of", attempt.name, attempt.id):

@@ -18,7 +18,7 @@ from failwell.core.attempts import AttemptRecord, changed
 from failwell.core.canvas import Request
 from failwell.core.causes import Error
 from failwell.core.outcome import Ending, Excused, HandedOn, Requeued, Retried, Succeeded
-from failwell.core.records import Record
+from failwell.core.records import Record, StepState
 from failwell.core.redaction.redact import one_line
 from failwell.core.ticket import Ticket
 from failwell.engine import addons, jobs
@@ -193,9 +193,26 @@ def _close_if_just_passed_on(attempt: Attempt, run: Record | None) -> bool:
     """After the fence. A moment before it, a chord or a successor may have taken the work on."""
     with suppress(Exception):  # Then the loss stands, as it would have.
         heard.shut_out(attempt)
-        sends = attempt.live_request.chain and attempt.load_run()
-        return _close_if_passed_on(attempt, sends or run, fenced=True)
+        run = (attempt.load_run() if attempt.live_request.chain else None) or run
+        if _close_if_passed_on(attempt, run, fenced=True):
+            return True
+        if run and attempt.live_request.chain:
+            _take_back_waiting(attempt, run)
     return False
+
+
+def _take_back_waiting(attempt: Attempt, run: Record) -> None:
+    """The members of a half-sent group that have not begun become as if never sent."""
+    context = attempt.context
+    for child in _children(attempt, run):
+        name, state = child.step_key, run.step_states.get(child.step_key)
+        if not state or state.status != records.WAITING or state.attempt_number:
+            continue
+        step = (run.head.id, name, 0, context.temporary_owner(), context.lease)
+        if context.store.begin_ending(*step, "", fence=False).granted:
+            attempt.update_run(Change(step_states={name: StepState(0, records.RETURNABLE)}))
+            record = {records.attempt_field(name, 0): None}
+            attempt.update_run(Change(forget_steps=[name], fields={**record}))
 
 
 def _close_if_stopped(attempt: Attempt, run: Record | None, stored: StoredResult | None) -> bool:

@@ -75,8 +75,20 @@ def _end_workflow(attempt: Attempt, ending: Ending) -> None:
         for step in assemble(run).after(attempt.id):
             results.store_by_id(context, step.id, step.task, ending.celery_state, error)
     if not attempt.body.join_error:
-        leaves = attempt.following().leaves
+        leaves = _never_to_run(attempt)
         chords.pass_on(context, leaves, ending.celery_state, error, trace, own=(live, stored))
+
+
+def _never_to_run(attempt: Attempt) -> list[canvas.Leaf]:
+    """It may have sent part of a group before it died. Those members end by themselves."""
+    walk, sender = attempt.following(), attempt.delivery.ticket.key
+    run = attempt.outside and attempt.record.start and walk.groups and attempt.load_run()
+    going = {one.id for one in run.attempts.values() if one.sender == sender} if run else set()
+    going.discard(attempt.id)
+    for node in walk.nodes if going else ():
+        if going.issuperset(node.after):
+            going.add(node.id)
+    return [leaf for leaf in walk.leaves if leaf.id not in going]
 
 
 def _call_errbacks(attempt: Attempt, ending: Ending) -> None:
