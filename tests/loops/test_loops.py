@@ -141,11 +141,10 @@ def test_failed_items_outlast_an_outage_and_the_death_of_their_process(lab, how)
     case = lab.case()
     settings = {"lab_unheard": how, "worker_lost_wait": 0.1}
     result = end_partial_after_a_death(lab, case, settings)
-    if how != "unread":  # Which closes the step without its message.
-        case.mend()
-        lab.resume(result)
-        with lab.worker(pool="solo", args=["-Q", case.name]):
-            assert (lab.ended(result).state, visits(case)) == ("succeeded", list("abcdb"))
+    case.mend()
+    lab.resume(result)
+    with lab.worker(pool="solo", args=["-Q", case.name]):
+        assert (lab.ended(result).state, visits(case)) == ("succeeded", list("abcdb"))
 
 
 @pytest.mark.parametrize(

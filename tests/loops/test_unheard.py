@@ -6,6 +6,8 @@ import failwell
 from apps.in_memory import build
 from failwell import points
 from failwell.context import AppContext
+from failwell.core.attempts import AttemptRecord
+from failwell.engine.partial import carried
 from failwell.maintenance.upkeep import Upkeep
 from failwell.store.interface import Change
 from failwell.testing import Worker
@@ -101,3 +103,12 @@ def test_forgetting_the_run_erases_its_notes(shop):
     assert "bad item" in str(shop.app.backend._values)
     failwell.forget(result)
     assert shop.app.backend._values == {}
+
+
+def test_a_step_that_only_a_note_tells_of_is_not_taken_for_known_by_a_roll_back(shop):
+    result = shop.crash.delay()
+    run, store = ended(shop, result).id, shop.context.store
+    note = AttemptRecord(id="unseen", task="fail", state="failed", allowed=True)
+    store.update(run, Change(fields=carried.Notes([note]).fields))
+    with pytest.raises(failwell.FailwellError, match=r"fail\[unseen\] ran .* journal was away"):
+        failwell.roll_back(result)

@@ -237,7 +237,7 @@ class Record:
         times = before.retry_times or {}
         unsaved = times.get("unsaved", before.unsaved)
         # Only its failed items bring back a step that has passed its value on.
-        had_items = before.state == "succeeded" and before.loops and not (before.cut or times)
+        passed_on = before.state in ("succeeded", "handed") and not (before.cut or times)
         return AttemptRecord(
             id=before.id,
             task=before.task,
@@ -245,7 +245,7 @@ class Record:
             step_key=step_key,
             attempt_number=number,
             group=before.group,
-            redo=before.redo or bool(had_items),
+            redo=before.redo or bool(passed_on and before.loops),
             eta=times.get("eta") or "",
             expires=times.get("expires") or "",
             destination=times.get("to", before.destination) or "",

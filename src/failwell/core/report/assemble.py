@@ -182,7 +182,7 @@ class _Assembler:
         if last.state == "replaced":
             note = f"Takes the id of {last.task}, which replaced itself."
             return Step(step_id, task, attempts=attempts, notes=[note])
-        shown = next((attempt for attempt in reversed(recorded) if not _failed_redo(attempt)), last)
+        shown = _shown(recorded, step_state)
         status = _status(shown, step_state)
         begun = _NOT_BEGUN if status == "pending" else shown
         items, failed_items = self._items(shown)
@@ -315,6 +315,15 @@ def _ended(step: Step) -> float:
 
 def _failed_redo(attempt: AttemptRecord) -> bool:
     return attempt.redo and attempt.state != "succeeded" and attempt.error is not None
+
+
+def _shown(recorded: list[AttemptRecord], step_state: StepState) -> AttemptRecord:
+    """A redo changes nothing unless it succeeds, whether it has failed, retried or handed on."""
+    last = recorded[-1]
+    if step_state.open and not _failed_redo(last):
+        return last
+    counts = (one for one in reversed(recorded) if not one.redo or one.state == "succeeded")
+    return next(counts, last)
 
 
 def _status(attempt: AttemptRecord, step_state: StepState) -> StepStatus:

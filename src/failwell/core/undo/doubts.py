@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from failwell.core import records
 from failwell.core import ticket as tickets
-from failwell.core.attempts import AttemptRecord
+from failwell.core.attempts import AttemptRecord, changed
 from failwell.core.records import Record
 from failwell.core.report.assemble import Assembly
 from failwell.core.report.run import Step
@@ -25,6 +25,9 @@ class Evidence:
         for attempt in (*record.attempts.values(), *record.guesses()):
             if not attempt.is_machinery:
                 self._attempts[attempt.id].append(attempt)
+        for step_id, note in record.carried.items():
+            if step_id not in self._attempts:
+                self._attempts[step_id].append(changed(note, gap=_ELSEWHERE))
         #: The ids of the steps that were marked. The plan knows of a mark that was lost on the way.
         self.undoable = {one.id for one in record.attempts.values() if one.undo}
         for plan in record.each(records.PLAN).values():

@@ -9,7 +9,7 @@ from typing import cast
 from failwell.core import records
 from failwell.core.attempts import AttemptRecord, AttemptState, Loops, changed
 from failwell.core.records import Record
-from failwell.engine import addons
+from failwell.engine import addons, saving
 from failwell.engine.containment import Contained
 from failwell.engine.partial import carried
 from failwell.engine.step.attempt import Attempt
@@ -75,6 +75,7 @@ def recall(attempt: Attempt, run: Record | None) -> None:
         return
     if run is None:
         attempt.needs(records.FINISH)  # Which reads them, if there are any.
+        _keep_message(attempt)
     _recall_carried(attempt, run)
 
 
@@ -89,6 +90,16 @@ def _recall_carried(attempt: Attempt, run: Record | None) -> None:
             attempt.needs(records.SWEEP)  # Which gathers it.
             if one.loops and not one.gap:
                 _take_on(attempt, one.loops, notes.blobs)
+
+
+def _keep_message(attempt: Attempt) -> None:
+    """Its close would drop what a redo needs."""
+    delivery = attempt.delivery
+    with Contained("keep the message of", attempt.name, attempt.id):
+        if delivery.content:
+            call = (attempt.context, delivery.message, delivery.request, attempt.record)
+            saved, _ = saving.keep_message(*call, flags=delivery.ticket.flags)
+            attempt.keep(records.MESSAGE + delivery.ticket.step_key, saved)
 
 
 def _take_on(attempt: Attempt, loops: Loops, blobs: dict[str, bytes]) -> None:

@@ -394,7 +394,10 @@ class Attempt(Sender):
                 close = self._build_close(state, status, keep_message)
                 writes: list[Write] = [close]
                 if self.verdict is None and (claim := self._claim):
-                    writes.insert(0, claim if close.keep_message else replace(claim, blobs={}))
+                    blobs = dict(claim.blobs)  # It may bring an earlier step's checkpoints.
+                    if not close.keep_message:
+                        del blobs[records.MESSAGE + claim.step_key]
+                    writes.insert(0, replace(claim, blobs=blobs))
                 must_finish = journal.ask(lambda store: send(store, writes))
                 if must_finish is None:
                     journal.keep(writes)
