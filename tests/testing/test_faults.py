@@ -5,6 +5,9 @@ from celery import group
 from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded, WorkerLostError
 
 import failwell
+from failwell.engine import results
+from failwell.engine.step import orphans
+from failwell.engine.step.attempt import Attempt
 
 pytestmark = pytest.mark.worker
 
@@ -28,6 +31,26 @@ def test_a_fault_strikes_as_often_as_asked(shop, worker, fault, state, options, 
     assert shop.seen == list(range(count, 3))
     worker.mend(shop.echo)
     assert shop.echo.delay("mended").get() == "mended"
+
+
+@pytest.mark.expects_log("is lost", "raised unexpected")
+@pytest.mark.parametrize(("given_up", "error"), [(True, WorkerLostError), (False, ValueError)])
+def test_a_process_that_stands_still_as_it_fails_adds_no_errback(
+    shop, worker, monkeypatch, given_up, error
+):
+    def stand_still(*args):
+        monkeypatch.undo()
+        attempt, context = Attempt.current(), shop.app.failwell_context
+        attempt._confirmed -= context.settings.lease
+        if given_up:
+            run = attempt.load_run()
+            orphans.rescue(orphans.revive(context, run, attempt.delivery.ticket.step_key), run)
+        return results.store(*args)
+
+    monkeypatch.setattr(results, "store", stand_still)
+    shop.crash.s().on_error(shop.errback.s()).delay()
+    worker.drain()
+    assert [type(one) for one in shop.seen] == [error]
 
 
 def test_when_chooses_among_the_calls(shop, worker):

@@ -93,11 +93,20 @@ def _never_to_run(attempt: Attempt) -> list[canvas.Leaf]:
 
 def _call_errbacks(attempt: Attempt, ending: Ending) -> None:
     live, backend = attempt.live_request, attempt.delivery.backend
-    if live.errbacks:
-        errbacks.call(attempt.context, backend, live, ending.error, ending.traceback)
-    else:
+    if not live.errbacks:
         walk = attempt.following()
         errbacks.hint_if_misplaced(attempt.name, attempt.id, walk, attempt.chord_slot)
+    elif not _was_given_up(attempt):
+        errbacks.call(attempt.context, backend, live, ending.error, ending.traceback)
+
+
+def _was_given_up(attempt: Attempt) -> bool:
+    """While it stood still after its commit. Whoever took the step has called the errbacks."""
+    ticket, unsure = attempt.delivery.ticket, attempt.may_have_stood_still and not attempt.outside
+    if not (run := unsure and attempt.verdict and attempt.load_run()):
+        return False
+    state, fenced = run.step_states.get(ticket.step_key), records.FENCE + ticket.key in run.fields
+    return bool(fenced and state and state.owner != attempt.owner)
 
 
 def ignores_result(attempt: Attempt) -> bool:
