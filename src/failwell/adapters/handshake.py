@@ -28,7 +28,8 @@ class Handshake:
 
     def __init__(self, worker: "WorkController") -> None:
         self._worker = worker
-        self._held: dict[int, Callable[[], None]] = {}
+        #: Each with the time at which patience runs out.
+        self._held: dict[int, tuple[Callable[[], None], float]] = {}
         self._due = 0.0
         with tempfile.TemporaryFile() as file:
             file.write(bytes(2 * 8 * SLOTS))
@@ -61,9 +62,13 @@ class Handshake:
 
     def hold(self, number: int, let_go: Callable[[], None]) -> None:
         """Most requests end, and let go by themselves, before the timer comes round."""
-        self._held[number] = let_go
+        now = time.monotonic()
+        self._held[number] = let_go, now + PATIENCE
+        self._come_round(now)
+
+    def _come_round(self, now: float) -> None:
         # By the clock and not by a flag, since a lost connection may cancel the timer.
-        if (now := time.monotonic()) >= self._due:
+        if now >= self._due:
             self._due = now + PATIENCE
             self._worker.timer.call_after(PATIENCE, self._let_go)
 
@@ -71,6 +76,10 @@ class Handshake:
         self._held.pop(number, None)
 
     def _let_go(self) -> None:
-        self._due = 0.0
-        for let_go in list(self._held.values()):
-            let_go()
+        self._due, now = 0.0, time.monotonic()
+        for number, (let_go, until) in list(self._held.items()):
+            # One that has only just begun is about to claim for itself.
+            if now >= until or self.given(number):
+                let_go()
+        if self._held:
+            self._come_round(time.monotonic())
