@@ -82,6 +82,8 @@ def is_theirs(error: BaseException) -> bool:
 
 def _green_frames() -> dict[str, Any]:
     """The variables of each function of a green pool that the caller runs in."""
+    if sys.modules.keys().isdisjoint(_GREEN_POOLS):
+        return {}
     frames = (frame for frame, _ in walk_stack(sys._getframe()))
     return {
         frame.f_code.co_name: frame.f_locals

@@ -54,8 +54,8 @@ class Writer:
         self, step_id: str, result: object, state: str, trace: str | None, request: Context | None
     ) -> Entry:
         backend = self._backend
-        if state == states.SUCCESS and request and self._bare:
-            meta = self._success_meta(result, request)
+        if state in states.READY_STATES and request and self._bare:
+            meta = self._final_meta(result, state, trace, request)
         else:
             meta = backend._get_result_meta(
                 result=result, state=state, traceback=trace, request=request
@@ -67,12 +67,14 @@ class Writer:
         value = ensure_bytes(backend.encode(meta))
         return backend.get_key_for_task(step_id), value, int(expires or 0)
 
-    def _success_meta(self, result: object, request: Context) -> dict[str, Any]:
+    def _final_meta(
+        self, result: object, state: str, trace: str | None, request: Context
+    ) -> dict[str, Any]:
         """As ``_get_result_meta``, whose ways to the time and to one setting are slow."""
         meta = {
-            "status": states.SUCCESS,
+            "status": state,
             "result": result,
-            "traceback": None,
+            "traceback": trace,
             "children": self._backend.current_task_children(request),
             "date_done": compat.date_done(self._backend.app).isoformat(),
         }
