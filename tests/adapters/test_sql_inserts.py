@@ -77,3 +77,13 @@ def test_a_table_with_no_unique_ids_gets_no_second_row(lab):
     finally:
         case.result("a").forget()
         alter("ADD UNIQUE (task_id)")
+
+
+def test_a_step_that_has_stored_its_progress_uses_up_one_id(lab):
+    """The table's ids are of 32 bits, and an insert that meets a row takes one all the same."""
+    case = lab.case()
+    steps = case.step("a", "progress"), case.step("b")
+    for step in steps:
+        step.apply_async(queue="installed-True").get(timeout=lab.patience, interval=0.05)
+    stored = rows(lab, case)
+    assert stored["b"]["id"] == stored["a"]["id"] + 1

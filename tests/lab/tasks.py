@@ -148,6 +148,7 @@ FAULTS = {
     "swallow_exit": lambda task, _: swallow_exit(),
     "swallow_retry": lambda task, _: swallow_retry(task),
     "stored_failure": lambda task, _: store_then_ignore(task, "FAILURE", {"reason": "x"}),
+    "progress": lambda task, _: task.update_state(state="PROGRESS", meta={"done": 1}),
     "stored_success": lambda task, _: store_then_ignore(task, "SUCCESS", "by hand"),
     "raise": lambda task, arguments: throw(symbol_by_name(arguments["error"])()),
     "gevent_timeout": lambda task, _: time_out_in_gevent(),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import tzinfo
-from functools import cache, cached_property
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -12,21 +12,14 @@ from celery import states
 from celery.app.task import Context
 from celery.backends.base import Backend
 from sqlalchemy import text, update
-from sqlalchemy.dialects import postgresql
 from sqlalchemy.exc import ProgrammingError, SQLAlchemyError
 
 from failwell.adapters import compat
 from failwell.adapters.results.base import Results, printable
 from failwell.adapters.results.overrides import Overrides
+from failwell.adapters.results.sqlalchemy_insert import Insert
 from failwell.adapters.results.sqlalchemy_login import journal_beside, on_mysql
 from failwell.store.locate import Location
-
-
-@cache
-def _insert_if_new(table: Any) -> Any:
-    """It names the column, so it fails where a table would take a second row for a step."""
-    insert = postgresql.insert(table).on_conflict_do_nothing(index_elements=["task_id"])
-    return insert.returning(table.c.id)
 
 
 class SqlAlchemyOverrides(Overrides):
@@ -65,29 +58,28 @@ class SqlAlchemyResults(Results):
         return location
 
     @cached_property
-    def _takes_inserts(self) -> bool:
+    def _insert(self) -> Insert | None:
         """A subclass may store in its own way."""
-        kinds = compat.plain_type(self.backend), self.backend.task_cls
+        backend = self.backend
+        kinds = compat.plain_type(backend), backend.task_cls
         stock = all(kind.__module__.startswith("celery.backends.database") for kind in kinds)
-        return stock and str(self.backend.url).startswith("postgresql")
+        known = stock and str(backend.url).startswith("postgresql")
+        return Insert(backend.task_cls) if known else None
 
     def store_first(self, step_id: str, result: object, request: Context) -> bool:
         """Celery's read, insert and update in one statement. False if Celery must do it after all.
 
         That pays for most of the journal.
         """
-        backend = self.backend
-        if not self._takes_inserts:
+        backend, insert = self.backend, self._insert
+        if insert is None:
             return False
-        table = backend.task_cls.__table__
-        row = SimpleNamespace(**dict.fromkeys(table.columns.keys()) | {"task_id": step_id})
+        row = SimpleNamespace(**dict.fromkeys(insert.columns) | {"task_id": step_id})
         backend._update_result(row, result, states.SUCCESS, traceback=None, request=request)
-        values = {name: value for name, value in vars(row).items() if value is not None}
         try:
-            with backend.ResultSession().get_bind().begin() as connection:
-                return bool(connection.execute(_insert_if_new(table), values).first())
+            return insert.run(backend.ResultSession().get_bind(), vars(row))
         except ProgrammingError:
-            self._takes_inserts = False  # The table is not as Celery makes it.
+            self._insert = None  # The table is not as Celery makes it.
         except SQLAlchemyError:
             pass  # Celery has its own policy for retries, and its own errors.
         return False

@@ -1,7 +1,9 @@
 """A connection to PostgreSQL, or to a pooler in front of it."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 from failwell.errors import JournalUnavailable
 from failwell.store.sql.session import Session, Values
@@ -39,10 +41,21 @@ def _literal(text: str) -> str:
 class PostgresSession(Session):
     #: Goes before every statement that begins a transaction, where a session keeps nothing.
     _preamble = ""
+    #: By statement.
+    _cursors: Mapping[str, Any]
 
     def headroom(self, margin: int) -> tuple[int, int]:
         [(free, slots)] = self.ask(_HEADROOM, {"margin": margin})
         return int(free), int(slots)
+
+    def ask_often(self, statement: str, parameters: Mapping[str, object]) -> list[Values]:
+        """psycopg looks up its adapters again whenever a cursor's statement changes."""
+        if not self._prepare:
+            return self.ask(statement, parameters)
+        cursor = self._cursors[statement]
+        cursor.execute(self.database.text(statement), parameters, prepare=True)
+        self.answers += 1
+        return list(cursor.fetchall())
 
     def _send(self, text: str, *parameters: Mapping[str, object], **options: bool) -> list[Values]:
         if not self._preamble or self.in_transaction:
@@ -85,6 +98,7 @@ class PostgresSession(Session):
         self._send("SET default_transaction_isolation = 'read committed'")
         if can_prepare:
             connection.prepare_threshold, self._prepare = 2**31, {"prepare": True}
+            self._cursors = defaultdict(connection.cursor)
 
     def _choose(self, ways: list[Mapping[str, str]], test: str) -> bool:
         """Leaves the session with the first settings that pass."""

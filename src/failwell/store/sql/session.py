@@ -139,6 +139,10 @@ class Session:
         """Runs one of ``self.sql``'s statements."""
         return self._send(self.database.text(statement), parameters, **self._prepare)
 
+    def ask_often(self, statement: str, parameters: Mapping[str, object]) -> list[Values]:
+        """For one that every step sends, and whose answer is small."""
+        return self.ask(statement, parameters)
+
     def ask_afresh(self, statement: str, parameters: Mapping[str, object]) -> list[Values]:
         """For one whose best way to join depends on a table's size, so that no plan is kept."""
         return self._send(self.database.text(statement), parameters)

@@ -28,6 +28,13 @@ _FORBIDDEN = "failwell_notes WHERE space = :space AND kind = 'forbidden'"
 _TOMBSTONES = "failwell_notes WHERE space = :space AND kind = 'tombstone'"
 
 
+def _new_row(now: str) -> str:
+    """A new run's ``COLUMNS``, whose times are given from 0."""
+    times = dict.fromkeys(("created", "updated", "due"), f"{now} + ")
+    times["revision"] = f"{now} * 1000 + "
+    return ", ".join(f"{times.get(name, '')}:{name}" for name in COLUMNS)
+
+
 class Statements:
     def __init__(self, postgres: bool) -> None:
         self.postgres = postgres
@@ -64,6 +71,7 @@ class Statements:
         self._searches()
         self.parts = self._parts()
         self.joined, self.started = cache(self._joined), cache(self._started)
+        self.guessed = cache(self._guessed)
 
     def _texts(self, name: str) -> str:
         """A JSON list of strings, as the column ``given.value``."""
@@ -160,7 +168,7 @@ class Statements:
         The run's row comes first, and is written only if nobody has changed it since it was read.
         ``{saved}`` stands for the condition that it was.
         """
-        entries = "name text, value text, start integer, size integer, deadline bigint, boot text"
+        entries = "name text, value text, start integer, size integer, lease bigint, boot text"
         most = "greatest" if self.postgres else "max"
         seen = f"""
             UPDATE failwell_runs SET {", ".join(f"{name} = :{name}" for name in COLUMNS)}
@@ -176,7 +184,7 @@ class Statements:
                     SELECT 1 FROM failwell_entries WHERE {_RUN} AND name = :assumed)""",
             "puts": f"""
                 INSERT INTO failwell_entries (space, run, name, value, blob, deadline, boot)
-                SELECT :space, :run, name, value, substr(:data, start, size), deadline, boot
+                SELECT :space, :run, name, value, substr(:data, start, size), :now + lease, boot
                 FROM {self._rows("puts", entries)} WHERE {{saved}}
                 ON CONFLICT (space, run, name) DO UPDATE SET value = excluded.value,
                     blob = excluded.blob, deadline = excluded.deadline, boot = excluded.boot""",
@@ -250,6 +258,39 @@ class Statements:
         saved = "EXISTS (SELECT FROM saved)"
         return "".join(f", {name}_ AS ({self.parts[name].format(saved=saved)})" for name in parts)
 
+    def _guessed(self, new: bool, *rest: str) -> str:
+        """``read``, and a write if that finds what was guessed, as one PostgreSQL statement.
+
+        The run is taken to be ``new``, or else to be running, to have these tags and to keep a step
+        open. Its entries are ``:expected``, or else ``:unopened``, where the step is not yet open.
+        It gives whether it wrote and the run as it is now, or nothing if another wrote meanwhile.
+        """
+        columns = ", ".join(COLUMNS)
+        if new:
+            fits = "revision IS NULL"
+            save = f"""INSERT INTO failwell_runs (space, run, {columns})
+                SELECT :space, :run, {_new_row("now")} FROM fits ON CONFLICT DO NOTHING"""
+        else:
+            fits = """state = 'running' AND open + :opened > 0
+                AND string_to_array(tags, chr(31)) @> string_to_array(:tags, chr(31))"""
+            save = f"""UPDATE failwell_runs SET
+                    open = open + :opened + (SELECT unopened FROM fits),
+                    version = coalesce(version, 0) + 1, revision = revision + 1,
+                    updated = (SELECT now FROM fits), care = greatest(care, :care),
+                    task = coalesce(nullif(task, ''), :task)
+                WHERE {_RUN} AND revision = (SELECT revision FROM fits)"""
+        return f"""
+            WITH seen (now, format, found, {columns}, forbidden) AS ({self.read}),
+            fits AS (
+                SELECT now, revision, CAST(entries <> CAST(:expected AS jsonb) AS int) AS unopened
+                FROM seen, jsonb_strip_nulls(CAST(found AS jsonb)) AS entries
+                WHERE format = {FORMAT} AND forbidden IS NULL AND {fits}
+                AND entries IN (CAST(:expected AS jsonb), CAST(:unopened AS jsonb))),
+            saved AS ({save} RETURNING {columns})
+            {self._if_saved(rest).replace(":now", "(SELECT now FROM fits)")}
+            SELECT true, now, {FORMAT}, NULL, saved.*, NULL FROM fits, saved
+            UNION ALL SELECT false, * FROM seen WHERE NOT EXISTS (SELECT FROM fits)"""
+
     def _started(self, *rest: str) -> str:
         """Makes a run and its memos with no read, on PostgreSQL. Its times are given from 0.
 
@@ -257,9 +298,6 @@ class Statements:
         is free.
         """
         clock = self.clock.replace("clock_timestamp", "statement_timestamp")
-        times = dict.fromkeys(("created", "updated", "due"), f"{clock} + ")
-        values = ", ".join(f"{times.get(name, '')}:{name}" for name in COLUMNS)
-        values = values.replace(":revision", f"{clock} * 1000 + :revision")
         memos = self._rows("memos", "kind text, name text, new text, due bigint, last boolean")
         note = """INSERT INTO failwell_notes (space, kind, name, value)
             SELECT :space, kind, name, new FROM memos"""
@@ -271,7 +309,7 @@ class Statements:
                     FROM {self._texts("ids")}) IS NULL),
             won AS ({note}, free WHERE last ON CONFLICT DO NOTHING RETURNING 1),
             saved AS (INSERT INTO failwell_runs (space, run, {", ".join(COLUMNS)})
-                SELECT :space, :run, {values} FROM free
+                SELECT :space, :run, {_new_row(clock)} FROM free
                 WHERE EXISTS (SELECT FROM won) OR NOT EXISTS (SELECT FROM memos)
                 ON CONFLICT DO NOTHING RETURNING 1),
             noted AS ({note}, saved WHERE NOT last),

@@ -1,4 +1,7 @@
-"""One event in SQL: one read, and one write that holds only if the run's row has not moved."""
+"""One event in SQL: one read, and one write that holds only if the run's row has not moved.
+
+On PostgreSQL a healthy step guesses what the read will find, and sends both as one statement.
+"""
 
 import json
 import os
@@ -8,7 +11,19 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from failwell.core.records import ERASED, MESSAGE, STEP, StepState, attempt_field, dump, worker_of
-from failwell.core.step import Close, Edit, Event, Progress, RunView, Start, View, Write, consulted
+from failwell.core.step import (
+    Claim,
+    Close,
+    Edit,
+    Event,
+    Progress,
+    RunView,
+    Start,
+    Update,
+    View,
+    Write,
+    consulted,
+)
 from failwell.store.commit import Committed
 from failwell.store.interface import (
     ALL,
@@ -74,20 +89,31 @@ class SqlTransaction(ExitStack):
         self._reads, self._locked = 0, False
         self._row: Row = {}
         self._now = 0
-        #: While the view is a guess: an entry that is taken to be absent.
+        #: While the row is the one last written: an entry that is taken to be absent.
         self._assumed: str | None = None
+        #: The view is a guess, and the row and the time are not known.
+        self._unread = False
         self.written: Written | None = None
 
     def guess(self) -> View | None:
-        close, last = self._event, self._last
-        if type(close) is Start and self._db.sql.postgres:
-            self._row = read_row([None] * len(COLUMNS))
-            return None if any(memo.old for memo in close.memos) else View()
-        # A step that is its run's only one mostly finds the run as it left it.
-        if not (isinstance(close, Close) and last and last.run == close.run):
+        event, last = self._event, self._last
+        if isinstance(event, Update):
             return None
-        step, age = last.steps.get(close.step_key), int((time.monotonic() - last.when) * 1000)
-        if not step or step.attempt_number != close.attempt_number or age > FRESH:
+        if type(event) is Start:
+            return None if any(memo.old for memo in event.memos) else self._unread_view(None)
+        if isinstance(event, Claim):
+            # A run's first step brings its plan, and its publisher brings no message.
+            first = not event.sender and (event.ids or event.tags or not event.blobs)
+            return self._unread_view(None if first else StepState(event.attempt_number))
+        step = last.steps.get(event.step_key) if last and last.run == event.run else None
+        if not (last and step and step.attempt_number == event.attempt_number):
+            return None
+        return self._as_left(last, step) or self._unread_view(step)
+
+    def _as_left(self, last: Written, step: StepState) -> View | None:
+        """A step that is its run's only one mostly finds the run as it left it."""
+        close, age = self._event, int((time.monotonic() - last.when) * 1000)
+        if not isinstance(close, Close) or last.row["open"] != 1 or age > FRESH:
             return None
         if close.fields or close.ids or len(close.children) > 1:
             return None
@@ -95,14 +121,30 @@ class SqlTransaction(ExitStack):
         self._assumed = STEP + next(iter(close.children), "")
         return View(run_view(last.row), {STEP + close.step_key: step.pack()})
 
+    def _unread_view(self, step: StepState | None) -> View | None:
+        """A run that has this step and others open, or else a new one."""
+        event = self._event
+        if isinstance(event, Update) or not self._db.sql.postgres:
+            return None
+        self._row, self._unread = read_row([None] * len(COLUMNS)), True
+        if step is None:
+            return View()
+        tags = event.tags if isinstance(event, Write) else ()
+        return View(RunView("running", 2, tags=tags), {STEP + event.step_key: step.pack()})
+
     def read(self) -> View:
-        db, event = self._db, self._event
+        db = self._db
         self._reads += 1
         if not self._locked and (self._reads > UNLOCKED_TRIES or db.sql.one_writer):
             self.enter_context(db.transaction())
             self._locked = True
         if self._locked and not db.sql.one_writer:
             db.ask(db.sql.lock, self._key)
+        [found] = db.ask(db.sql.read, self._asked())
+        return self._view_of(found)
+
+    def _asked(self) -> dict[str, str]:
+        event = self._event
         names, tombstones = consulted(event)
         names += [TOMBSTONE + name for name in tombstones]
         ids = [event.run]
@@ -111,14 +153,16 @@ class SqlTransaction(ExitStack):
             ids += event.ids
         if isinstance(event, Close):
             names += [STEP + child for child in event.children]
-        asked = self._key | {"names": dump(names), "ids": dump(ids)}
-        [(self._now, found_format, found, *values, forbidden)] = db.ask(db.sql.read, asked)
+        return self._key | {"names": dump(names), "ids": dump(ids)}
+
+    def _view_of(self, answer: Sequence[Any]) -> View:
+        self._now, found_format, found, *values, forbidden = answer
         check_format(found_format)
-        self._row, self._assumed = read_row(values), None
+        self._row, self._assumed, self._unread = read_row(values), None, False
         entries = {
             name: text for name, text in json.loads(found or "{}").items() if text is not None
         }
-        last = {name: entries.get(TOMBSTONE + name, "") for name in tombstones}
+        last = {name: entries.get(TOMBSTONE + name, "") for name in consulted(self._event)[1]}
         pruned = {name: int(number) for name, number in last.items() if number.isdecimal()}
         return View(run_view(self._row), entries, pruned, bool(forbidden))
 
@@ -133,7 +177,7 @@ class SqlTransaction(ExitStack):
         if edit.memos and not self._locked and seen is not None:
             self._reads = UNLOCKED_TRIES
             return self.read()
-        if edit.memos and not self._is_unread:
+        if edit.memos and not self._unread:
             self._swap_memos(edit)
         children = [
             one for one in (edit.children or {}).items() if STEP + one[0] not in view.entries
@@ -152,26 +196,49 @@ class SqlTransaction(ExitStack):
         if edit.count:
             parts["counter"] = f"{edit.count}{SEP}{os.getpid() % COUNTER_ROWS}"
 
-        if not self._write(parts, {**row, "now": now, "data": data}, edit):
+        values = {**row, "now": now, "data": data}
+        if self._unread and type(self._event) is not Start:
+            return self._read_and_write(view, edit, parts, values)
+        if not self._write(parts, values, edit):
             return self.read()
-        if not (self._locked or self._is_unread) and open_steps == 1:
+        if not (self._locked or self._unread):
             self.written = Written(self._event.run, row, edit.step_states, now, time.monotonic())
         return Committed(run_view(row), opened)
 
-    @property
-    def _is_unread(self) -> bool:
-        """A start that takes its run to be new, and does not know the server's time."""
-        return self._row["revision"] is None and not self._reads
+    def _read_and_write(
+        self, view: View, edit: Edit, parts: dict[str, object], values: Row
+    ) -> Committed | View:
+        db, new = self._db, not view.run.state
+        # Of a row that is there, the statement changes only what every step does.
+        if not (new or (edit.active and edit.progress == Progress())):
+            return self.read()
+        guessed = {
+            "expected": dump(view.entries),
+            # A child may be claimed before its parent's close has queued it, to the same effect.
+            "unopened": "{}" if isinstance(self._event, Claim) else None,
+            "opened": values["open"] - view.run.open_steps,
+        }
+        self._reads += 1
+        parameters = self._asked() | values | parts | guessed
+        if not (answers := db.ask_often(db.sql.guessed(new, *parts), parameters)):
+            return self.read()
+        [(saved, *answer)] = answers
+        found = self._view_of(answer)
+        if not saved:
+            return found
+        run, steps = self._event.run, edit.step_states
+        self.written = Written(run, self._row, steps, self._now, time.monotonic())
+        return Committed(found.run)
 
     def _write(self, parts: dict[str, object], values: dict[str, object], edit: Edit) -> bool:
         db, seen = self._db, self._row["revision"]
         parameters = {**self._key, **values, **parts, "seen": seen, "assumed": self._assumed}
-        if self._is_unread:
+        if self._unread:
             swaps = [one._asdict() | {"last": one is edit.memos[-1]} for one in edit.memos]
             return bool(db.ask(db.sql.started(*parts), parameters | {"memos": dump(swaps)}))
         first = "assumed" if self._assumed else "create" if seen is None else "seen"
         if not db.sql.one_writer:
-            return bool(db.ask(db.sql.joined(first, *parts), parameters))
+            return bool(db.ask_often(db.sql.joined(first, *parts), parameters))
         for part in (first, *parts):
             db.ask(db.sql.alone(part), parameters)
         return True
@@ -242,7 +309,7 @@ class SqlTransaction(ExitStack):
         for step_key, step in edit.step_states.items():
             put = puts[STEP + step_key] = {"name": STEP + step_key, "value": step.pack()}
             if step.busy:
-                put.update(deadline=self._now + edit.lease, boot=worker_of(step.owner))
+                put.update(lease=edit.lease, boot=worker_of(step.owner))
         blobs, start, messages = [], 1, edit.child_messages or {}
         added = {MESSAGE + child: messages[child] for child, _ in children if child in messages}
         for name, blob in (edit.blobs | added).items() if keep_blobs else ():

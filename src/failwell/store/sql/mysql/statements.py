@@ -154,7 +154,8 @@ def _replaced(*columns: str) -> str:
 def _entry(put: Given, given: Given) -> Given:
     start = put.get("start", 0) - 1
     blob = given["data"][start : start + put["size"]] if start >= 0 else None
-    return {"value": None, "deadline": None, "boot": None, **put, "blob": blob}
+    deadline = given["now"] + put["lease"] if "lease" in put else None
+    return {"value": None, "boot": None, **put, "blob": blob, "deadline": deadline}
 
 
 _PARTS: dict[str, str] = {
