@@ -15,7 +15,7 @@ from apps.front_ends.desk import Desk
 from failwell.context import AppContext
 from failwell.core.canvas import Node
 from failwell.core.records import SWEEP, WAITING, Head, Record, StepState, dump
-from failwell.engine.stalls.judging import Judge
+from failwell.engine.stalls.judging import Judge, note
 from failwell.engine.stalls.queues import Lookout, Worker, note_consumed
 from failwell.maintenance.heartbeat import Heartbeat
 from failwell.operate import browse, bulk, doctor
@@ -490,6 +490,79 @@ class TestLooking:
         assert (fates(), look(lab, "taken").emptied[-1][0] <= looked) == ([], True)
         store.close(close("long", owner="solo.1"))
         assert fates() == ["message_gone"]
+
+    def fleet(self, lab, queue):
+        """Gives a look at the queue once the named workers are silent, each with a step."""
+        store, taken = AppContext.of(lab.app).store, count()
+        for name in "xy":
+            store.claim(claim(name, owner=f"{name}.1", lease=1))
+
+        def look_without(silent):
+            about = dump({"name": "", "queues": {queue: next(taken)}})
+            for name in "xy":
+                store.beat(name, about, 0 if name in silent else 60_000)
+            now = store.now()
+            return wait_for(lambda: (log := look(lab, queue)).looked > now and log)
+
+        look_without("")
+        return look_without
+
+    @pytest.mark.parametrize("queue", ["empty", "celery"], ids=["emptied", "passed"])
+    def test_a_message_leaves_though_some_worker_is_always_silent(self, lab, queue):
+        look_without = self.fleet(lab, queue)
+        sent = look_without("x").looked
+        for _ in range(6):
+            assert not (log := look_without("x")).has_left(sent, log.looked)
+        assert any(
+            (log := look_without(name)).has_left(sent, log.looked) for name in "yxyxyxyxyxyxyxyx"
+        )
+
+    def test_but_not_if_it_may_have_gone_from_a_dead_worker_to_a_silent_one(self, lab):
+        look_without = self.fleet(lab, "empty")
+        sent = look_without("x").looked - 1
+        look_without("xy")
+        AppContext.of(lab.app).store.close(close("x", owner="x.1"))
+        assert not (log := look_without("xy")).has_left(sent, log.looked)
+        assert (log := look_without("x")).has_left(sent, log.looked)
+
+    def test_a_worker_that_fell_silent_long_after_a_message_left_hides_no_stall(self, lab):
+        look_without = self.fleet(lab, "taken")
+        _, fates = self.left_long_ago(lab)
+        since = look_without("x").looked
+        wait_for(lambda: look(lab, "taken").looked > since + 500)
+        assert fates() == ["message_gone"]
+
+    def test_a_worker_that_fell_silent_soon_after_does(self, lab):
+        context, look_without = AppContext.of(lab.app), self.fleet(lab, "taken")
+        result = failwell.start(lab.case().step("a").set(queue="taken"), app=lab.app)
+        run = context.store.load(lab.report(result).id)
+        lab.client.delete("taken")
+        wait_for(lambda: context.store.now() > run.now + 400)
+        assert (log := look(lab, "taken")).has_left(run.now + 100, log.looked)
+        look_without("x")
+        wait_for(lambda: (log := look(lab, "taken")).has_left(run.now + 100, log.looked - 1500))
+        with Lookout(context) as lookout:
+            assert Judge(context, lookout, run).judge().fates == {}
+
+    def test_an_outage_of_the_broker_does_not_begin_the_wait_again(self, lab):
+        context = AppContext.of(lab.app)
+        result = failwell.start(lab.case().step("a").set(queue="away"), app=lab.app)
+        run = context.store.load(lab.report(result).id)
+        [(_, step)] = run.open_attempts()
+        at_a_dead_worker = claim(run.head.id, step.step_key, waiting=True)
+        at_a_dead_worker.record = step.dump()
+        context.store.claim(at_a_dead_worker)
+
+        def judge():
+            with Lookout(context) as lookout:
+                latest = context.store.load(run.head.id)
+                note(context, latest, found := Judge(context, lookout, latest).judge())
+            return found.since
+
+        since = judge()
+        lab.client.set("away", "no list")
+        wait_for(lambda: look(lab, "away") is None)
+        assert judge() == since != {}
 
     def test_a_heartbeats_own_process_says_when_its_worker_has_fallen_behind(self, lab):
         context = AppContext.of(lab.app)

@@ -77,8 +77,7 @@ def _broke_off(
         # Workers with failwell consume it, and nothing else does.
         if not log or log.rough or not log.others < run.head.created <= log.ours:
             return False
-        left = log.has_left(since, run.now - grace, any_priority=True)
-        if not left or lookout.may_be_prefetched(queue):
+        if not log.has_left(since, lookout.told_by(queue, run.now - grace), any_priority=True):
             return False
     return _is_drained(context, lookout, run)
 

@@ -46,6 +46,11 @@ class Judgement:
     since: dict[str, int] = field(default_factory=dict)
 
 
+def _wait_of(state: StepState, step: AttemptRecord) -> str:
+    """Its name in ``Judgement.since``."""
+    return f"{step.sender or step.step_key} {state.pack()}"
+
+
 class Judge:
     def __init__(self, context: AppContext, lookout: Lookout, run: Record) -> None:
         self._context, self._lookout, self._run = context, lookout, run
@@ -68,10 +73,8 @@ class Judge:
                 self._again(max(0, eta - run.now), 0)
             elif log := self._lookout.log(step.destination):
                 self._judge_step(state, step, log, eta, alone=len(waiting) == 1)
-            elif stall := self._stalls.get(step.step_key):
-                found.fates[step.step_key] = stall.reason  # The broker is away.
             else:
-                self._again(0, self._lookout.running)
+                self._keep_as_it_was(state, step)
         if run.only_polls and run.silent_publisher:
             self._judge_the_uncounted()
         elif not waiting:
@@ -95,12 +98,21 @@ class Judge:
         pause = wait + interval(self._context) + int(random() * crowd * _PAUSE_A_RUN)
         self._found.pause = min(pause, self._found.pause or pause)
 
+    def _keep_as_it_was(self, state: StepState, step: AttemptRecord) -> None:
+        """The broker is away, which must neither end a stall nor begin the wait for one again."""
+        if (name := _wait_of(state, step)) in self._noted:
+            self._found.since[name] = self._noted[name]
+        if stall := self._stalls.get(step.step_key):
+            self._found.fates[step.step_key] = stall.reason
+        else:
+            self._again(0, self._lookout.running)
+
     def _judge_step(
         self, state: StepState, step: AttemptRecord, log: QueueLog, eta: int, alone: bool
     ) -> None:
         run, dead = self._run, state.status == records.WAITING
         # On the store's clock, a time by which its message was with the broker.
-        name = f"{step.sender or step.step_key} {state.pack()}"
+        name = _wait_of(state, step)
         sent = int(self._noted.get(name, run.now if dead else run.head.updated))
         since = max(sent, int(run.get(records.RESUMED).get("at", 0)))
         # A message that a worker had is first put back.
@@ -120,9 +132,11 @@ class Judge:
         if since > long_ago:
             return None
         unheard = 0 < log.unheard <= long_ago and (log.depth or log.stuck > since)
-        if (state.owner and log.unheard and log.depth) or not self._has_left(step, log, since):
+        is_back = state.owner and log.unheard and log.depth
+        if is_back or not self._has_left(step, log, since, long_ago):
             return "no_consumer" if unheard else None
-        if self._lookout.may_be_prefetched(step.destination) and step.step_key not in self._stalls:
+        told = self._lookout.told_by(step.destination, long_ago)
+        if step.step_key not in self._stalls and not self._has_left(step, log, since, told):
             return None
         if self._lookout.is_at_a_stranger(step.id):
             return None
@@ -140,13 +154,13 @@ class Judge:
         self._found.shared |= unsure
         return "message_gone"
 
-    def _has_left(self, step: AttemptRecord, log: QueueLog, since: int) -> bool:
-        long_ago, context, run = log.looked - self._after, self._context, self._run
+    def _has_left(self, step: AttemptRecord, log: QueueLog, since: int, by: int) -> bool:
+        context, run = self._context, self._run
         if run.latest(step.sender.partition(":")[0]).task == "failwell.start":
             since = max(since, run.head.created + _TO_SEND * len(run.step_states))
-        if log.has_left(since, long_ago, any_priority=True):
+        if log.has_left(since, by, any_priority=True):
             return True
-        if log.has_left(since, long_ago):
+        if log.has_left(since, by):
             with suppress(Exception):  # Without its message, it may have any priority.
                 saved = orphans.saved_message(context, self._run.head.id, step.step_key)
                 priority = context.payloads.decode_message(saved or b"").properties.get("priority")
@@ -171,12 +185,12 @@ class Judge:
             return
         logs = lookout.every_log(run)
         if not all(
-            log and log.has_left(run.head.updated, log.looked - self._after)
-            for log in logs.values()
+            log and log.has_left(run.head.updated, lookout.told_by(queue, log.looked - self._after))
+            for queue, log in logs.items()
         ):
             return
         pending = [step for step in assemble(run).run.steps if step.state == "pending"]
-        if lookout.may_be_prefetched() or any(lookout.is_at_a_stranger(one.id) for one in pending):
+        if any(lookout.is_at_a_stranger(one.id) for one in pending):
             return
         # What follows a step that went to another service is that service's to send.
         left_by = (logs.get(one.destination) for one in run.attempts.values() if one.gap)

@@ -82,6 +82,11 @@ class QueueLog:
     owed: int = 0
     #: Each worker's count at the last look.
     taken: dict[str, int] = field(default_factory=dict)
+    #: When each was last able to tell of what it had taken. A silent one keeps its time.
+    heard: dict[str, int] = field(default_factory=dict)
+    #: When it was found empty, and its backlog taken. Each is proof once all have been heard since.
+    drained: int = 0
+    paid: int = 0
     #: The broker only estimates, and shows no consumer. Then ``passed`` is a hint and no proof.
     rough: bool = False
     #: Since when each of its estimates has been nought.
@@ -136,14 +141,20 @@ class Lookout(ExitStack):
         worker = self.workers.get(worker_of(owner))
         return bool(worker and delivery_of(owner) >= worker.first_held)
 
-    def may_be_prefetched(self, queue: str | None = None) -> bool:
-        """Whether a worker may have messages of the queue, or of any, and be unable to say so."""
-        # A queue may have been seen empty just between two of a solo worker's steps.
-        logs = [self._logs.get(queue)] if queue else self._logs.values()
-        if self._is_full or any(self._is_deaf(one) for log in logs if log for one in log.taken):
-            return True
+    def told_by(self, queue: str, latest: int) -> int:
+        """A time up to ``latest``. Workers have told of all that they had taken by then.
+
+        A silent worker holds up only what it may have. In a large fleet one is always silent.
+        """
         behind = (one for one in self.workers.values() if one.behind)
-        return any(not queue or queue in (one.queues or ()) for one in behind)
+        if self._is_full or any(queue in (one.queues or ()) for one in behind):
+            return 0
+        heard = self._last_heard(self._logs.get(queue) or QueueLog())
+        return min([latest, *(at - self._after for at in heard)])
+
+    def _last_heard(self, log: QueueLog) -> list[int]:
+        """For each worker that may have messages of the queue, and be unable to say so."""
+        return [log.heard.get(one, 0) for one in log.taken if self._is_deaf(one)]
 
     @property
     def shows_consumers(self) -> bool:
@@ -260,11 +271,33 @@ class Lookout(ExitStack):
             stuck=now if glance.depth and 0 < unheard <= now - self._after else log.stuck,
             taken=taken | silent,
         )
-        deaf = bool(silent) or any(map(self._is_deaf, own))
-        if broker.counts_roughly:
-            return self._estimated(self._counted(log, seen, deaf), glance)
-        emptied = log.emptied + [[now, now]] * (not glance.depth and not deaf)
-        return replace(self._counted(log, seen, deaf), emptied=_recent(emptied, now - self._after))
+        seen = self._counted(log, self._with_hearings(log, seen))
+        return self._estimated(seen, glance) if broker.counts_roughly else self._emptied(seen)
+
+    def _with_hearings(self, before: QueueLog, log: QueueLog) -> QueueLog:
+        now, heard = log.looked, {}
+        for name in log.taken:
+            if worker := self.workers.get(name):
+                # A solo worker may be just between two of its steps.
+                heard[name] = 0 if worker.behind or worker.deaf_at else now
+            elif (at := before.heard.get(name, 0)) < now:  # Unless the clock has stepped back.
+                heard[name] = at
+        # What a worker took and never told of goes back to the queue, and on to any other.
+        told = min([now, *(before.heard.get(one, 0) for one in before.taken.keys() - log.taken)])
+        drained, paid = (at if at <= told else 0 for at in (log.drained, log.paid))
+        return replace(log, heard=heard, drained=drained, paid=paid)
+
+    def _proofs_kept(self, log: QueueLog, proofs: list[list[int]]) -> list[list[int]]:
+        return _recent(proofs, min([log.looked, *filter(None, log.heard.values())]) - self._after)
+
+    def _emptied(self, log: QueueLog) -> QueueLog:
+        now, drained, emptied = log.looked, log.drained, log.emptied
+        if not log.depth:
+            heard = self._last_heard(log)
+            if not heard or 0 < drained <= min(heard):
+                emptied, drained = [*emptied, [now, drained if heard else now]], 0
+            drained = drained or (now if heard else 0)
+        return replace(log, drained=drained, emptied=self._proofs_kept(log, emptied))
 
     def _estimated(self, log: QueueLog, glance: Glance) -> QueueLog:
         """Such a queue is empty only once it has shown nothing for as long as its counts lag."""
@@ -274,7 +307,7 @@ class Lookout(ExitStack):
         passed = _recent(log.passed + [[now, now]] * (not glance.depth), since)
         return replace(log, rough=True, quiet=quiet, emptied=emptied, passed=passed)
 
-    def _counted(self, before: QueueLog, log: QueueLog, deaf: bool) -> QueueLog:
+    def _counted(self, before: QueueLog, log: QueueLog) -> QueueLog:
         """For a queue that is never found empty."""
         now, owed, passed = log.looked, log.owed, log.passed
         # Heartbeats lag, so the counts of the first interval may be of earlier messages.
@@ -284,11 +317,12 @@ class Lookout(ExitStack):
         usual = self._context.app.conf.task_default_priority or 0
         if not log.ours and usual == broker_on(self._connection).first_priority:
             owed -= max(0, before.depth - log.depth)
-        if log.mark and (owed > 0 or deaf) and log.depth:
-            return replace(log, owed=owed)
         if log.mark and log.depth:
-            passed = _recent([*passed, [now, log.mark]], now - self._after)
-        return replace(log, mark=now if log.depth else 0, owed=log.depth, passed=passed)
+            paid = 0 if owed > 0 else log.paid or now
+            if not 0 < paid <= min(self._last_heard(log), default=now):
+                return replace(log, owed=owed, paid=paid)
+            passed = self._proofs_kept(log, [*passed, [now, log.mark]])
+        return replace(log, mark=now if log.depth else 0, owed=log.depth, paid=0, passed=passed)
 
     def _is_deaf(self, worker_id: str) -> bool:
         """One whose lease has run out counts as such until its steps are rescued."""
