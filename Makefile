@@ -13,7 +13,7 @@ VERSIONS ?= oldest celery-5.4.0 celery-5.5.3 celery-5.6.0 celery-5.6.3 python3.1
 # so four processes keep two cores busy. tests/conftest.py orders the files.
 PYTEST := -m pytest -n 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: help demo test test-platforms test-oldest test-versions test-nautobot lint format upstream bench chaos chaos-undo upgrade-fixtures servers
+.PHONY: help demo test test-platforms test-oldest test-versions test-nautobot lint format upstream bench chaos chaos-undo upgrade-fixtures servers compiled
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z].*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -27,7 +27,7 @@ $(DEMO_VENV)/.extras: $(DEMO_VENV)/.installed
 	$(call install,--editable $(DEMO_EXTRAS))
 	@touch $@
 
-test: $(VENV)/.installed servers ## Run the tests on throwaway servers
+test: $(VENV)/.installed servers compiled ## Run the tests on throwaway servers
 	$(VENV)/bin/python $(PYTEST) $(ARGS)
 
 test-platforms: $(VENV)/.installed servers ## Run the whole matrix on the platforms where `test` runs a sample
@@ -46,7 +46,7 @@ ON_CELERY := adapters hooks loops testing cli/test_cli.py project/test_without_s
 	platforms/test_sqs.py::test_a_requeued_loop_goes_on_from_its_checkpoint
 WHICH := "test_contract or not (postgres or rabbitmq or django or test_matrix and sqlite)"
 
-test-oldest: $(VENVS)/oldest/.installed $(VENVS)/sqlalchemy-1.4 servers ## Run CI's tests on the lowest versions of everything
+test-oldest: $(VENVS)/oldest/.installed $(VENVS)/sqlalchemy-1.4 servers compiled ## Run CI's tests on the lowest versions of everything
 	$(call test-in,oldest) $(ON_CELERY:%=tests/%) -k $(WHICH) \
 		--ignore=tests/testing/test_pipelines.py $(ARGS)
 
@@ -76,7 +76,7 @@ upstream: $(VENV)/.installed servers ## Run Celery's own canvas tests with failw
 bench: $(VENV)/.installed servers ## Run the benchmarks
 	PYTHONPATH=tests $(VENV)/bin/python -m benchmarks $(ARGS)
 
-chaos: $(VENV)/.installed servers ## Run workflows while workers and servers fail
+chaos: $(VENV)/.installed servers compiled ## Run workflows while workers and servers fail
 	PYTHONPATH=tests $(VENV)/bin/python -m chaos $(ARGS)
 
 chaos-undo: $(VENV)/.installed servers ## Roll workflows back while workers are killed
@@ -87,6 +87,10 @@ upgrade-fixtures: $(VENV)/.installed servers ## Record tests/upgrade/fixtures ag
 
 servers: ## As root on Debian, install the servers that the tests need
 	@sh tools/install-servers.sh
+
+# With PYTHONDONTWRITEBYTECODE set, every worker would compile the source again as it starts.
+compiled:
+	@$(PYTHON) -m compileall -q src chaos tests/lab tests/support
 
 # $(call install,pip arguments) brings the target's environment up to date, making it if need be.
 define install
