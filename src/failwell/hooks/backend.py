@@ -141,6 +141,9 @@ class BackendHooks:
 
     # What the adapter's overrides call
 
+    def failwell_join(self) -> chords.Join | None:
+        return chords.joining.get()
+
     def failwell_is_joining(self, group: str) -> bool:
         return bool((join := chords.joining.get()) and join.group == group)
 

@@ -33,6 +33,7 @@ class Overrides:
     failwell_in_step: Callable[[], bool]
     failwell_is_redo: Callable[[str], bool]
     failwell_leads_into: Callable[[str], bool]
+    failwell_join: Callable[[], tuple[str, Any] | None]
     failwell_is_joining: Callable[[str], bool]
     failwell_longest_wait: Callable[[], int]
 

@@ -19,11 +19,24 @@ from failwell.adapters.results.base import Results, printable
 from failwell.adapters.results.overrides import Overrides
 from failwell.adapters.results.sqlalchemy_insert import Insert
 from failwell.adapters.results.sqlalchemy_login import journal_beside, on_mysql
+from failwell.adapters.results.sqlalchemy_poll import ReadAhead
 from failwell.store.locate import Location
 
 
 class SqlAlchemyOverrides(Overrides):
+    task_cls: Any
     _failwell_last = ""
+    _failwell_ahead: ReadAhead | None = None
+
+    def _query_task(self, session: Any, task_id: str, *args: Any, **kwargs: Any) -> Any:
+        """Celery 5.7 reads every row through this."""
+        join, ahead = self.failwell_join(), self._failwell_ahead
+        if join and not (args or kwargs) and vars(self)["failwell_results"].is_stock:
+            if not ahead or ahead.join is not join:
+                ahead = self._failwell_ahead = ReadAhead(join)
+            if row := ahead.row(session, self.task_cls, task_id):
+                return row
+        return super()._query_task(session, task_id, *args, **kwargs)  # type: ignore[misc]
 
     def _store_result(
         self,
@@ -58,13 +71,16 @@ class SqlAlchemyResults(Results):
         return location
 
     @cached_property
-    def _insert(self) -> Insert | None:
-        """A subclass may store in its own way."""
+    def is_stock(self) -> bool:
+        """Celery's own classes, on PostgreSQL. A subclass may store in its own way."""
         backend = self.backend
         kinds = compat.plain_type(backend), backend.task_cls
         stock = all(kind.__module__.startswith("celery.backends.database") for kind in kinds)
-        known = stock and str(backend.url).startswith("postgresql")
-        return Insert(backend.task_cls) if known else None
+        return stock and str(backend.url).startswith("postgresql")
+
+    @cached_property
+    def _insert(self) -> Insert | None:
+        return Insert(self.backend.task_cls) if self.is_stock else None
 
     def store_first(self, step_id: str, result: object, request: Context) -> bool:
         """Celery's read, insert and update in one statement. False if Celery must do it after all.
