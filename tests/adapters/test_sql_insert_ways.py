@@ -25,9 +25,9 @@ def backend_with(url):
     def make(options=None, **settings):
         app = Celery(broker="memory://", backend=f"db+{url}", set_as_current=False)
         app.conf.update(settings)
-        app.backend.get_state("none")
         engines.append(engine := sa.create_engine(url, pool_size=1, **options or {}))
         app.backend.ResultSession = sa.orm.sessionmaker(engine)
+        app.backend.task_cls.metadata.create_all(engine)
         return app.backend, engine
 
     yield make
@@ -70,11 +70,12 @@ def test_any_result_makes_celerys_row_with_no_transaction(backend_with, url, ser
 
 @pytest.mark.parametrize("how", ["option", "begin", "checkout", "do_execute"])
 def test_a_tenants_table_gets_the_row(backend_with, url, how):
+    backend, engine = backend_with()
     run_sql(url, f"CREATE SCHEMA of_{how}")
     run_sql(url, f"CREATE TABLE of_{how}.celery_taskmeta (LIKE celery_taskmeta INCLUDING ALL)")
     run_sql(url, f"CREATE SEQUENCE of_{how}.task_id_sequence")
-    option = {"execution_options": {"schema_translate_map": {None: "of_option"}}}
-    backend, engine = backend_with(option if how == "option" else None)
+    if how == "option":
+        engine.update_execution_options(schema_translate_map={None: "of_option"})
     enter = f"SET LOCAL search_path = of_{how}"
     listeners = {
         "begin": lambda connection: connection.connection.cursor().execute(enter),
