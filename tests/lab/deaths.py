@@ -9,17 +9,20 @@ import sys
 import threading
 from functools import partial
 from pathlib import Path
+from traceback import walk_tb
 
 import billiard
 from billiard.pool import SIG_SOFT_TIMEOUT, ApplyResult
 from celery.backends.base import Backend
 from celery.backends.redis import RedisBackend
 from celery.result import ResultSet
-from celery.signals import after_task_publish, before_task_publish
+from celery.signals import after_task_publish, before_task_publish, task_received
 from celery.worker.control import control_command
+from celery.worker.request import Request
 from celery.worker.state import active_requests
 
 from failwell import points
+from failwell.adapters import shutdown
 from failwell.engine.step import deferring
 from failwell.engine.step.attempt import Attempt
 from failwell.errors import JournalUnavailable
@@ -172,6 +175,27 @@ def lose_a_rescuers_answer():
 def hang_after_settling():
     """Its worker still counts the task as running."""
     points.arm("before hooks", signal.pause)
+
+
+def never_hurry_a_shutdown():
+    """And shows whose frames each failure brings the worker."""
+
+    def show(request, einfo, *args, **options):
+        modules = [frame.f_globals["__name__"] for frame, _ in walk_tb(einfo.tb)]
+        print("Frames:", *modules, file=sys.__stdout__, flush=True)
+        return real(request, einfo, *args, **options)
+
+    shutdown.PATIENCE, real, Request.on_failure = 3600, Request.on_failure, show
+
+
+def get_stuck_receiving():
+    def stick(request, **_):
+        if request.kwargs["name"] == "sticky":
+            os.kill(os.getpid(), signal.SIGQUIT)
+            threading.Event().wait()
+
+    shutdown.PATIENCE = 0.1
+    task_received.connect(stick, weak=False)
 
 
 def run_out_of_time_storing_retry():

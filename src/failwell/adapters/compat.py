@@ -178,6 +178,20 @@ def wrap_exception_info(wrap: Callable[[Any], Any]) -> None:
     trace.ExceptionInfo = wrap(trace.ExceptionInfo)
 
 
+def drop_our_frames(einfo: Any) -> None:
+    """From the frames that a pool process sends its worker. The traceback's text keeps them.
+
+    Each takes kilobytes. A process that is terminated while its message does not fit the pipe
+    leaves the worker waiting for the rest, for ever.
+    """
+    kept = getattr(einfo, "tb", None)
+    while kept and (following := kept.tb_next):
+        if str(following.tb_frame.f_globals["__name__"]).startswith("failwell."):
+            kept.tb_next = following.tb_next
+        else:
+            kept = following
+
+
 def payload_of(request: Any) -> Any:
     return request._payload
 

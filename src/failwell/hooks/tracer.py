@@ -47,6 +47,8 @@ def around(task: Task, tracer: Tracer) -> Tracer:
             return traced.info
 
         halt = executor.execute(attempt, run)
+        if traced and traced.info:
+            compat.drop_our_frames(traced.retval)
         return traced if halt is None else _halted(halt, started)
 
     return trace

@@ -23,6 +23,7 @@ from failwell.adapters.brokers.queues import watch_queues
 from failwell.adapters.handshake import Handshake
 from failwell.adapters.journal import HOW_TO_TURN_ON
 from failwell.adapters.mixing import mix_into
+from failwell.adapters.shutdown import ColdShutdown
 from failwell.adapters.transactions import fresh_connections
 from failwell.context import AppContext, logger
 from failwell.core.ticket import Ticket
@@ -49,6 +50,7 @@ class WorkerStep(bootsteps.StartStopStep):
         note = partial(_note_prefetched, context, worker)
         intake = watch_queues(context.app, context.worker.note_queue)
         self.keeper = journal and Keeper(context, journal, worker.hostname, note, intake.queues)
+        self.cold_shutdown = ColdShutdown()
         worker.failwell_unacked = self.keeper and self.keeper.unacked
         broker_on(context.app.connection_for_write()).prepare_to_publish(context.app)
 
@@ -67,6 +69,13 @@ class WorkerStep(bootsteps.StartStopStep):
                 "ending of a dead worker's steps are off. %s",
                 HOW_TO_TURN_ON,
             )
+
+    def register_with_event_loop(self, worker: WorkController, hub: Any) -> None:
+        if not issubclass(worker.pool_cls, SoloPool):  # There, a whole task is one event.
+            self.cold_shutdown.register(hub)
+
+    def close(self, worker: WorkController) -> None:
+        self.cold_shutdown.pass_on()  # A warm shutdown may have ended the loop first.
 
     def stop(self, worker: WorkController) -> None:
         """Tasks may still be running. The keeper stops with ``worker_shutdown``, after them."""
