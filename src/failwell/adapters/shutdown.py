@@ -9,7 +9,6 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
 from functools import partial
 from traceback import walk_stack
 from typing import Any
@@ -35,7 +34,7 @@ class ColdShutdown:
         if self._pipe:
             hub.add_reader(self._pipe[0], self._wake)
 
-    def _hold(self, celerys: Callable[..., Any], number: int, frame: Any) -> None:
+    def _hold(self, celerys: Any, number: int, frame: Any) -> None:
         signal.signal(number, celerys)  # A second signal does not wait.
         running = {one.f_code for one, _ in walk_stack(sys._getframe())}
         if not self._pipe or Hub.create_loop.__code__ not in running:
