@@ -193,7 +193,7 @@ def _close_if_just_passed_on(attempt: Attempt, run: Record | None) -> bool:
     """After the fence. A moment before it, a chord or a successor may have taken the work on."""
     with suppress(Exception):  # Then the loss stands, as it would have.
         heard.shut_out(attempt)
-        run = (attempt.load_run() if attempt.live_request.chain else None) or run
+        run = attempt.load_run() or run
         if _close_if_passed_on(attempt, run, fenced=True):
             return True
         if run and attempt.live_request.chain:

@@ -81,9 +81,11 @@ def _end_workflow(attempt: Attempt, ending: Ending) -> None:
 
 def _never_to_run(attempt: Attempt) -> list[canvas.Leaf]:
     """It may have sent part of a group before it died. Those members end by themselves."""
-    walk, sender = attempt.following(), attempt.delivery.ticket.key
-    run = attempt.outside and attempt.record.start and walk.groups and attempt.load_run()
-    going = {one.id for one in run.attempts.values() if one.sender == sender} if run else set()
+    walk, own = attempt.following(), attempt.delivery.ticket
+    may_have_sent = own.resumed or (attempt.outside and attempt.record.start)
+    run = may_have_sent and walk.groups and attempt.load_run()
+    seen = run.attempts.values() if run else ()
+    going = {one.id for one in seen if one.sender_key == own.step_key}
     going.discard(attempt.id)
     for node in walk.nodes if going else ():
         if going.issuperset(node.after):
