@@ -31,7 +31,7 @@ SAMPLE, PAGE = 10, 500
 class Watch:
     def __init__(self, context: AppContext, consumed: Callable[[], list[str]]) -> None:
         self._context, self._consumed = context, consumed
-        self._complaints = Complaints()
+        self._complaints, self._roster = Complaints(), unseen.Roster()
         self._next_note = self._next_sample = 0.0
         self._noted: list[str] = []
         #: When each run that is never quiet is next worth reading.
@@ -50,6 +50,7 @@ class Watch:
         if consumed != self._noted or time.monotonic() >= self._next_note:
             with self._complaints.about("this worker's queues"):
                 queues.note_consumed(self._context, consumed)
+                self._roster.update(Lookout(self._context).workers)
             self._noted, self._next_note = consumed, time.monotonic() + self._interval
         with Lookout(self._context) as self._lookout:
             yield
@@ -65,7 +66,7 @@ class Watch:
             self._next_read.clear()
         pause = max(self._interval, len(run.step_states) / STEPS_A_SECOND)
         self._next_read[run.head.id] = time.monotonic() + pause
-        if unseen.settle(self._context, self._lookout, run):
+        if unseen.settle(self._context, self._lookout, self._roster, run):
             return 1
         return self._judge(run)[0]
 

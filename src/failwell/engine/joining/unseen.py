@@ -4,6 +4,7 @@ Their publisher had no failwell, or has died. Once the members' queues have let 
 by then, and the workers have had time to note what they took, one that has not shown up never will.
 """
 
+import time
 from dataclasses import replace
 
 from celery.exceptions import WorkerLostError
@@ -18,7 +19,7 @@ from failwell.core.report import verdict
 from failwell.core.report.assemble import assemble
 from failwell.core.ticket import digest
 from failwell.engine import addons, finish, results
-from failwell.engine.stalls.queues import Lookout
+from failwell.engine.stalls.queues import Lookout, Worker
 from failwell.engine.step import orphans
 from failwell.engine.step.conclusion import conclude
 from failwell.settings import LEASES_OF_DOUBT
@@ -29,14 +30,32 @@ _DIED = "The process that was sending the workflow died part-way; members may be
 _POLLS_AHEAD = 1000
 
 
-def settle(context: AppContext, lookout: Lookout, run: Record) -> bool:
+class Roster:
+    """The workers that this one has seen. One that has gone may have taken a spool with it."""
+
+    def __init__(self) -> None:
+        self._began, self._present = time.monotonic(), dict[str, Worker]()
+        #: By queue: when one of its consumers was last found gone.
+        self._left: dict[str, float] = {}
+
+    def update(self, workers: dict[str, Worker]) -> None:
+        for gone in self._present.keys() - workers.keys():
+            self._left |= dict.fromkeys(self._present[gone].queues or (), time.monotonic())
+        self._present = workers
+
+    def has_kept(self, queue: str, seconds: float) -> bool:
+        """Whether the queue is known to have lost no consumer for so long."""
+        return time.monotonic() - self._left.get(queue, self._began) > seconds
+
+
+def settle(context: AppContext, lookout: Lookout, roster: Roster, run: Record) -> bool:
     """True if it has changed the run."""
     if run.cancelled or not run.only_polls:
         return False
     if silent := run.silent_publisher:
         if _had_sent_all(run, silent):
             return _rewrite(context, run, changed(silent, gap=""), Change())
-        return _broke_off(context, lookout, run, silent) and _give_up(context, run, silent)
+        return _broke_off(context, lookout, roster, run, silent) and _give_up(context, run, silent)
     if run.open or run.finish_by != records.SWEEP:
         return False
     found = verdict.decide(run, assemble(run), LEASES_OF_DOUBT * context.lease)
@@ -61,7 +80,7 @@ def _had_sent_all(run: Record, publisher: AttemptRecord) -> bool:
 
 
 def _broke_off(
-    context: AppContext, lookout: Lookout, run: Record, publisher: AttemptRecord
+    context: AppContext, lookout: Lookout, roster: Roster, run: Record, publisher: AttemptRecord
 ) -> bool:
     """True only with proof that a member was never sent. With none, the run stalls."""
     if run.step_states.get(publisher.step_key, StepState()).status == records.CLOSED:
@@ -69,7 +88,9 @@ def _broke_off(
     queues, sent = run.get(records.MEMBERS).get("queues"), _sent_by(run, publisher)
     if not queues or any(one.task != UNLOCK and one.destination not in queues for one in sent):
         return False
-    if has_gaps(run, sent):
+    roster.update(lookout.workers)
+    age = (run.now - run.head.created) / 1000
+    if has_gaps(run, sent) or not all(roster.has_kept(queue, age) for queue in queues):
         return False
     since, grace = max(publisher.end, run.now - run.silence()), context.lease // 3
     for queue in queues:
