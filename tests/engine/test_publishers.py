@@ -12,6 +12,8 @@ import failwell
 from failwell.core.records import MEMBERS, Head, Record, StepState, dump
 from failwell.core.ticket import HEADER, Ticket, packed_in
 from failwell.engine.joining import unseen
+from failwell.engine.stalls.queues import Lookout, QueueLog
+from failwell.store.interface import key
 from failwell.testing import Worker
 from lab import Lab
 from support import wait_for
@@ -82,8 +84,15 @@ class TestWithPolls:
         with Lab(*servers("sqlite"), **settings) as lab:
             lab.worker(pool="threads", args=["-Q", "celery"])
             plans = ["chord:exit", "lazy_group:die_after", "lazy_chord:die", "more_lazy_group:die"]
-            plans += ["astray_group:die_after", "astray_chord:die_after"]
-            yield dict(zip(plans, publish(lab, *plans), strict=True))
+            plans += ["astray_group:die_after", "astray_chord:die_after", "away_group:die_after"]
+            unheard = {"lab_unheard": "unrecorded"}
+            with lab.worker(pool="solo", settings=unheard, args=["-Q", "away"]):
+                *_, away = cases = publish(lab, *plans)
+                away.wait("after_return", 3)
+                store = lab.app.failwell_context.store
+                created = store.load(lab.seen(away.id("s")).id).head.created
+                wait_for(lambda: QueueLog.load(store.memo("queue", key("away"))).ours > created)
+            yield dict(zip(plans, cases, strict=True))
 
     def stalls(self, case):
         run = case.lab.seen(case.id("s"), lambda run: run.stalled or run.state != "running")
@@ -102,6 +111,21 @@ class TestWithPolls:
         self.stalls(case := cases["more_lazy_group:die"])
         case.lab.cancel(case.id("s"))
         assert case.lab.ended(case.id("s")).state == "cancelled"
+
+    def test_a_member_whose_record_went_with_its_worker_is_not_taken_for_unsent(self, cases):
+        self.stalls(case := cases["away_group:die_after"])
+        context, unaware = case.app.failwell_context, unseen.Roster()
+        unaware._began -= 3600
+
+        def seems_unsent():
+            run = context.store.load(case.lab.report(case.id("s")).id)
+            with Lookout(context) as lookout:
+                return unseen._broke_off(context, lookout, unaware, run, run.silent_publisher)
+
+        wait_for(seems_unsent, 20, "what would pass for proof, had the worker stayed")
+        judged = context.store.now() + 1000
+        wait_for(lambda: QueueLog.load(context.store.memo("queue", key("celery"))).looked > judged)
+        self.stalls(case)
 
     def test_a_member_in_a_queue_with_no_consumer_runs_once_there_is_one(self, cases):
         astray = [cases[f"astray_{shape}:die_after"] for shape in ("group", "chord")]

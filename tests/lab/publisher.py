@@ -1,7 +1,7 @@
 """Sends workflows of the members s, t and u, each from a process that meets its fate at u.
 
 Each argument is a case, a shape and a fate, joined by colons. A shape is a group or a chord: it
-may be ``lazy``, from a generator; have ``more`` members after u; or send u ``astray``.
+may be ``lazy``, from a generator; have ``more`` members after u; or send u ``astray`` or ``away``.
 """
 
 import os
@@ -36,8 +36,8 @@ def send(case, shape, fate):
     # On a member, since on the group it would run the generator.
     members = [failwell.on_end(step("s"), app.signature("lab.ended", (), {"case": case}))]
     members += map(step, "tuvwxyz" if "more" in shape else "tu")
-    if "astray" in shape:
-        members[2].set(queue="astray")
+    if (queue := shape.partition("_")[0]) in ("astray", "away"):
+        members[2].set(queue=queue)
     workflow = group((one for one in members) if "lazy" in shape else members, app=app)
     if "chord" in shape:
         errback = app.signature("lab.errback", (), {"case": case})

@@ -38,3 +38,15 @@ def unread():
     worker = os.getpid(), threading.get_ident()
     _fail("load", lambda: (os.getpid(), threading.get_ident()) == worker)
     lose_a_process_before_closing()
+
+
+def unrecorded():
+    """As when the journal is away, and the spool then goes with its host."""
+    real = Attempt.__init__
+
+    def unheard(attempt, *args):
+        real(attempt, *args)
+        if attempt.id.endswith("-u"):
+            attempt.journal = None
+
+    Attempt.__init__ = unheard
