@@ -9,6 +9,7 @@ from failwell.core import records
 from lab import Lab
 from lab.matrix import Matrix, Outcomes
 from lab.shapes import SHAPES
+from support import wait_for
 
 pytestmark = pytest.mark.worker
 
@@ -24,7 +25,7 @@ def lab(request, servers):
     store, pace = request.param
     # A quick step relies on a lease that it cannot have outlasted, also on a busy machine.
     with Lab(*servers(store), lab_quick=pace == "quick", failwell_lease="15s") as lab:
-        lab.worker(settings={"imports": ["lab.pace"]})
+        lab.main = lab.worker(settings={"imports": ["lab.pace"]})
         yield lab
 
 
@@ -38,6 +39,22 @@ def test_only_a_slow_step_seizes(lab):
     case.open()
     assert statuses == [records.HELD if lab.settings["lab_quick"] else records.ENDING]
     assert lab.ended(result).state == "failed"
+
+
+@pytest.mark.expects_log(r"lab\.late\S+ finished late")
+def test_of_two_live_deliveries_only_one_passes_its_failure_on(lab):
+    case = lab.case()
+    step = case.step("X", "exception", task="late", gate="go")
+    result = step.on_error(case.errback(gate="told")).delay()
+    case.wait_started("X")
+    lab.redeliver()
+    case.wait("start", 2)
+    case.open()
+    late = f"{result.id}] finished late"
+    wait_for(lambda: late in lab.main.log() or len(case.events("errback")) > 1)
+    case.open("told")
+    assert lab.ended(result).state == "failed"
+    assert len(case.events("errback")) == 1
 
 
 @pytest.mark.expects_log("stopped: access revoked")

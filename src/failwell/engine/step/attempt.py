@@ -302,21 +302,23 @@ class Attempt(Sender):
         if not self.claim(spool=False):
             return False
         age = time.monotonic() - self._confirmed
-        if self.deaths or (age > QUICK_STEP and not (returned and self._is_uncontested(age))):
+        # A second delivery can take the step at any moment.
+        shared = self.deaths or self.delivery.acks_late
+        if shared or (age > QUICK_STEP and not (returned and self._is_uncontested(age))):
             self._confirmed = time.monotonic()
             self._committed = self._begin_ending()
             return self._committed
         return True
 
     def _is_uncontested(self, age: float) -> bool:
-        """Whether no rescuer, redelivery, deadline or main process can have taken the step.
+        """Whether no rescuer, deadline or main process can have taken the step.
 
         A chord's member asks all the same, since its join must know of a cancel.
         """
         context, delivery = self.context, self.delivery
         return (
             age < SURELY_ALIVE * context.settings.lease
-            and not (delivery.acks_late or delivery.is_poll or self.live_request.chord)
+            and not (delivery.is_poll or self.live_request.chord)
             and tickets.DEADLINE not in delivery.ticket.flags
             and not context.worker.may_be_interrupted(self.owner)
         )
