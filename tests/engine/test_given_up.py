@@ -3,6 +3,8 @@
 The step stands still on a real worker. The test is its rescuer, so it chooses when that wakes.
 """
 
+from dataclasses import replace
+
 import pytest
 from celery import chord, group
 from celery.backends.redis import RedisBackend
@@ -71,10 +73,11 @@ def has_closed(case, *names):
     case.lab.seen(case.id("X"), closed)
 
 
-def revived(case):
+def revived(case, name="X"):
     context = case.app.failwell_context
     run = context.store.load(case.lab.report(case.id("X")).id)
-    [step_key] = [one.step_key for one in run.attempts.values() if one.id == case.id("X")]
+    own = (one for one in run.attempts.values() if one.id == case.id(name))
+    [step_key] = [one.step_key for one in own if not one.depth]
     return orphans.revive(context, run, step_key), run
 
 
@@ -252,3 +255,17 @@ def test_a_chord_that_was_sent_in_part_resumes_though_a_member_has_failed(case):
     assert (state, errbacks[:1], bodies) == LOST
     assert resumed(case) in ("b([t(X()), u(X())])", "b([u(X()), t(X())])")
     assert ending(case) == ("succeeded", errbacks, 1)
+
+
+@by_script
+def test_a_replacement_that_starts_just_before_the_fence_is_counted(case):
+    by = case.task("step", name="r", gate="go")
+    member = case.task("replace", name="X", by=by, still="after sending X")
+    send(case, [member.set(task_id=case.id("X")), case.step("s")])
+    case.wait_started("r")
+    attempt, run = revived(case)
+    [field] = [name for name, one in run.attempts.items() if one.depth]
+    read_earlier = replace(run, fields={k: v for k, v in run.fields.items() if k != field})
+    orphans.rescue(attempt, read_earlier)
+    case.open()
+    assert ending(case) == SUCCEEDED

@@ -281,7 +281,7 @@ def add_tasks(app, diary):
     def narrow(*, case, name, missing):
         return name
 
-    def replace(self, *inputs, case, name, by):
+    def replace(self, *inputs, case, name, by, still=None):
         diary.write(case, "replace", name=name)
         return self.replace(app.signature(by).clone(inputs))
 

@@ -24,11 +24,13 @@ def is_counted(attempt: Attempt) -> bool:
     return bool(attempt.chord_slot) and results_in(attempt.delivery.backend).joins_reports
 
 
-def shut_out(attempt: Attempt) -> None:
+def shut_out(attempt: Attempt) -> bool:
     """After the fence and before the last look, in case its process has only stood still."""
     # A retry must still be able to report.
-    if is_counted(attempt) and not (attempt.delivery.retries_if_lost or attempt.record.redo):
-        results_in(attempt.delivery.backend).shut_out(attempt.live_request)
+    if not is_counted(attempt) or attempt.delivery.retries_if_lost or attempt.record.redo:
+        return False
+    results_in(attempt.delivery.backend).shut_out(attempt.live_request)
+    return True
 
 
 def report(attempt: Attempt, run: Record | None) -> StoredResult:

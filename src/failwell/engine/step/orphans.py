@@ -92,7 +92,7 @@ def diagnose(attempt: Attempt, run: Record | None, fenced: bool) -> PassedOn | N
     if attempt.record.redo:
         return None
     ticket, live, children = attempt.delivery.ticket, attempt.live_request, _children(attempt, run)
-    if run and any(_replaces(one, attempt, run) for one in children):
+    if _is_replaced(attempt, run):
         return PassedOn(HandedOn(replaced=True))
     known = run and ticket.step_key in run.step_states
     stored = _stored_result(
@@ -154,6 +154,10 @@ def _has_sent_all(attempt: Attempt, children: list[AttemptRecord]) -> bool:
     return bool(due) and due <= {one.id for one in children}
 
 
+def _is_replaced(attempt: Attempt, run: Record | None) -> bool:
+    return bool(run and any(_replaces(one, attempt, run) for one in _children(attempt, run)))
+
+
 def _replaces(child: AttemptRecord, attempt: Attempt, run: Record) -> bool:
     """Only one that was a single message: of a group, some members may never have been sent."""
     planned = [node[0] for node in run.get(records.PLAN + child.step_key).get("nodes", ())]
@@ -192,8 +196,10 @@ def _close_if_passed_on(attempt: Attempt, run: Record | None, fenced: bool = Fal
 def _close_if_just_passed_on(attempt: Attempt, run: Record | None) -> bool:
     """After the fence. A moment before it, a chord or a successor may have taken the work on."""
     with suppress(Exception):  # Then the loss stands, as it would have.
-        heard.shut_out(attempt)
         run = attempt.load_run() or run
+        # Its replacement reports under the same name.
+        if not _is_replaced(attempt, run) and heard.shut_out(attempt):
+            run = attempt.load_run() or run
         if _close_if_passed_on(attempt, run, fenced=True):
             return True
         if run and attempt.live_request.chain:
