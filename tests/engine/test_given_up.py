@@ -15,7 +15,7 @@ from failwell.adapters import compat
 from failwell.adapters.brokers.republishing import republish
 from failwell.adapters.results import results_in
 from failwell.core import outcome
-from failwell.engine.step import orphans, passing
+from failwell.engine.step import admission, orphans, passing
 from failwell.engine.step.attempt import Attempt
 from lab import Lab
 from support import wait_for
@@ -269,3 +269,13 @@ def test_a_replacement_that_starts_just_before_the_fence_is_counted(case):
     orphans.rescue(attempt, read_earlier)
     case.open()
     assert ending(case) == SUCCEEDED
+
+
+def test_a_second_copy_of_a_body_is_not_claimed_again(case):
+    """That claim would be taken as granted if the journal did not answer it."""
+    chord(case.steps("Xs"), case.step("b", gate="go")).delay()
+    case.wait_started("b")
+    body, _ = revived(case, "b")
+    stands = admission.join_stands(body)
+    case.open()
+    assert (stands, ending(case)) == (False, SUCCEEDED)

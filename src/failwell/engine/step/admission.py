@@ -105,6 +105,9 @@ def join_stands(attempt: Attempt) -> bool:
         return False
     if not (state := run.step_states.get(step_key)):
         return False
+    own = run.step_states.get(attempt.delivery.ticket.step_key)
+    if own and (own.busy or own.status == records.CLOSED):
+        return False  # It is a duplicate, and a second claim that got no answer would run it.
     member = run.latest(step_key)
     counted = member.chord and results_in(attempt.context.app.backend).joins_reports
     resumed = records.FENCE + sender in run.fields and state.attempt_number > int(number)
