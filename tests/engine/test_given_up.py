@@ -17,6 +17,7 @@ from failwell.adapters.results import results_in
 from failwell.core import outcome
 from failwell.engine.step import admission, orphans, passing
 from failwell.engine.step.attempt import Attempt
+from failwell.engine.step.conclusion import conclude
 from lab import Lab
 from support import wait_for
 
@@ -279,3 +280,18 @@ def test_a_second_copy_of_a_body_is_not_claimed_again(case):
     stands = admission.join_stands(body)
     case.open()
     assert (stands, ending(case)) == (False, SUCCEEDED)
+
+
+def test_a_step_that_is_slow_to_fail_a_wide_chord_does_not_read_its_run_for_each_member(
+    case, monkeypatch
+):
+    wide = group(case.steps(f"m{number}" for number in range(40)))
+    chord([case.step("X", gate="go") | wide, case.step("s")], case.step("b")).delay()
+    case.wait_started("X")
+    attempt, _ = revived(case)
+    monkeypatch.setattr(Attempt, "may_have_stood_still", True)
+    loads, real = [], attempt.load_run
+    monkeypatch.setattr(attempt, "load_run", lambda: loads.append(1) or real())
+    conclude(attempt, outcome.failed(ValueError("it broke")))
+    assert case.result("m39").state == "FAILURE"
+    assert len(loads) < 20

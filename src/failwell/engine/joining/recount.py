@@ -15,7 +15,6 @@ from celery.backends.base import Backend
 
 from failwell.adapters.results import results_in
 from failwell.adapters.results.base import Member
-from failwell.core import records
 from failwell.engine.step import chords, deferring
 from failwell.engine.step.attempt import Attempt
 
@@ -39,8 +38,7 @@ def may_have_reported(attempt: Attempt) -> bool:
 
 def _was_given_up(attempt: Attempt) -> bool:
     """In a pause since it won its ending. Whoever did that reports in its place."""
-    run = not attempt.outside and attempt.may_have_stood_still and attempt.load_run()
-    return bool(run and records.FENCE + attempt.delivery.ticket.key in run.fields)
+    return not attempt.outside and attempt.may_have_stood_still and attempt.is_fenced()
 
 
 def settles(

@@ -43,12 +43,17 @@ QUICK_STEP = 0.05
 SURELY_ALIVE = 0.25
 #: In seconds: how long a message waits for a halt that is ending its step.
 _HALT_TAKES = 3.0
+#: In seconds: how long one look for its fence serves.
+_FRESH = 0.5
 #: After these, the store can tell by itself that the run has succeeded.
 _UNTROUBLED = ("succeeded", "retried", "replaced", "handed", "requeued")
 
 
 class Attempt(Sender):
     """Only this class changes its attributes."""
+
+    #: Whether it has found its fence, and until when that answer holds.
+    _fence_seen = (False, 0.0)
 
     def __init__(self, delivery: Delivery, owner: str, verdict: Verdict | None = None) -> None:
         ticket, request = delivery.ticket, delivery.request
@@ -183,6 +188,13 @@ class Attempt(Sender):
     def load_run(self) -> Record | None:
         run = self.delivery.ticket.run
         return self.journal.ask(lambda store: store.load(run)) if self.journal else None
+
+    def is_fenced(self) -> bool:
+        """It may ask for each member of a wide chord, and each answer costs the whole run."""
+        if time.monotonic() > self._fence_seen[1]:
+            run, fence = self.load_run(), records.FENCE + self.delivery.ticket.key
+            self._fence_seen = (bool(run and fence in run.fields), time.monotonic() + _FRESH)
+        return self._fence_seen[0]
 
     def update_run(self, change: Change) -> bool:
         run = self.delivery.ticket.run
