@@ -1,12 +1,15 @@
 """A result's insert goes straight to the driver only where the engine would add nothing to it."""
 
 import random
+import threading
+from functools import partial
 
 import psycopg
 import pytest
 import sqlalchemy as sa
 from celery import Celery, states
 from celery.app.task import Context
+from kombu.exceptions import EncodeError
 
 from failwell.adapters.results.sqlalchemy import SqlAlchemyResults
 from support.journals import run_sql
@@ -110,3 +113,13 @@ def test_a_time_limit_leaves_no_connection_that_commits_by_itself(backend_with):
         store(backend, "a")
     with engine.connect() as connection:
         assert not connection.connection.dbapi_connection.autocommit
+
+
+def test_a_result_that_cannot_be_stored_raises_celerys_error(backend_with):
+    """Before Celery 5.7 it is the column that pickles."""
+    (backend, _), lock = backend_with(), threading.Lock()
+    as_celery = partial(backend.store_result, "a", lock, states.SUCCESS)
+    with pytest.raises((EncodeError, sa.exc.StatementError)) as plain:
+        as_celery()
+    with pytest.raises(plain.type):
+        store(backend, "a", lock) or as_celery()

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Engine
 from sqlalchemy.dialects import postgresql
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import DBAPIError, StatementError
 
 #: A connection's ``transaction_status`` outside a transaction.
 _IDLE = 0
@@ -52,7 +52,10 @@ class Insert:
             if connection.info.transaction_status != _IDLE:
                 return None
             text, converters = self._compiled
-            values = {name: to(row[name]) if to else row[name] for name, to in converters.items()}
+            try:
+                values = {key: to(row[key]) if to else row[key] for key, to in converters.items()}
+            except Exception as cause:  # As the engine reports a result that cannot be pickled.
+                raise StatementError(repr(cause), text, None, cause) from cause
             try:
                 before, connection.autocommit = connection.autocommit, True
                 with connection.cursor() as cursor:
