@@ -55,3 +55,12 @@ def test_a_retry_sends_the_worker_only_the_frames_of_plain_celery(lab):
     [frames] = [line for line in worker.log().splitlines() if line.startswith("Frames:")]
     assert "lab.tasks" in frames
     assert "failwell" not in frames
+
+
+def test_a_pool_process_that_is_starting_holds_no_signal_back(lab):
+    """Celery ignores it there. Passed on later, it would end the process in a task."""
+    settings = {"lab_mishap": "quit_each_new_process", "worker_max_tasks_per_child": 1}
+    case, worker = lab.case(), lab.worker(settings=settings, concurrency=1)
+    case.step("X").delay().get(timeout=30)
+    wait_for(lambda: worker.log().count("Held back:") >= 2)
+    assert "Held back: 1" not in worker.log()

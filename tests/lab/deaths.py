@@ -16,7 +16,12 @@ from billiard.pool import SIG_SOFT_TIMEOUT, ApplyResult
 from celery.backends.base import Backend
 from celery.backends.redis import RedisBackend
 from celery.result import ResultSet
-from celery.signals import after_task_publish, before_task_publish, task_received
+from celery.signals import (
+    after_task_publish,
+    before_task_publish,
+    task_received,
+    worker_process_init,
+)
 from celery.worker.control import control_command
 from celery.worker.request import Request
 from celery.worker.state import active_requests
@@ -196,6 +201,17 @@ def get_stuck_receiving():
 
     shutdown.PATIENCE = 0.1
     task_received.connect(stick, weak=False)
+
+
+def quit_each_new_process():
+    """Before billiard has given it signal handlers of its own."""
+
+    def quit_now(**_):
+        signal.raise_signal(signal.SIGQUIT)
+        timers = sum(isinstance(one, threading.Timer) for one in threading.enumerate())
+        print("Held back:", timers, file=sys.__stdout__, flush=True)
+
+    worker_process_init.connect(quit_now, weak=False)
 
 
 def run_out_of_time_storing_retry():

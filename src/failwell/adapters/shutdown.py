@@ -23,12 +23,13 @@ class ColdShutdown:
     def __init__(self) -> None:
         self._pipe: tuple[int, int] | None = None
         self._held: list[int] = []
+        self._pid = 0
 
     def register(self, hub: Hub) -> None:
         """Each time the loop starts. A worker inside another program has no such handlers."""
         # SIGTERM is cold with REMAP_SIGTERM.
         if self._pipe is None and (numbers := [*filter(_is_cold, ("SIGQUIT", "SIGTERM"))]):
-            self._pipe = os.pipe()
+            self._pipe, self._pid = os.pipe(), os.getpid()
             for number in map(signal.Signals.__getitem__, numbers):
                 signal.signal(number, partial(self._hold, signal.getsignal(number)))
         if self._pipe:
@@ -37,7 +38,8 @@ class ColdShutdown:
     def _hold(self, celerys: Any, number: int, frame: Any) -> None:
         signal.signal(number, celerys)  # A second signal does not wait.
         running = {one.f_code for one, _ in walk_stack(sys._getframe())}
-        if not self._pipe or Hub.create_loop.__code__ not in running:
+        # A new pool process has this handler, and the loop on its stack, while it starts.
+        if not self._pipe or os.getpid() != self._pid or Hub.create_loop.__code__ not in running:
             celerys(number, frame)
             return
         self._held.append(number)
