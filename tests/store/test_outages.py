@@ -284,7 +284,8 @@ def test_any_process_replays_the_latest_writes_of_each_attempt(journal, tmp_path
     [
         ("postgresql://ada:old@{}/shop", "postgresql://ada:new@{}/shop", True),
         ("postgresql://ada@{}/shop?password=old", "postgresql://ada:new@{}/shop", True),
-        ("mysql://blue:old@{}/shop", "mysql://green:new@{}/shop", True),
+        ("mysql://blue:old@{}/shop", "mysql://blue:new@{}/shop", True),
+        ("mysql://live.ada:old@{}/shop", "mysql://staging.ada:old@{}/shop", False),
         ("redis://blue:old@{}/1", "redis://green:new@{}/1", True),
         ("postgresql://ada:old@{}/shop", "postgresql://bob:old@{}/shop", False),
         ("postgresql://ada:old@{}/shop", "postgresql://ada:old@{}/till", False),

@@ -181,10 +181,8 @@ def identities(location: Location) -> list[str]:
     from sqlalchemy import make_url
 
     given = make_url(location.url)
-    # PostgreSQL finds the schema by the user's name, so another user may have another journal.
-    names = () if given.get_backend_name() == "postgresql" else ("user", "username")
-    url = given.difference_update_query([*_SECRETS, *names])
-    url = url._replace(password=None, username=None if names else url.username)
+    # The user stays: PostgreSQL finds the schema by it, and a proxy for MySQL the server.
+    url = given.difference_update_query(_SECRETS)._replace(password=None)
     bare = location if url == given else replace(location, url=url.render_as_string())
     return [*dict.fromkeys(map(_identity, (bare, location)))]
 
