@@ -57,6 +57,34 @@ def test_of_two_live_deliveries_only_one_passes_its_failure_on(lab):
     assert len(case.events("errback")) == 1
 
 
+def redelivered_in_its_errback(lab, case, **options):
+    step = case.step("X", "exception", task="late").set(**options)
+    result = step.on_error(case.errback(gate="told")).delay()
+    case.wait("errback")
+    lab.redeliver()
+    return result
+
+
+def test_a_delivery_waits_for_one_that_is_passing_its_failure_on(lab):
+    result = redelivered_in_its_errback(lab, case := lab.case())
+    store = lab.app.failwell_context.store
+    [run] = store.find(result.id)
+    wait_for(lambda: any(state.deaths for state in store.load(run).step_states.values()))
+    case.open("told")
+    dropped = f"{result.id}] is dropped"
+    wait_for(lambda: dropped in lab.main.log() or len(case.events("start")) > 1)
+    assert lab.ended(result).state == "failed"
+    assert (case.names("start"), len(case.events("errback"))) == (["X"], 1)
+
+
+def test_it_runs_well_within_its_time_limit_if_that_one_never_closes(lab):
+    result = redelivered_in_its_errback(lab, case := lab.case(), time_limit=30)
+    case.wait("start", 2)
+    assert lab.ended(result).state == "failed"
+    case.open("told")
+    assert [one["type"] for one in case.events("errback")] == ["Boom", "Boom"]
+
+
 @pytest.mark.expects_log("stopped: access revoked")
 def test_every_shape_succeeds_fails_and_resumes(lab):
     matrix = Matrix(lab, FAULTS)

@@ -245,6 +245,8 @@ class Decision(NamedTuple):
     unplanned: bool = False
     #: The claim came while the step was being ended, in a run that is cancelled.
     being_halted: bool = False
+    #: A redelivery took the step from an owner that was ending it.
+    was_ending: bool = False
 
 
 def consulted(event: Event) -> tuple[list[str], list[str]]:
@@ -361,7 +363,8 @@ def _claim(view: View, claim: Claim) -> Decision:
         edit.fields[_fence(claim)] = None
     edit.task = claim.task
     unplanned = bool(not view.run.state and claim.sender and not claim.tags)
-    return Decision(edit, True, new.deaths, unplanned)
+    was_ending = bool(old and old.status == ENDING and len(new.deaths) > len(old.deaths))
+    return Decision(edit, True, new.deaths, unplanned, was_ending=was_ending)
 
 
 def _begin_ending(view: View, event: BeginEnding) -> Decision:

@@ -57,8 +57,8 @@ class RunWriter(ABC):
     def _settle(self, event: Event) -> Settled: ...
 
     def _verdict(self, event: Event) -> Verdict:
-        (_, granted, deaths, unplanned, being_halted), committed = self._settle(event)
-        return Verdict(granted, committed.run.cancelled, deaths, unplanned, being_halted)
+        decision, committed = self._settle(event)
+        return Verdict(decision.granted, committed.run.cancelled, *decision[2:])
 
     def claim(self, claim: Claim) -> Verdict:
         return self._verdict(claim)

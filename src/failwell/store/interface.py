@@ -74,6 +74,8 @@ class Verdict(NamedTuple):
     unplanned: bool = False
     #: It was refused while somebody was ending the step, in a run that is cancelled.
     being_halted: bool = False
+    #: It took the step from an owner that was ending it, and may be about to close it.
+    was_ending: bool = False
 
 
 class Tombstone(NamedTuple):

@@ -41,8 +41,8 @@ from failwell.store.interface import (
 QUICK_STEP = 0.05
 #: As a share of the lease. Nobody is given up before it has been watched for a third of one.
 SURELY_ALIVE = 0.25
-#: In seconds: how long a message waits for a halt that is ending its step.
-_HALT_TAKES = 3.0
+#: In seconds: how long a message waits for a halt that is ending its step, and for an owner.
+_HALT_TAKES, _CLOSE_TAKES = 3.0, 2.0
 #: In seconds: how long one look for its fence serves.
 _FRESH = 0.5
 #: After these, the store can tell by itself that the run has succeeded.
@@ -235,8 +235,16 @@ class Attempt(Sender):
 
     def claim_after_halt(self) -> bool:
         """After a refusal. A halt that has no saved message lets this one end the step again."""
-        journal, claim, until = self.journal, self._claim, time.monotonic() + _HALT_TAKES
-        while journal and claim and self.verdict and self.verdict.being_halted:
+        return self._claim_while(lambda verdict: verdict.being_halted, _HALT_TAKES)
+
+    def let_last_owner_close(self) -> bool:
+        """True if it has not. If it lives, it is sending the successor or calling the errback."""
+        patience = min(_CLOSE_TAKES, self.delivery.time_limit / 10)
+        return self._claim_while(lambda verdict: verdict.granted, patience)
+
+    def _claim_while(self, unsettled: Callable[[Verdict], bool], seconds: float) -> bool:
+        journal, claim, until = self.journal, self._claim, time.monotonic() + seconds
+        while journal and claim and self.verdict and unsettled(self.verdict):
             if time.monotonic() > until:
                 break
             time.sleep(0.02)

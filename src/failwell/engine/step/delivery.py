@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from math import inf
 
 from celery.app.task import Context
 from celery.backends.base import Backend
@@ -45,6 +46,13 @@ class Delivery:
     @property
     def scopes(self) -> list[marks.Scope]:
         return marks.scopes(self.request)
+
+    @property
+    def time_limit(self) -> float:
+        """In seconds: the shortest that its message or its task gives."""
+        own = (getattr(self.task, name, None) for name in ("time_limit", "soft_time_limit"))
+        limits = (*(self.request.get("timelimit") or ()), *own)
+        return min((one for one in limits if one and isinstance(one, int | float)), default=inf)
 
     @property
     def message(self) -> Message:

@@ -134,6 +134,8 @@ def _claim(attempt: Attempt) -> tuple[Attempt, bool]:
         granted = granted or attempt.claim_as_redelivery()
     if not granted and delivery.ticket.join and admission.join_stands(attempt):
         granted = attempt.claim_past_fence()
+    if granted and attempt.verdict and attempt.verdict.was_ending:
+        granted = attempt.let_last_owner_close()
     if not granted and handshake:
         with Contained("look for the last process of", attempt.name, attempt.id):
             orphans.end_if_put_back(attempt)
