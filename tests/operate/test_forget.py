@@ -279,7 +279,8 @@ def test_of_an_id_that_was_used_again_only_its_own_result_goes(shop, first, left
     run = failwell.report("same", app=shop.app)
     for _ in range(3):
         next_millisecond(shop.context.store)
-    shop.echo.apply_async(("second",), task_id="same")
+    # The test worker dates a result by its message, so the run must be there before that.
+    failwell.start(shop.echo.s("second").set(task_id="same"))
     shop.worker.drain()
     failwell.forget(run.id, app=shop.app)
     assert shop.app.AsyncResult("same").state == left

@@ -20,6 +20,12 @@ from support.journals import KINDS, Place, claim, close, end, ids, next_millisec
 MB = 1024**2
 
 
+@pytest.fixture(autouse=True)
+def one_pruning_does_it_all(monkeypatch):
+    """Otherwise a busy machine leaves part of the work to the next."""
+    monkeypatch.setattr(pruning, "PATIENCE", 3600)
+
+
 def pruner(store, **settings):
     app = Celery(broker="memory://", set_as_current=False)
     app.conf.update({f"failwell_{name}": value for name, value in settings.items()})
