@@ -143,6 +143,7 @@ def view(store):
     return found
 
 
+@pytest.mark.timeout(300)  # It takes a minute beside other tests.
 @pytest.mark.parametrize("draw", [any_operations, healthy_chains])
 def test_the_stores_agree(request, draw):
     numbers = itertools.count()
