@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 from celery import chord, group
 from celery.backends.redis import RedisBackend
-from celery.exceptions import TimeLimitExceeded
+from celery.exceptions import TimeLimitExceeded, WorkerLostError
 
 from failwell import points
 from failwell.adapters import compat
@@ -170,6 +170,26 @@ def test_a_time_limit_that_waited_out_an_outage_does_not_fail_a_success(case):
     send(case, [case.step("X", still="before closing"), case.step("s")])
     has_closed(case, "b")
     orphans.conclude_deferred(*revived(case), outcome.failed(TimeLimitExceeded(1)))
+    assert ending(case) == SUCCEEDED
+
+
+def just_after_an_outage(attempt, run, loss):
+    attempt.journal._pause()
+    orphans.interrupt(attempt, loss)
+
+
+def fenced_in_an_outage(attempt, run, loss):
+    assert orphans.take(attempt, attempt.owner)
+    orphans.conclude_deferred(attempt, attempt.load_run(), loss)
+
+
+@on("ordered", "polling")
+@pytest.mark.parametrize("end", [just_after_an_outage, fenced_in_an_outage])
+def test_an_outage_does_not_hide_that_a_dead_steps_successor_has_run(case, end):
+    workflow = case.step("X", still="after sending b") | case.step("b")
+    workflow.on_error(case.errback()).delay()
+    has_closed(case, "b")
+    end(*revived(case), outcome.lost(WorkerLostError()))
     assert ending(case) == SUCCEEDED
 
 

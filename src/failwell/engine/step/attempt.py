@@ -185,9 +185,9 @@ class Attempt(Sender):
 
     # The journal
 
-    def load_run(self) -> Record | None:
+    def load_run(self, probe: bool = False) -> Record | None:
         run = self.delivery.ticket.run
-        return self.journal.ask(lambda store: store.load(run)) if self.journal else None
+        return self.journal.ask(lambda store: store.load(run), probe) if self.journal else None
 
     def is_fenced(self) -> bool:
         """It may ask for each member of a wide chord, and each answer costs the whole run."""

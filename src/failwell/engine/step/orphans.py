@@ -247,8 +247,8 @@ def conclude_deferred(attempt: Attempt, run: Record, ending: Ending) -> None:
     """An ending from outside in an outage is a guess, until the step's result has been read."""
     record, fenced = attempt.record, _is_fenced(attempt, run)
     guess = ending.step_state == "lost" or isinstance(ending.error, TimeLimitExceeded)
-    # A chord that counts knows nothing of the fence.
-    acted_on = fenced and not heard.is_counted(attempt)
+    # A chord's poll goes by the fence.
+    acted_on = fenced and attempt.chord_slot and not heard.is_counted(attempt)
     if guess and not (acted_on or record.allowed or record.errbacks_called or record.crashed_out):
         attempt.note(error=None)
         close = _close_if_just_passed_on if fenced else _close_unless_away
@@ -288,6 +288,8 @@ def interrupt(attempt: Attempt, ending: Ending) -> bool:
     run = attempt.load_run()
     if _close_unless_away(attempt, run):
         return False
+    # The outage may be over, and only the journal knows whether a successor has run.
+    run = run or attempt.load_run(probe=True)
     if not attempt.take_over(owner + "m", owner) or _close_if_just_passed_on(attempt, run):
         return False
     if ending.calls_errbacks and _close_if_stopped(attempt, run, _stored_ending(attempt)):
