@@ -230,7 +230,9 @@ def _cut_off(step):
     last = step.attempts[-1] if redone else step
     timed_out = last.state == "failed" and last.error and "TimeLimit" in last.error.type
     if last.state == "lost" or timed_out:
-        return {"id": step.id, "state": last.state, "attempt": len(step.attempts)}
+        # A resume forgets earlier crashes, so two losses can come after as many attempts.
+        which = {"attempt": len(step.attempts), "why": last.error and last.error.message[:40]}
+        return {"id": step.id, "state": last.state, **which}
     return None
 
 

@@ -15,9 +15,10 @@ from chaos.diary import Diary
 from chaos.flows import ITEMS, KINDS, Flow, Step, compute, generate
 from chaos.history import History
 from chaos.limits import LIMITS, ceiling
-from chaos.on_call import Case, Operator
+from chaos.on_call import Case, Operator, _cut_off
 from chaos.options import DOUBT, Options
 from chaos.summary import Summary
+from failwell.core.causes import Error
 from failwell.core.report.run import AttemptReport
 from failwell.core.report.run import Step as StepReport
 from failwell.settings import LEASES_OF_DOUBT, Settings
@@ -734,6 +735,16 @@ def test_a_lost_redo_is_written_down_as_cut_off(tmp_path, redo, claims):
     step = StepReport("w0-a-0", "step", "succeeded", attempts=attempts, failed_items=["4"])
     look = attend("partial", step)[0]
     assert [claim["state"] for claim in look["cut_off"]] == claims
+
+
+@pytest.mark.parametrize(("deaths", "same"), [(4, True), (3, False)])
+def test_two_losses_after_as_many_attempts_are_told_apart(deaths, same):
+    def claim(times):
+        error = Error("WorkerLostError", f"Its process died {times} times")
+        attempts = [AttemptReport("step", "lost")] * 4
+        return _cut_off(StepReport("w0-a-0", "step", "lost", error=error, attempts=attempts))
+
+    assert (claim(4) == claim(deaths)) == same
 
 
 def test_a_violations_story_has_the_ids_the_report_and_the_faults():
