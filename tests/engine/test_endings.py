@@ -323,6 +323,20 @@ def test_a_chord_whose_count_is_lost_is_no_false_success(lab):
     assert len(case.wait("errback")) == 1
 
 
+def test_a_chord_that_has_joined_unseen_waits_for_its_body(lab):
+    case, backend = lab.case(), lab.app.backend
+    result = chord([case.step("a", gate="go")], case.step("b")).delay()
+    case.wait_started("a")
+    # As another copy of the member leaves it, which has joined while the journal was away.
+    backend.client.delete(backend.get_key_for_group(result.parent.id, ".s"))
+    backend.client.set(backend.get_key_for_group(result.parent.id, ".c"), "done")
+    case.open()
+    case.wait("after_return")
+    assert result.state == "PENDING"
+    backend.store_result(result.id, "b", "SUCCESS")
+    assert lab.ended(result).state == "succeeded"
+
+
 @pytest.mark.expects_log(r"is lost: \S+ died")
 def test_a_step_whose_process_dies_before_the_worker_sees_it_start_runs_once(servers):
     with Lab(*servers("redis")) as lab:

@@ -7,10 +7,11 @@ from kombu.exceptions import EncodeError
 from failwell import points
 from failwell.adapters import compat
 from failwell.adapters.outages import is_outage
+from failwell.adapters.results import results_in
 from failwell.context import AppContext, logger
 from failwell.core import marks, records
 from failwell.core.attempts import AttemptRecord
-from failwell.core.canvas import Sig
+from failwell.core.canvas import Sig, join_id
 from failwell.core.causes import Error
 from failwell.core.payloads import MissingKey
 from failwell.core.records import Record, dump
@@ -59,7 +60,7 @@ def finish(
             if state in deciding.ENDINGS and not record.is_undoing and doubts.is_automatic(record):
                 return _turn_round(context, store, record, assembly, state)
             return _end(context, store, record, assembly, state)
-        case Unjoined(step):
+        case Unjoined(step) if not _may_have_joined(context, record, assembly, step):
             _fail_unjoined(context, store, record, [step, *assembly.after(step.id)], body)
         case UnknownMember(heard):
             error = Error(
@@ -161,6 +162,17 @@ def _end(
     if updated.full:
         # A burst of large messages could fill Redis before the next pruning.
         eviction.make_room(context, store)
+    return True
+
+
+def _may_have_joined(context: AppContext, record: Record, assembly: Assembly, body: Step) -> bool:
+    """Another copy of a member may have sent the body, and its record may still be in a spool."""
+    if assembly.run.resumes:
+        return True  # A message from before may have run, and not every backend remembers a join.
+    joins, groups = assembly.graph.before(body.id), {one.chord for one in record.attempts.values()}
+    with Contained("look for the join of", body.task, body.id):
+        adapter = results_in(context.app.backend)
+        return any(adapter.has_joined(group) for group in groups if join_id(group) in joins)
     return True
 
 
