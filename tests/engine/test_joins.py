@@ -1,5 +1,6 @@
 """A chord joins, or fails with its errback, whatever goes away while it waits."""
 
+import os
 import signal
 from itertools import product
 
@@ -113,6 +114,31 @@ def test_a_kill_between_two_nested_joins_does_not_lose_the_errback(lasting):
         run = lasting.ended(result)
     assert "Its process died after it had succeeded" in str(run)
     assert (run.state, len(case.events("errback"))) == ("failed", 1)
+
+
+@pytest.mark.parametrize("teller_dies", [False, True])
+def test_ending_a_dead_member_leaves_the_errback_to_the_step_in_the_join(lasting, teller_dies):
+    case, settings = lasting.case(), {"lab_mishap": "stand_still_where_asked"}
+    settings |= {"worker_lost_wait": 0.1}
+    with lasting.worker(concurrency=2, settings=settings, args=["-Q", "pair"]):
+        header = [case.step("s", still="before closing"), case.step("X", "exception", gate="go")]
+        flow = chord([one.set(queue="pair") for one in header], case.step("b"))
+        result = flow.on_error(case.errback(gate="told")).delay()
+        case.wait("still")
+        case.open()
+        case.wait("errback")
+        pids = {start["name"]: start["pid"] for start in case.events("start")}
+        os.kill(pids["s"], signal.SIGKILL)
+        case.open("wake")  # Or the worker would stand still in its place.
+        lasting.seen(result, lambda run: case.states(run).get("s") == "succeeded")
+        assert len(case.events("errback")) == 1
+        if teller_dies:
+            os.kill(pids["X"], signal.SIGKILL)
+        else:
+            case.open("told")
+        assert lasting.ended(result).state == "failed"
+    # A call that was cut off is made again.
+    assert len(case.events("errback")) == 1 + teller_dies
 
 
 def test_a_poll_does_not_join_what_a_lost_member_stored_late(servers):

@@ -217,6 +217,7 @@ def add_tasks(app, diary):
             "start",
             name=name,
             id=request.id,
+            pid=os.getpid(),
             inputs=inputs,
             retries=request.retries,
             queue=route.get("routing_key"),

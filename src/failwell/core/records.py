@@ -39,6 +39,7 @@ FENCE = "x:"  # + step key:attempt; the owner that ended the attempt from outsid
 LATE = "late:"  # + step key:attempt; it finished all the same
 OVERRUN = "over:"  # + step key:attempt; the deadline took it, and it may still be running
 TRIPPED = "s:"  # + join:scope; an allowed failure in that chord's header
+TELLER = "tells:"  # + join:last resume; the step that calls a failed chord's errbacks
 ALLOWED = "d:"  # + step key:attempt; it failed, so its stored result is only its default
 HANDLER = "h:"  # + id; an on_end handler
 OUTBOX = "o:"  # + ending; on_end handlers are still to be sent

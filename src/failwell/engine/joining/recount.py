@@ -15,6 +15,7 @@ from celery.backends.base import Backend
 
 from failwell.adapters.results import results_in
 from failwell.adapters.results.base import Member
+from failwell.engine.joining import telling
 from failwell.engine.step import chords, deferring
 from failwell.engine.step.attempt import Attempt
 
@@ -85,6 +86,8 @@ def _nobody_has_failed_it(attempt: Attempt, group: str) -> bool:
     own = attempt.delivery.ticket
     if not (run := attempt.load_run()):
         return False
+    if telling.teller(run, group) == own.step_key:
+        return True  # Any other step that was in the join has left it to this one.
     if (sender := run.step_states.get(attempt.record.sender_key)) and sender.busy:
         return False
     return not any(

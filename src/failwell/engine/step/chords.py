@@ -27,7 +27,7 @@ from failwell.core.payloads import SavedJoin
 from failwell.core.ticket import UNSAVED, digest
 from failwell.engine import errbacks, results
 from failwell.engine.containment import Contained
-from failwell.engine.joining import given_up
+from failwell.engine.joining import given_up, telling
 from failwell.engine.step.attempt import Attempt
 from failwell.engine.step.outbox import Phase
 from failwell.errors import QUIET, Cancelled, DeadlineExceeded
@@ -199,14 +199,14 @@ def fail(
             if found:
                 _save(attempt, backend, join.group, header, parts, complete=not bad)
     leaves = canvas.body_of(join.group if join else "", body).leaves
-    trace = None
-    if bad and state == states.FAILURE:
-        with Contained("read the traceback of", "chord member", worst.id, but_outages=True):
-            trace = results_in(backend).read(worst.id).traceback
+    trace = _traceback_of(backend, worst) if bad and state == states.FAILURE else None
     points.reach("before failing a chord")
     with _aside(attempt):
         results.store_all(context, leaves, state, error, trace)
-        if state == states.FAILURE and not cancelled and _first_to_tell(attempt, join):
+        due = state == states.FAILURE and not cancelled
+        if due and attempt and join and telling.is_left_to_another(attempt, join.group):
+            return  # With the chords around it too, so that one step's ending redoes it all.
+        if due and _first_to_tell(attempt, join):
             errbacks.call_for_body(context, backend, body, error)
         pass_on(context, [leaf for leaf in leaves if leaf.chord_slot], state, error, trace)
     if attempt and attempt.delivery.is_poll:
@@ -215,6 +215,12 @@ def fail(
         _first_to_tell(attempt, join)  # Also where no errback was due: see ``recount``.
         with Contained("let go of the count of", "chord", join.group):
             results_in(backend).after_failure(join.group)
+
+
+def _traceback_of(backend: Backend, member: Member) -> str | None:
+    with Contained("read the traceback of", "chord member", member.id, but_outages=True):
+        return results_in(backend).read(member.id).traceback
+    return None
 
 
 def _first_to_tell(attempt: Attempt | None, join: Join | None) -> bool:
