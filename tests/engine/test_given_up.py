@@ -31,7 +31,7 @@ by_script = pytest.mark.skipif(not compat.REDIS_COUNTS_BY_SCRIPT, reason="needs 
 
 def serve(urls, **settings):
     with Lab(*urls, failwell_lease="60s", **settings) as lab:
-        lab.worker(
+        lab.main = lab.worker(
             pool="threads", concurrency=30, settings={"lab_mishap": "stand_still_where_asked"}
         )
         yield lab
@@ -78,7 +78,7 @@ def revived(case, name="X"):
     context = case.app.failwell_context
     run = context.store.load(case.lab.report(case.id("X")).id)
     own = (one for one in run.attempts.values() if one.id == case.id(name))
-    [step_key] = [one.step_key for one in own if not one.depth]
+    [step_key] = {one.step_key for one in own if not one.depth}
     return orphans.revive(context, run, step_key), run
 
 
@@ -191,6 +191,23 @@ def test_an_outage_does_not_hide_that_a_dead_steps_successor_has_run(case, end):
     has_closed(case, "b")
     end(*revived(case), outcome.lost(WorkerLostError()))
     assert ending(case) == SUCCEEDED
+
+
+@pytest.mark.expects_log("finished late")
+@on("ordered", "polling")
+def test_the_result_of_an_attempt_that_was_given_up_does_not_vouch_for_the_next(case):
+    """What that one sent is refused, so the run would stall with nothing to send again."""
+    (case.step("X", gate="go") | case.step("b")).delay()
+    case.wait_started("X")
+    give_up(case)
+    case.lab.resume(case.id("X"), rerun_lost=True)
+    case.wait("start", 2)
+    case.app.backend.store_result(case.id("X"), "X()", "SUCCESS")  # As the first does unheard.
+    give_up(case)
+    assert case.states(case.lab.report(case.id("X")))["X"] == "lost"
+    case.open()
+    wait_for(lambda: case.lab.main.log().count(f"{case.id('X')}] finished late") == 2)
+    assert resumed(case) == "b(X())"
 
 
 @on("ordered", "unordered")

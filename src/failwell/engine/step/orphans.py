@@ -106,7 +106,9 @@ def diagnose(attempt: Attempt, run: Record | None, fenced: bool) -> PassedOn | N
     counted &= bool(stored or passing.ignores_result(attempt) or attempt.redelivered)
     if counted and report.succeeded:
         stored = stored or (report.value,)
-    voided = fenced and (live.chain or live.callbacks)
+    # The result may be that of an earlier attempt, which was given up and has run all the same.
+    any_fence = fenced or (run and run.each_name(f"{records.FENCE}{ticket.step_key}:"))
+    voided = any_fence and (live.chain or live.callbacks)
     if not (counted or (stored and not voided) or _has_sent_all(attempt, children)):
         return None
     if allowed := run and run.get(records.ALLOWED + ticket.key):
