@@ -88,8 +88,13 @@ def _repeats(history, story):
 
 def _may_follow(history, story, first, again):
     then, now = story.pass_of(first), story.pass_of(again)
+    step = story.flow.steps.get(first.name)
     if then is not now:  # A resume runs what did not succeed, and a loop's failed items.
         since = story.passes[story.passes.index(then) : story.passes.index(now)]
+        # Its process died before its close, and the cancel refused the redelivery.
+        requeued = step and step.acks_late and not first.done and history.struck(first)
+        if requeued and then.look.get("state") == "cancelled":
+            return True
         return first.outcome != "ok" or any(first.name in one.cut_off for one in since)
     asked = any(first.since < one["at"] < again.since for one in story.of("resume-stalled"))
     if asked and first.end is None and history.struck(first):  # With ``rerun_lost=True``.
@@ -98,7 +103,6 @@ def _may_follow(history, story, first, again):
         runs = story.runs_of(again.name)
         sent = [one.start["retries"] + 1 for one in runs if one.outcome == "retries"]
         return max(again.start["retries"], first.start["retries"]) in sent
-    step = story.flow.steps.get(first.name)
     return bool(step and step.acks_late) and _redelivered(history, story, first, again)
 
 

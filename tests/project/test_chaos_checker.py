@@ -231,6 +231,10 @@ def late_step():
     return Story(Step("a", acks_late=True))
 
 
+def cancelled_and_resumed(story):
+    return ends_cancelled(story.kill().add("cancel").add("cancelled", answer=True)).resumed("a")
+
+
 KEPT = {
     "a healthy run": lambda: Story().ran("a").ran("b").succeeds(),
     "a failure": lambda: Story().ran("a").ran("b", "fails").errback().fails().resumed("b"),
@@ -257,6 +261,9 @@ KEPT = {
         .done("a")
     ),
     "acks_late after a kill": lambda: late_step().start("a").kill().ran("a", pid=2).succeeds(),
+    "acks_late, killed and cancelled": lambda: cancelled_and_resumed(
+        late_step().start("a").end("a")
+    ),
     "acks_late while it runs": lambda: (
         late_step().start("a").fault("restart-broker").ran("a", pid=2).end("a").done("a").succeeds()
     ),
@@ -366,6 +373,7 @@ BROKEN = {
     "repeat: acks_late, when it had finished": lambda: (
         late_step().ran("a").kill().ran("a", pid=2).succeeds()
     ),
+    "repeat: acks_late, closed and cancelled": lambda: cancelled_and_resumed(late_step().ran("a")),
     "repeat: acks_late, with no reason": lambda: (
         late_step().start("a").ran("a", pid=2).end("a").done("a").succeeds()
     ),
