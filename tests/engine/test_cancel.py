@@ -7,6 +7,11 @@ from celery.exceptions import TaskRevokedError
 
 import failwell
 from failwell import points
+from failwell.context import AppContext
+from failwell.core.attempts import AttemptRecord
+from failwell.core.canvas import UNLOCK
+from failwell.core.records import SWEEP
+from failwell.store.interface import Close
 from lab import Lab
 from support import Redis, wait_for
 
@@ -141,3 +146,30 @@ def test_a_cancelled_copy_that_wins_its_join_unrecorded_sends_the_resumed_body(s
         lab.worker(settings={"failwell_backend": away.url}, args=["-Q", "stale"])
         assert resumed.get(timeout=30) == "c([a(), b()])"
         assert case.names("start") == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("body_sent", [False, True])
+def test_a_poll_that_is_cancelled_in_a_run_with_gaps_resumes(servers, body_sent):
+    with Lab(*servers("sqlite"), failwell_lease="1s") as lab:
+        lab.worker(pool="solo", args=["-Q", "celery"])
+        case, store = lab.case(), AppContext.of(lab.app).store
+        # The poll goes to its body's queue, which nobody consumes yet.
+        result = chord([case.step("a")], case.step("b").set(queue=case.name)).delay()
+        run = lab.seen(result, lambda run: case.states(run).get("a") == "succeeded")
+        # As the replay of an outage leaves it.
+        late = AttemptRecord(id="late", task=UNLOCK, state="succeeded")
+        store.close(Close(run.id, "late", 0, "spool", late.dump(), finish_by=SWEEP))
+        assert store.load(run.id).finish_by == SWEEP
+        if body_sent:
+            [(_, poll)] = store.load(run.id).open_attempts()
+            lab.app.backend.mark_as_done(poll.id, None)
+        lab.cancel(result)
+        assert lab.ended(result).state == "cancelled"
+        if body_sent:
+            with pytest.raises(failwell.CannotResume):
+                lab.resume(result)
+            return
+        resumed = lab.resume(result)
+        lab.app.control.add_consumer(case.name)
+        assert resumed.get(timeout=30) == "b([a()])"
+        assert (lab.ended(result).state, case.names("start")) == ("succeeded", ["a", "b"])

@@ -1,6 +1,7 @@
 """Decides what a resume would run, and refuses one that cannot work. It changes nothing."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,6 +87,9 @@ def choose(context: AppContext, record: Record, options: Options) -> Choice:
             "it went on past an allowed failure, and the later steps have used the default. "
             "Start the workflow again if you need that step's result."
         )
+    else:
+        unsent = _left_to_polls(context, record, assembly)
+        steps = [step for step in steps if step.id not in unsent]
     step_keys = {assembly.step_keys.get(step.id, ""): step for step in steps}
     polling = [name for name in record.step_states if record.latest(name).state == "broken"]
     if record.is_undoing:
@@ -111,6 +115,26 @@ def choose(context: AppContext, record: Record, options: Options) -> Choice:
     chosen.terms = terms.renewed(context, record)
     chosen.actions["resume"] = "; ".join(_remarks(record, step_keys, options, done))
     return chosen
+
+
+def _left_to_polls(context: AppContext, record: Record, assembly: Assembly) -> set[str]:
+    """The chords' bodies that a cancel ended by a guess, and that their polls had yet to send."""
+    guessed = {
+        one.id
+        for one in record.guesses()
+        if one.state == "cancelled" and assembly.step_keys.get(one.id) not in record.step_states
+    }
+    steps, found = assembly.run.steps if guessed else [], set[str]()
+    polls = [one for one in steps if one.task == canvas.UNLOCK and one.state == "cancelled"]
+    names = [records.MESSAGE + assembly.step_keys[poll.id] for poll in polls]
+    for saved in context.store.blobs(record.head.id, names).values() if names else ():
+        with suppress(Exception):  # The poll's own check says what is wrong with its message.
+            group = context.payloads.decode_message(saved).request(context.accept)["args"][0]
+            body = {
+                one.id for one in steps if canvas.join_id(group) in assembly.graph.before(one.id)
+            }
+            found |= body if body <= guessed else set()
+    return found
 
 
 def _fence(record: Record, step_key: str) -> str:

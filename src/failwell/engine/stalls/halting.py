@@ -118,7 +118,7 @@ def carry_out(context: AppContext, run: Record, from_the_start: bool) -> None:
         if left and all(step.task == UNLOCK for _, step in left.open_attempts()):
             polls = [step for state, step in left.open_attempts() if not state.busy]
             for poll in _revived(context, left, polls):
-                _end_poll(poll, ending)
+                _end_poll(poll, left, ending)
             _end_unproven(context, run.head.id, ending)
 
 
@@ -194,8 +194,14 @@ def _end_unstarted(attempt: Attempt, run: Record, ending: Ending) -> None:
         conclude(attempt, replace(ending, returnable=bool(unsaved)))
 
 
-def _end_poll(poll: Attempt, ending: Ending) -> None:
+def _end_poll(poll: Attempt, run: Record, ending: Ending) -> None:
     """As if it had looked once more."""
+    if run.finish_by == records.SWEEP:
+        with Contained("read the result of", poll.name, poll.id, but_outages=True):
+            stored = results.read(poll.context, poll.name, poll.id)
+            since = run.get(records.RESUMED).get("at") or run.head.created
+            if stored.succeeded and stored.stored_since(since):
+                return  # It may have sent the body unrecorded, and the sweeper will close it.
     if not _take(poll):
         return
     if (live := poll.live_request).args:
