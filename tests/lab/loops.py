@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 
 import failwell
 
@@ -53,5 +54,19 @@ def add_tasks(task, diary):
                 with item as second:
                     visit(self, case, first + second, behave)
 
-    for function in (loop, nested, twice, in_plain_loop):
+    def frozen(self, *, case, at, swallow):
+        def reach(moment):
+            if moment == at and not diary.is_set(case, "mended"):
+                diary.write(case, "still")
+                diary.wait_until_set(case, "wake")
+
+        reach("start")
+        for keys in ("ab", "cd"):
+            with suppress(Exception if swallow else ()):
+                for item in failwell.each(keys, checkpoint=True):
+                    with item as key:
+                        visit(self, case, key, {})
+                        reach(key)
+
+    for function in (loop, nested, twice, in_plain_loop, frozen):
         task(function.__name__, function, bind=True)

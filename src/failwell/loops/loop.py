@@ -155,6 +155,8 @@ class Loop(Generic[T]):
                     self.passed_over += 1
                     self._in_a_row = 0
                     continue
+                if self._attempt and not self._attempt.may_begin_item():
+                    raise stops.Halt
                 if self._connections:
                     self._rollbacks = [dict(rollbacks(one)) for one in self._connections]
                 item = self._item = Item(self, value, key, position)

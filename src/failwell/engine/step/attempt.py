@@ -54,6 +54,8 @@ class Attempt(Sender):
 
     #: Whether it has found its fence, and until when that answer holds.
     _fence_seen = (False, 0.0)
+    #: Whether a loop has found that it was given up, and when one last began an item.
+    given_up, _last_item = False, 0.0
 
     def __init__(self, delivery: Delivery, owner: str, verdict: Verdict | None = None) -> None:
         ticket, request = delivery.ticket, delivery.request
@@ -196,6 +198,26 @@ class Attempt(Sender):
             self._fence_seen = (bool(run and fence in run.fields), time.monotonic() + _FRESH)
         return self._fence_seen[0]
 
+    def may_begin_item(self) -> bool:
+        """False once it is known to be given up. It asks only after a gap of half a lease."""
+        if self.outbox.phase is not Phase.BODY:
+            return True  # A hook or an errback may rightly run behind the fence.
+        last, self._last_item = self._last_item or self._confirmed, time.monotonic()
+        if self._last_item - last > self.context.settings.lease / 2 and not self.given_up:
+            with Contained("look for the fence of", self.name, self.id):
+                self.given_up = self._is_given_up()
+        return not self.given_up
+
+    def _is_given_up(self) -> bool:
+        ticket, run = self.delivery.ticket, self.load_run()
+        if not run or records.FENCE + ticket.key not in run.fields:
+            return False
+        state = run.step_states.get(ticket.step_key)
+        if not state or state.attempt_number != ticket.attempt_number:
+            return True
+        # A redelivery's claim, which may be spooled, lifts the fence. A deadline lets it finish.
+        return state.status != records.RETURNABLE and records.OVERRUN + ticket.key not in run.fields
+
     def update_run(self, change: Change) -> bool:
         run = self.delivery.ticket.run
         return bool(self.journal and self.journal.ask(lambda store: store.update(run, change)))
@@ -319,7 +341,7 @@ class Attempt(Sender):
         """Whether the step is still this attempt's to end. A fault of ours proves nothing."""
         if self.over or self._committed or self.journal is None:
             return not self.over
-        if not self.claim(spool=False):
+        if self.given_up or not self.claim(spool=False):
             return False
         age = time.monotonic() - self._confirmed
         # A second delivery can take the step at any moment.

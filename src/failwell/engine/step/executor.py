@@ -85,6 +85,8 @@ def run_body(attempt: Attempt, body: Callable[[], T]) -> T:
 
 def raise_instead(attempt: Attempt, error: BaseException) -> None:
     """Raises what Celery must see, unless that is what the task's code raised."""
+    if attempt.given_up and not pools.is_theirs(error):
+        raise _halt(attempt, Late()) from None
     if isinstance(error, Halt) or pools.is_theirs(error):
         return
     if attempt.body.due and error is not attempt.body.due:
