@@ -310,7 +310,7 @@ class Attempt(Sender):
             repeatable=acks_late or record.repeatable or delivery.retries_if_lost,
             expires=request.get("expires") or record.expires,
             queue=delivery.queue or record.queue,
-            destination=record.destination or delivery.queue or message.routing_key,
+            destination=record.destination or delivery.destination,
         )
         if request.get("stamps"):
             self.note(stamps=saving.stamps(context, delivery.task, request, ticket))

@@ -56,6 +56,8 @@ def conclude(attempt: Attempt, claimed: Outcome) -> bool:
         case HandedOn():
             deferring.close_when_sent(attempt, "replaced" if ended.replaced else "handed")
         case Requeued():
+            # The main process has made no claim, and with no queue the step could never stall.
+            attempt.note(destination=attempt.record.destination or attempt.delivery.destination)
             attempt.close("requeued", CRASHED if ended.crashed else RELEASED, keep_message=True)
         case Skipped():
             _skip(attempt, ended)

@@ -48,6 +48,10 @@ class Delivery:
         return marks.scopes(self.request)
 
     @property
+    def destination(self) -> str:
+        return self.queue or (self.request.get("delivery_info") or {}).get("routing_key") or ""
+
+    @property
     def time_limit(self) -> float:
         """In seconds: the shortest that its message or its task gives."""
         own = (getattr(self.task, name, None) for name in ("time_limit", "soft_time_limit"))
