@@ -5,8 +5,8 @@ from contextlib import closing
 from functools import cached_property
 from typing import Any
 
-from sqlalchemy import Engine
 from sqlalchemy.dialects import postgresql
+from sqlalchemy.engine import Engine
 from sqlalchemy.exc import DBAPIError, StatementError
 
 #: A connection's ``transaction_status`` outside a transaction.
@@ -72,4 +72,5 @@ def _is_plain(engine: Engine) -> bool:
     """Whether nothing watches or changes what the engine sends, as a tracer or a tenant would."""
     watched = any(getattr(one, "_has_events", True) for one in (engine, engine.dialect))
     known = engine.driver in ("psycopg", "psycopg2") and engine.dialect.paramstyle == "pyformat"
+    known &= hasattr(engine.dialect, "loaded_dbapi")  # SQLAlchemy 2
     return known and not (watched or engine.echo or engine.get_execution_options())
