@@ -75,6 +75,11 @@ class Claim(Write):
     #: The owner that is handing the step over.
     take_from: str = ""
 
+    @property
+    def seems_first(self) -> bool:
+        """A run's first step brings its plan, and its publisher brings no message."""
+        return not self.sender and bool(self.ids or self.tags or not self.blobs)
+
 
 @dataclass
 class Close(Write):

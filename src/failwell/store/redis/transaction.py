@@ -64,8 +64,7 @@ class RedisTransaction:
     def guess(self) -> View | None:
         event = self._event
         if isinstance(event, Claim):
-            # A run's first step brings its plan, and its publisher brings no message.
-            if not event.sender and (event.ids or event.tags or not event.blobs):
+            if event.seems_first:
                 self._guess = View()
             else:
                 queued = StepState(event.attempt_number).pack() if event.attempt_number else QUEUED

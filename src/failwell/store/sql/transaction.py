@@ -102,9 +102,7 @@ class SqlTransaction(ExitStack):
         if type(event) is Start:
             return None if any(memo.old for memo in event.memos) else self._unread_view(None)
         if isinstance(event, Claim):
-            # A run's first step brings its plan, and its publisher brings no message.
-            first = not event.sender and (event.ids or event.tags or not event.blobs)
-            return self._unread_view(None if first else StepState(event.attempt_number))
+            return self._unread_view(None if event.seems_first else StepState(event.attempt_number))
         step = last.steps.get(event.step_key) if last and last.run == event.run else None
         if not (last and step and step.attempt_number == event.attempt_number):
             return None
