@@ -95,6 +95,14 @@ class Close(Write):
     unsure: bool = False
 
 
+@dataclass
+class Guess(Close):
+    """Closes a step on evidence from outside the journal, unless it has since heard more."""
+
+    #: The step as it was before that evidence was read.
+    seen: StepState | None = None
+
+
 class Swap(NamedTuple):
     """Changes a memo, a text that belongs to no run, if it is still ``old``. Empty is absent."""
 
@@ -389,6 +397,8 @@ def _close(view: View, close: Close) -> Decision:
     if (pruned := view.pruned(step_key)) and pruned.attempt_number >= number:
         return Decision()
     old = view.step(step_key)
+    if type(close) is Guess and old != close.seen:
+        return Decision()
     new = closed(old, close, fenced=view.entries.get(_fence(close), close.owner) != close.owner)
     if new == "repeat":
         return Decision(None, True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from failwell.context import AppContext, logger
 from failwell.core import records
 from failwell.core.attempts import AttemptRecord, changed
-from failwell.core.records import Record, worker_of
+from failwell.core.records import Record, StepState, worker_of
 from failwell.core.redaction.redact import one_line
 from failwell.engine import jobs
 from failwell.engine.joining import unseen
@@ -113,9 +113,9 @@ def rescue(context: AppContext, run: Record, orphan: Orphan) -> None:
         step = (run.head.id, orphan.step_key, 0, sweeper.GUESSER, context.lease, orphan.owner)
         if not context.store.begin_ending(*step, fence=False).granted:
             return
-        sweeper.close_by_guess(
-            context, run, changed(attempt, state="succeeded", gap=SILENT, end=run.now)
-        )
+        taken = StepState(0, records.ENDING, sweeper.GUESSER)
+        silent = changed(attempt, state="succeeded", gap=SILENT, end=run.now)
+        sweeper.close_by_guess(context, run, silent, taken)
     else:
         orphans.rescue(orphans.revive(context, run, orphan.step_key), run)
 

@@ -8,17 +8,18 @@ from failwell.context import AppContext, logger
 from failwell.core import causes, records
 from failwell.core.attempts import AttemptRecord, AttemptState, changed
 from failwell.core.message import moment
-from failwell.core.records import Head, Record
+from failwell.core.records import RETURNABLE, Head, Record, StepState
 from failwell.core.redaction.redact import Redactor
 from failwell.core.report import phrases
 from failwell.core.report.assemble import assemble
+from failwell.core.step import Guess
 from failwell.core.ticket import digest
 from failwell.engine import finish, jobs, results
 from failwell.engine.partial import carried
 from failwell.engine.stalls import halting
 from failwell.errors import FailwellError, Stopped
 from failwell.maintenance import expiry, job_runner
-from failwell.store.interface import Change, Close, Store
+from failwell.store.interface import Change, Store
 
 #: How many of a run's steps one sweep looks up in the result backend.
 LOOKUPS = 200
@@ -109,12 +110,18 @@ def _fail_as_silent(context: AppContext, record: Record) -> None:
     halting.halt(context, record, FailwellError(text))
 
 
-def close_by_guess(context: AppContext, run: Record, guess: AttemptRecord) -> None:
-    """A wrong guess keeps no message from running, and the step's own close still counts."""
+def close_by_guess(
+    context: AppContext, run: Record, guess: AttemptRecord, seen: StepState | None = None
+) -> None:
+    """A wrong guess keeps no message from running, and the step's own close still counts.
+
+    It is void unless the step is still as ``seen``, which by default is as in ``run``.
+    """
+    seen = seen or run.step_states[guess.step_key]
     step = (run.head.id, guess.step_key, guess.attempt_number, GUESSER, guess.dump())
     # Even a success may turn out to have failed items, whose redo needs the message.
     context.store.close(
-        Close(*step, finish_by=records.SWEEP, status=records.RETURNABLE, keep_message=True)
+        Guess(*step, finish_by=records.SWEEP, status=RETURNABLE, keep_message=True, seen=seen)
     )
 
 
