@@ -51,6 +51,15 @@ def test_the_default_stands_in(lab, shape, fault, task, options, step_state, run
     assert run.steps[1].error is not None
 
 
+def test_a_redelivery_does_not_succeed_once_the_default_has_gone_on(lab):
+    case, dying = lab.case(), {"lab_mishap": "lose_one_process_after_publishing"}
+    with lab.worker(concurrency=1, settings=dying, args=["-Q", case.name]):
+        late = case.step("X", "first_time", "late").set(queue=case.name)
+        value, run = run_to_end(case, allow_failure(late, default="none") | case.step("b"))
+    assert (value, run.state, case.names("start")) == ("b(none)", "partial", ["X", "b"])
+    assert (run.steps[0].state, run.steps[0].error.type) == ("failed", "Boom")
+
+
 def test_a_chain_in_a_chords_header_counts_as_one_step(lab):
     case = lab.case()
     skipped = case.step("b").set(immutable=True)

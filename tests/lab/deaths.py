@@ -72,6 +72,18 @@ def lose_a_process_before_closing():
     points.arm("before closing", in_pool_process(die))
 
 
+def lose_one_process_after_publishing():
+    """Its successor in the pool finds the flag."""
+    flag = Path(json.loads(os.environ["LAB"])["folder"]) / f"lost.{os.getpid()}"
+
+    def strike():
+        if not flag.exists():
+            flag.touch()
+            die()
+
+    points.arm("after publishing", in_pool_process(strike))
+
+
 def die_while_polling():
     before_celerys(ResultSet, "ready", die)
 

@@ -119,6 +119,11 @@ def retry_and_linger(task, arguments):
             diary.wait_until_set(case, "overtaken")
 
 
+def fail_the_first_time(task, arguments):
+    arguments["diary"].set(arguments["case"], "mended")
+    raise Boom("it broke")
+
+
 def swallow_retry(task):
     for _ in range(5):
         try:
@@ -130,6 +135,7 @@ def swallow_retry(task):
 #: What a faulty step does, until its case is mended.
 FAULTS = {
     "exception": lambda task, _: throw(Boom("it broke")),
+    "first_time": fail_the_first_time,
     "halt": lambda task, _: throw(Halt("the line has stopped")),
     "quota": lambda task, _: throw(QuotaError("acme", 10)),
     "retries": lambda task, _: task.retry(exc=Boom("it broke"), countdown=0, max_retries=2),

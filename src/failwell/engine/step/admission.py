@@ -1,6 +1,7 @@
 """Whether a step may start."""
 
 import time
+from dataclasses import replace
 
 from celery.exceptions import WorkerLostError
 
@@ -9,6 +10,7 @@ from failwell.adapters.results import results_in
 from failwell.context import logger
 from failwell.core import marks, outcome, records
 from failwell.core import ticket as tickets
+from failwell.core.causes import Error
 from failwell.core.outcome import Ending, Outcome, Skipped
 from failwell.core.redaction.redact import one_line
 from failwell.core.states import WENT_WRONG
@@ -16,6 +18,7 @@ from failwell.core.ticket import Ticket, digest
 from failwell.engine import saving
 from failwell.engine.containment import Contained
 from failwell.engine.step.attempt import Attempt
+from failwell.errors import FailwellError
 from failwell.retention import tombstones
 from failwell.settings import BEATS_PER_LEASE
 from failwell.store.interface import Store
@@ -34,6 +37,8 @@ def refusal(attempt: Attempt) -> Outcome | None:
         elif delivery.is_poll and _header_never_sent(attempt):
             why = "The chord's header was not sent in full; the run's report says why."
             return outcome.failed(RuntimeError(why))
+        elif allowed := _allowed_before(attempt):
+            return allowed
         elif scope := _scope_to_skip(attempt):
             unstarted = Skipped(scope)
         elif missing := saving.missing_arguments(delivery.request):
@@ -71,6 +76,17 @@ def _too_many_crashes(attempt: Attempt) -> int:
         unsure -= alive
     crashes = sum(worker not in alive for worker in deaths)
     return crashes if crashes >= context.settings.max_crashes else 0
+
+
+def _allowed_before(attempt: Attempt) -> Ending | None:
+    """An earlier delivery may have sent its default on, so this one must not succeed after all."""
+    run = attempt.load_run() if attempt.deaths and attempt.delivery.scopes else None
+    if not (note := run and run.get(records.ALLOWED + attempt.delivery.ticket.key)):
+        return None
+    attempt.note(notes=["It was delivered again after that, and was not run again."])
+    error = Error.load(note["error"])
+    ending = outcome.failed(FailwellError(str(error)))
+    return replace(ending, step_state=note.get("state", "failed"), description=error)
 
 
 def _scope_to_skip(attempt: Attempt) -> marks.Scope | None:
