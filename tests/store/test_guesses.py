@@ -44,6 +44,12 @@ def test_a_healthy_step_sends_one_statement_for_each_write(place, monkeypatch):
     assert place.sql("SELECT open FROM failwell_runs WHERE space = :space") == [(3,)]
 
 
+def test_a_statement_is_planned_once(place):
+    fan_out(place.store)
+    plans = "SELECT sum(generic_plans) > 1, sum(custom_plans) FROM pg_prepared_statements"
+    assert place.store.link.run(lambda db: db.execute(sa.text(plans))) == [(True, 0)]
+
+
 def rows(place):
     """With times to the minute, from now."""
     [(now,)] = place.sql("SELECT date_part('epoch', now()) * 1000")

@@ -41,25 +41,32 @@ def _literal(text: str) -> str:
 class PostgresSession(Session):
     #: Goes before every statement that begins a transaction, where a session keeps nothing.
     _preamble = ""
-    #: By statement.
-    _cursors: Mapping[str, Any]
+    #: For prepared statements, where the session can keep them.
+    _cursors: Mapping[str, Any] | None = None
 
     def headroom(self, margin: int) -> tuple[int, int]:
         [(free, slots)] = self.ask(_HEADROOM, {"margin": margin})
         return int(free), int(slots)
 
+    def ask(self, statement: str, parameters: Mapping[str, object]) -> list[Values]:
+        return self._prepared("", statement, parameters)
+
     def ask_often(self, statement: str, parameters: Mapping[str, object]) -> list[Values]:
         """psycopg looks up its adapters again whenever a cursor's statement changes."""
-        if not self._prepare:
-            return self.ask(statement, parameters)
-        cursor = self._cursors[statement]
+        return self._prepared(statement, statement, parameters)
+
+    def _prepared(self, on: str, statement: str, parameters: Mapping[str, object]) -> list[Values]:
+        if self._cursors is None:
+            return super().ask(statement, parameters)
+        cursor = self._cursors[on]
         cursor.execute(self.database.text(statement), parameters, prepare=True)
         self.answers += 1
-        return list(cursor.fetchall())
+        # psycopg's description is dear, and its row number says as much.
+        return [] if cursor.rownumber is None else cursor.fetchall()
 
-    def _send(self, text: str, *parameters: Mapping[str, object], **options: bool) -> list[Values]:
+    def _send(self, text: str, *parameters: Mapping[str, object]) -> list[Values]:
         if not self._preamble or self.in_transaction:
-            return super()._send(text, *parameters, **options)
+            return super()._send(text, *parameters)
         cursor = self._cursor
         cursor.execute(self._preamble + text, *parameters)
         self.answers += 1
@@ -82,23 +89,25 @@ class PostgresSession(Session):
         super()._set_up()
 
     def _tune(self) -> None:
-        connection, self._preamble = self.connection, ""
+        connection, self._preamble, self._cursors = self.connection, "", None
         connection.autocommit = True
         can_prepare = hasattr(connection, "prepare_threshold")
         if can_prepare:
             connection.prepare_threshold = None
+            # It sends values as text: several statements can go together, each planned for them.
+            self._cursor = self.database.driver.ClientCursor(connection)
         # A pooler makes up the process id that it announces, and may not keep a session's state.
         self.direct = self._send("SELECT pg_backend_pid()")[0][0] == connection.info.backend_pid
         if not self.direct:
-            if can_prepare:  # Only this cursor sends several statements with their parameters.
-                self._cursor = self.database.driver.ClientCursor(connection)
             return
         # A plan that was made while a table was small must still do when it has grown.
         self._send("SET enable_seqscan = off; SET jit = off")
         self._send("SET default_transaction_isolation = 'read committed'")
         if can_prepare:
-            connection.prepare_threshold, self._prepare = 2**31, {"prepare": True}
-            self._cursors = defaultdict(connection.cursor)
+            connection.prepare_threshold, self._cursors = 2**31, defaultdict(connection.cursor)
+        if can_prepare and connection.info.server_version >= 12_00_00:
+            # On small tables it may choose to plan every call, which doubles the server's work.
+            self._send("SET plan_cache_mode = force_generic_plan")
 
     def _choose(self, ways: list[Mapping[str, str]], test: str) -> bool:
         """Leaves the session with the first settings that pass."""

@@ -107,7 +107,6 @@ class Session:
         #: It leads to the server itself, and not to a pooler.
         self.direct = False
         self._cursor: Any = None
-        self._prepare: dict[str, bool] = {}
 
     def run(self, work: Callable[["Session"], T], again: Callable[[Exception], bool]) -> T:
         """``again`` says whether an error on a used connection is worth a new one."""
@@ -137,7 +136,7 @@ class Session:
 
     def ask(self, statement: str, parameters: Mapping[str, object]) -> list[Values]:
         """Runs one of ``self.sql``'s statements."""
-        return self._send(self.database.text(statement), parameters, **self._prepare)
+        return self._send(self.database.text(statement), parameters)
 
     def ask_often(self, statement: str, parameters: Mapping[str, object]) -> list[Values]:
         """For one that every step sends, and whose answer is small."""
@@ -152,13 +151,11 @@ class Session:
         ready = statement if isinstance(statement, Compiled) else self.database.compile(statement)
         return self._send(*ready)
 
-    def _send(self, text: str, *parameters: Mapping[str, object], **options: bool) -> list[Values]:
+    def _send(self, text: str, *parameters: Mapping[str, object]) -> list[Values]:
         cursor = self._cursor
-        cursor.execute(text, *parameters, **options)
+        cursor.execute(text, *parameters)
         self.answers += 1
-        # psycopg's description is dear, and its row number says as much.
-        has_rows = cursor.rownumber is not None if self._prepare else cursor.description
-        return cursor.fetchall() if has_rows else []
+        return cursor.fetchall() if cursor.description else []
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -188,7 +185,7 @@ class Session:
             # PyMySQL's for a missing certificate, a missing package and an unknown option.
             raise JournalUnavailable(f"{type(error).__name__}: {error}") from error
         self.answers += 1
-        self._cursor, self._prepare = self.connection.cursor(), {}
+        self._cursor = self.connection.cursor()
         if self.sql.one_writer:
             self.connection.text_factory = lambda data: data.decode(errors="replace")
         self._set_up()

@@ -152,7 +152,7 @@ class MysqlSession(Session):
     def rows(self, text: str) -> list[Values]:
         return [tuple(map(_text, row)) for row in self.raw(text)]
 
-    def _send(self, text: str, *parameters: Mapping[str, object], **options: bool) -> list[Values]:
+    def _send(self, text: str, *parameters: Mapping[str, object]) -> list[Values]:
         return self.rows(self._fill(text, *parameters) if parameters else text)
 
     @contextmanager
