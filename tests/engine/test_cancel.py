@@ -11,6 +11,7 @@ from failwell.context import AppContext
 from failwell.core.attempts import AttemptRecord
 from failwell.core.canvas import UNLOCK
 from failwell.core.records import SWEEP
+from failwell.engine.stalls import halting
 from failwell.store.interface import Close
 from lab import Lab
 from support import Redis, wait_for
@@ -170,6 +171,25 @@ def test_a_poll_that_is_cancelled_in_a_run_with_gaps_resumes(servers, body_sent)
                 lab.resume(result)
             return
         resumed = lab.resume(result)
+        lab.app.control.add_consumer(case.name)
+        assert resumed.get(timeout=30) == "b([a()])"
+        assert (lab.ended(result).state, case.names("start")) == ("succeeded", ["a", "b"])
+
+
+def test_a_slow_sweep_of_a_cancelled_run_spares_the_poll_of_its_resume(servers):
+    with Lab(*servers("sqlite")) as lab:
+        lab.worker(pool="solo", args=["-Q", "celery"])
+        case, context = lab.case(), AppContext.of(lab.app)
+        # The poll goes to its body's queue, which nobody consumes yet.
+        result = chord([case.step("a")], case.step("b").set(queue=case.name)).delay()
+        run = lab.seen(result, lambda run: case.states(run).get("a") == "succeeded")
+        as_the_sweep_read_it = halting.halt(context, context.store.load(run.id))
+        assert lab.ended(result).state == "cancelled"
+        resumed = lab.resume(result)
+
+        halting.carry_on(context, as_the_sweep_read_it)
+
+        assert lab.report(result).state == "running"
         lab.app.control.add_consumer(case.name)
         assert resumed.get(timeout=30) == "b([a()])"
         assert (lab.ended(result).state, case.names("start")) == ("succeeded", ["a", "b"])

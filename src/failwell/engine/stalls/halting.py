@@ -113,9 +113,9 @@ def carry_out(context: AppContext, run: Record, from_the_start: bool) -> None:
             if from_the_start and attempt.record.unreadable:
                 attempt.note(unreadable=False, unsaved="all")  # What follows it has its results.
             _end_unstarted(attempt, run, ending)
-        # A poll goes on for as long as a member may.
+        # A poll goes on for as long as a member may. By now it may be that of a resume.
         left = store.load(run.head.id)
-        if left and all(step.task == UNLOCK for _, step in left.open_attempts()):
+        if left and left.cancelled and all(step.task == UNLOCK for _, step in left.open_attempts()):
             polls = [step for state, step in left.open_attempts() if not state.busy]
             for poll in _revived(context, left, polls):
                 _end_poll(poll, left, ending)
