@@ -257,7 +257,7 @@ def test_a_step_that_had_sent_its_whole_group_is_not_lost(case):
 
 @on("ordered", "polling")
 def test_a_half_sent_chord_calls_one_errback_and_starts_no_more_members(case):
-    header = [case.step("t"), case.step("u").set(countdown=3), case.step("v")]
+    header = [case.step("t"), case.step("u", due="given up").set(countdown=3), case.step("v")]
     first = case.step("X", still="after sending u")
     (first | chord(header, case.step("b"))).on_error(case.errback()).delay()
     has_closed(case, "t")
@@ -265,6 +265,7 @@ def test_a_half_sent_chord_calls_one_errback_and_starts_no_more_members(case):
     if not results_in(case.app.backend).counts_chords:  # Until its poll is under way.
         wait_for(lambda: any(one.attempt_number for one in revived(case)[1].step_states.values()))
     give_up(case)
+    case.open("given up")
     assert ending(case) == LOST
     assert case.states(case.lab.report(case.id("X")))["u"] == "skipped"
     # Its poll is resumed with it.

@@ -116,7 +116,10 @@ def pause_before_storing():
 
 
 def stand_still_where_asked():
-    """A step waits for a flag at the moment that its argument ``still`` names, as if frozen."""
+    """A step waits for a flag at the moment that its argument ``still`` names, as if frozen.
+
+    One with the argument ``due`` does not claim its start before the flag of that name is set.
+    """
     diary = Diary(json.loads(os.environ["LAB"])["folder"])
 
     def reach(moment):
@@ -129,6 +132,13 @@ def stand_still_where_asked():
     def sent(headers, **_):
         reach("after sending " + headers["id"].rpartition("-")[2])
 
+    def claim(attempt, waiting=False, spool=True):
+        given = attempt.delivery.request["kwargs"]
+        if "due" in given and not waiting:
+            diary.wait_until_set(given["case"], given["due"])
+        return real(attempt, waiting, spool)
+
+    real, Attempt.claim = Attempt.claim, claim
     before_celerys(Backend, "mark_as_done", partial(reach, "before storing"))
     points.arm("before closing", partial(reach, "before closing"))
     after_task_publish.connect(sent, weak=False)
