@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import redis
 from celery import chord, group
 from celery.exceptions import WorkerLostError
 from celery.signals import before_task_publish
@@ -84,7 +85,8 @@ class TestWithPolls:
         with Lab(*servers("sqlite"), **settings) as lab:
             lab.worker(pool="threads", args=["-Q", "celery"])
             plans = ["chord:exit", "lazy_group:die_after", "lazy_chord:die", "more_lazy_group:die"]
-            plans += ["astray_group:die_after", "astray_chord:die_after", "away_group:die_after"]
+            plans += ["astray_group:die_after", "astray_chord:die_after"]
+            plans += ["away_group:wait_and_die_after"]
             unheard = {"lab_unheard": "unrecorded"}
             with lab.worker(pool="solo", settings=unheard, args=["-Q", "away"]):
                 *_, away = cases = publish(lab, *plans)
@@ -92,6 +94,10 @@ class TestWithPolls:
                 store = lab.app.failwell_context.store
                 created = store.load(lab.seen(away.id("s")).id).head.created
                 wait_for(lambda: QueueLog.load(store.memo("queue", key("away"))).ours > created)
+                # A solo worker acknowledges only afterwards, and u must not go back to its queue.
+                with redis.Redis.from_url(lab.settings["broker_url"]) as broker:
+                    wait_for(lambda: away.id("u") not in str(broker.hvals("unacked")))
+            away.open()  # Had its publisher died before that worker, u would pass for unsent.
             yield dict(zip(plans, cases, strict=True))
 
     def stalls(self, case):
@@ -113,7 +119,7 @@ class TestWithPolls:
         assert case.lab.ended(case.id("s")).state == "cancelled"
 
     def test_a_member_whose_record_went_with_its_worker_is_not_taken_for_unsent(self, cases):
-        self.stalls(case := cases["away_group:die_after"])
+        self.stalls(case := cases["away_group:wait_and_die_after"])
         context, unaware = case.app.failwell_context, unseen.Roster()
         unaware._began -= 3600
 

@@ -32,7 +32,7 @@ def send(case, shape, fate):
             if fate == "exit":
                 sys.exit()
 
-    (after_task_publish if fate == "die_after" else before_task_publish).connect(meet_fate)
+    (after_task_publish if "after" in fate else before_task_publish).connect(meet_fate)
     # On a member, since on the group it would run the generator.
     members = [failwell.on_end(step("s"), app.signature("lab.ended", (), {"case": case}))]
     members += map(step, "tuvwxyz" if "more" in shape else "tu")
