@@ -86,8 +86,15 @@ def sweep(
     if record.cancelled:
         pause = min(pause, context.lease // 3)  # A step that is running may yet send another.
     pause = pause if record.open else min(pause, max(silence, 500))
-    store.update(head.id, Change(due=pause, if_running=True))
+    _sweep_again(store, record, pause)
     return record if trusted else None
+
+
+def _sweep_again(store: Store, record: Record, pause: int) -> None:
+    """The pause is for the run as it was read. Its last step may have closed since."""
+    updated = store.update(record.head.id, Change(due=pause, if_running=True))
+    if updated and updated.version != record.version and pause > 2 * SETTLING:
+        store.update(record.head.id, Change(due=2 * SETTLING, if_running=True))
 
 
 def _is_running_on(context: AppContext, store: Store, record: Record) -> bool:
@@ -104,10 +111,14 @@ def _is_running_on(context: AppContext, store: Store, record: Record) -> bool:
 
 
 def _fail_as_silent(context: AppContext, record: Record) -> None:
-    span = phrases.span(context.settings.keep_silent_for)
+    # The result backend may have been slow, and the run have woken meanwhile.
+    latest, limit = context.store.load(record.head.id), context.settings.keep_silent_for
+    if not latest or latest.cancelled or latest.silence() <= limit * 1000:
+        return
+    span = phrases.span(limit)
     text = f"Nothing happened in the run for {span} (failwell_keep_silent_for)."
     logger.error("Run %s has failed. %s", record.head.id, text)
-    halting.halt(context, record, FailwellError(text))
+    halting.halt(context, latest, FailwellError(text))
 
 
 def close_by_guess(
