@@ -5,7 +5,7 @@ import sqlite3
 import pytest
 import redis
 import sqlalchemy.orm
-from kombu import Connection
+from kombu import Connection, Exchange, Queue
 
 from failwell.adapters.outages import is_outage
 from support import Proxy, Redis
@@ -85,6 +85,21 @@ def test_a_silent_journal_on_postgresql(postgres_server):
         error = raised_by(store.now)
         assert ("no answer" in str(error), is_outage(error)) == (True, True)
     store.disconnect()
+
+
+def test_a_broker_that_restarts_as_a_queue_is_declared():
+    with Redis() as server, Connection(server.url) as connection:
+        producer = connection.Producer(connection.default_channel)
+        server.stop()
+        policy = {"errback": lambda *_: server.start(), "interval_start": 0, "max_retries": 1}
+        options = {"declare": [Queue("q", Exchange("q"), "q")], "exchange": "", "routing_key": "q"}
+        try:
+            producer.publish("text", retry=True, retry_policy=policy, **options)
+        except Exception as error:
+            failure = error
+        else:  # Not every release of kombu goes on with its closed channel.
+            failure = None
+        assert is_outage(failure) if failure else redis.from_url(server.url).llen("q") == 1
 
 
 def test_redis_as_a_broker_and_as_a_backend():

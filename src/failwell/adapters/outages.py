@@ -83,7 +83,7 @@ def is_outage(error: BaseException) -> bool:
                 return passes(seen)
         if isinstance(seen, KeyError):
             return away and _is_from_transport(seen)
-        away = away or _is_network(seen)
+        away = away or _is_network(seen) or _is_on_closed_channel(seen)
         away = away or any(_is_any(seen, (module,), names) for module, names in _AWAY.items())
         seen = seen.__cause__
     return away
@@ -99,6 +99,15 @@ def _is_from_transport(error: BaseException) -> bool:
     """kombu takes any ``KeyError`` for a lost connection, even one from building the message."""
     modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
     return any(name.startswith("kombu.transport") for name in modules)
+
+
+def _is_on_closed_channel(error: BaseException) -> bool:
+    """If kombu reconnects to declare a queue, it may publish on the channel that it closed."""
+    return isinstance(error, AttributeError) and any(
+        getattr(frame.f_locals.get("channel"), "connection", True) is None
+        for frame, _ in walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__") == "kombu.messaging"
+    )
 
 
 def _is_network(error: BaseException) -> bool:
