@@ -27,7 +27,7 @@ from celery.worker.request import Request
 from celery.worker.state import active_requests
 
 from failwell import points
-from failwell.adapters import shutdown
+from failwell.adapters import pools, shutdown
 from failwell.engine.step import deferring
 from failwell.engine.step.attempt import Attempt
 from failwell.errors import JournalUnavailable
@@ -246,6 +246,33 @@ def run_out_of_time_storing_retry():
         return real(self, task_id, result, state, *args, **kwargs)
 
     Backend.store_result = slow
+
+
+def run_out_of_time_passing_failures_on():
+    """The pool's soft time limit strikes as each failure is stored."""
+    real = Backend.store_result
+
+    def slow(self, task_id, result, state, *args, **kwargs):
+        if state == "FAILURE":
+            strike()
+        return real(self, task_id, result, state, *args, **kwargs)
+
+    strike = in_pool_process(partial(signal.raise_signal, SIG_SOFT_TIMEOUT))
+    Backend.store_result = slow
+
+
+def run_out_of_patience_with_errbacks():
+    """The same, and the limit is due again once an errback has begun."""
+    diary, real = Diary(json.loads(os.environ["LAB"])["folder"]), threading.Timer.run
+
+    def run(timer):
+        if timer.interval == pools.SOFT_LIMIT_WAITS:
+            diary.wait_until_set("errback", "begun")
+            timer.interval = 0
+        real(timer)
+
+    threading.Timer.run = run
+    run_out_of_time_passing_failures_on()
 
 
 def terminate_on_command():

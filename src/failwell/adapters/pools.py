@@ -1,16 +1,22 @@
-"""Tells what a pool throws into a task from what the task's own code raises."""
+"""What a pool throws into a task, as opposed to what the task's own code raises."""
 
 import signal
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from traceback import walk_stack
+from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
+from billiard.pool import SIG_SOFT_TIMEOUT, soft_timeout_sighandler
 from celery.exceptions import WorkerShutdown, WorkerTerminate
 
 from failwell.adapters import compat
 
+#: In seconds. Then it strikes after all, since an errback or a server may hang.
+SOFT_LIMIT_WAITS = 5
 _GREEN_POOLS = ("celery.concurrency.gevent", "celery.concurrency.eventlet")
 #: The greenlets that their pool has been told to kill.
 _killed: WeakSet[Any] = WeakSet()
@@ -90,3 +96,43 @@ def _green_frames() -> dict[str, Any]:
         for frame in frames
         if frame.f_globals.get("__name__") in _GREEN_POOLS
     }
+
+
+@contextmanager
+def holding_soft_limit(own: bool) -> Iterator[None]:
+    """While a failure is passed on, where the limit would cost the errbacks their call.
+
+    It comes then if a step fails just before it, or in a warm shutdown, as Celery sends it twice.
+    If the block ends in time the limit is dropped, so this is only for the process's ``own`` step:
+    a task that cancels another run goes on afterwards.
+    """
+    main, timers = threading.main_thread(), list[threading.Timer]()
+    armed = SIG_SOFT_TIMEOUT and signal.getsignal(SIG_SOFT_TIMEOUT) is soft_timeout_sighandler
+    if not (own and armed and threading.current_thread() is main):
+        yield
+        return
+    overdue = over = False
+
+    def strike() -> None:
+        nonlocal overdue
+        overdue = True
+        signal.pthread_kill(main.ident or 0, SIG_SOFT_TIMEOUT)
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        if overdue and not over:
+            soft_timeout_sighandler(number, frame)
+        if not (timers or over):
+            timers.append(threading.Timer(SOFT_LIMIT_WAITS, strike))
+            timers[0].daemon = True
+            timers[0].start()
+
+    signal.signal(SIG_SOFT_TIMEOUT, hold)
+    try:
+        yield
+    finally:
+        over = True
+        # Or its signal could hit the next task.
+        for timer in timers:
+            timer.cancel()
+            timer.join()
+        signal.signal(SIG_SOFT_TIMEOUT, soft_timeout_sighandler)

@@ -9,7 +9,7 @@ from celery.app.task import Context
 from celery.backends.base import Backend
 from celery.exceptions import ChordError, NotRegistered
 
-from failwell.adapters import compat
+from failwell.adapters import compat, pools
 from failwell.adapters.results import results_in
 from failwell.context import AppContext
 from failwell.core.redaction.redact import Redactor
@@ -92,7 +92,9 @@ class Endings(Backend):
         error = exc or caught or ChordError("the chord failed")
         if error.__cause__ is None and caught is not error:
             error.__cause__ = caught
-        chords.fail(self.failwell_context, self, callback, error)
+        attempt = Attempt.current()
+        with pools.holding_soft_limit(own=bool(attempt and not attempt.outside)):
+            chords.fail(self.failwell_context, self, callback, error)
 
 
 class BackendHooks:

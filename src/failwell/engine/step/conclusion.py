@@ -48,7 +48,8 @@ def conclude(attempt: Attempt, claimed: Outcome) -> bool:
         case Succeeded():
             return _succeed(attempt, ended)
         case Ending():
-            _end(attempt, ended)
+            with pools.holding_soft_limit(own=not attempt.outside):
+                _end(attempt, ended)
         case Undelivered():
             _defer_or_fail(attempt, ended.ending)
         case Retried():
