@@ -144,6 +144,24 @@ def test_a_process_with_no_heartbeat_tries_again_after_the_pause(redis_server, m
         wait_for(lambda: journal.ask(beat))
 
 
+def test_a_call_that_timed_out_in_a_frozen_process_is_made_again(redis_server, monkeypatch):
+    monkeypatch.setattr(guard, "FROZEN", guard.QUICK / 2)
+    with Proxy(redis_server) as proxy, journal_at(proxy.through(redis_server.fresh())) as journal:
+        tries = []
+
+        def call(store):
+            tries.append(store)
+            if tries[1:]:
+                proxy.heal()
+                # With patience, so that only the first try depends on a timeout.
+                return journal.store.claim(claim())
+            proxy.freeze()
+            return store.claim(claim())
+
+        assert journal.ask(call).granted
+        assert (len(tries), journal.down) == (2, False)
+
+
 def test_a_restart_a_full_redis_and_a_replica():
     with Redis() as server, journal_at(server.url) as journal:
         store = journal.store

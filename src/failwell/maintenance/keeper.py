@@ -185,8 +185,7 @@ class Keeper:
             self.helper.communicate()
         with suppress(JournalUnavailable), self.journal.in_background():
             # An outage may have ended since the last beat, and no worker may follow on this host.
-            if self.journal.down:
-                self.journal.ask(lambda store: store.now(), probe=True)
+            self.journal.recheck()
             if not self.journal.down and self._replay_all():
                 rescuer.release_finished(self.context)
                 if not cold and not is_busy():

@@ -17,7 +17,13 @@ from failwell.core.redaction.redact import one_line
 from failwell.errors import JournalTooNew, JournalUnavailable
 from failwell.store import spool
 from failwell.store.interface import Claim, Close, Store, Write
-from failwell.store.locate import DjangoSqliteLocation, Location, SqlLocation, identities
+from failwell.store.locate import (
+    DjangoSqliteLocation,
+    Location,
+    RedisLocation,
+    SqlLocation,
+    identities,
+)
 from failwell.store.pace import Pace
 from failwell.store.shared import RareWarning, SharedNumber
 
@@ -31,6 +37,8 @@ QUICK_ON_SHARED_SQL = 4.0
 PATIENT = 10.0
 #: How long tasks leave the journal alone after it failed to answer.
 PAUSE = 5.0
+#: No call to Redis takes so long, unless its process stands still. SQL's waits allow for that.
+FROZEN = 60.0
 #: How long one replay to a slow journal goes on, so that the other chores get their turn.
 ROUND = 5.0
 #: How many runs it sends side by side, and how many attempts it reads to find them.
@@ -56,6 +64,7 @@ class Journal:
         # Tasks would wait for a shared server anyway, and a busy file is no slow server.
         self._paced = not shared and not location.label.startswith(("sqlite", "memory"))
         on_sql = isinstance(location, SqlLocation)
+        self._on_redis = isinstance(location, RedisLocation)
         self._timeout = QUICK_ON_SHARED_SQL if shared and on_sql else QUICK
         self._expire_at, self._warner = SharedNumber(), SharedNumber()
         self._expire()
@@ -92,7 +101,13 @@ class Journal:
         finally:
             _in_background.reset(reset)
 
-    def ask(self, call: Callable[[Store], T], probe: bool = False, reads: bool = False) -> T | None:
+    def ask(
+        self,
+        call: Callable[[Store], T],
+        probe: bool = False,
+        reads: bool = False,
+        again: bool = True,
+    ) -> T | None:
         """``None`` if the journal is down or slow, or the call fails. A ``probe`` always tries.
 
         ``reads`` says that the call writes nothing, so it needs no write lock.
@@ -108,6 +123,9 @@ class Journal:
             # A connect or a first statement is several round trips with no answer between.
             answer = call(self.store if slow else self.quick)
         except JournalUnavailable as error:
+            if again and self._on_redis and time.monotonic() - began > FROZEN:
+                # Its step may have been given up meanwhile, which only the journal can say.
+                return self.ask(call, probe, reads, again=False)
             # A try that began during an outage must not start another once that is over.
             if self.down or not retry_at:
                 self._went_down(error)
@@ -126,6 +144,11 @@ class Journal:
         if self._paced:
             self._pace.saw(time.monotonic() - began, heartbeat=probe)
         return answer
+
+    def recheck(self) -> None:
+        """Ends the pause after an outage at once, if the journal is back."""
+        if self.down:
+            self.ask(lambda store: store.now(), probe=True)
 
     def is_locked(self, reads: bool = False) -> bool:
         place = self.location
