@@ -333,3 +333,16 @@ def test_a_step_that_is_slow_to_fail_a_wide_chord_does_not_read_its_run_for_each
     conclude(attempt, outcome.failed(ValueError("it broke")))
     assert case.result("m39").state == "FAILURE"
     assert len(loads) < 20
+
+
+def test_a_rescuer_that_wakes_after_another_has_taken_over_calls_no_errback(case):
+    case.step("X", gate="go").on_error(case.errback()).delay()
+    case.wait_started("X")
+    frozen, _ = revived(case)
+    assert orphans.take(frozen, frozen.owner)
+    give_up(case)
+    frozen._confirmed -= 60
+
+    conclude(frozen, outcome.lost(WorkerLostError("it died")))
+
+    assert ending(case) == LOST

@@ -104,11 +104,12 @@ def _call_errbacks(attempt: Attempt, ending: Ending) -> None:
 
 def _was_given_up(attempt: Attempt) -> bool:
     """While it stood still after its commit. Whoever took the step has called the errbacks."""
-    ticket, unsure = attempt.delivery.ticket, attempt.may_have_stood_still and not attempt.outside
-    if not (run := unsure and attempt.verdict and attempt.load_run()):
+    ticket = attempt.delivery.ticket
+    if not (run := attempt.may_have_stood_still and attempt.verdict and attempt.load_run()):
         return False
-    state, fenced = run.step_states.get(ticket.step_key), records.FENCE + ticket.key in run.fields
-    return bool(fenced and state and state.owner != attempt.owner)
+    state, fenced_by = run.step_states.get(ticket.step_key), records.FENCE + ticket.key
+    taken = run.fields.get(fenced_by, attempt.owner) != attempt.owner
+    return bool(taken and state and state.owner != attempt.owner)
 
 
 def ignores_result(attempt: Attempt) -> bool:
