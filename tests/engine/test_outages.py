@@ -241,6 +241,17 @@ def test_a_poll_that_is_interrupted_as_it_fails_its_chord_still_calls_the_errbac
         assert lab.resume(result).get(timeout=30) == "b([X()])"
 
 
+@pytest.mark.expects_log("stopped: access revoked")
+def test_a_poll_that_is_interrupted_as_it_stops_its_chord_does_not_fail_the_run(servers):
+    with Lab(*servers("sqlite")) as lab:
+        lab.worker(pool="solo", settings={"lab_mishap": "fail_a_polls_first_store"})
+        case = lab.case()
+        result = chord([case.step("X", "stop")], case.step("b")).on_error(case.errback()).delay()
+        assert (lab.ended(result).state, case.events("errback")) == ("stopped", [])
+        case.mend()
+        assert lab.resume(result).get(timeout=30) == "b([X()])"
+
+
 def test_a_worker_that_stops_before_it_has_noticed_an_outages_end_still_replays(
     servers, redis_server
 ):

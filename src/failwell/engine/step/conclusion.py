@@ -116,10 +116,17 @@ def _end(attempt: Attempt, ending: Ending) -> None:
     if not record.redo:
         with sending_as(attempt), addons.schema_of(attempt.context, delivery.request):
             passing.pass_on(attempt, ending)
-    if not attempt.over:  # Unless an outage has deferred it.
-        allowed = attempt.record.allowed
-        status = records.RETURNABLE if ending.returnable and not allowed else records.CLOSED
-        deferring.close_when_sent(attempt, ending.step_state, status, keep_message=not allowed)
+    if attempt.over:
+        return  # An outage has deferred it.
+    ended_its_chord = attempt.record.chord_ended and not record.chord_ended
+    if ended_its_chord and ending.calls_errbacks and not attempt.body.join_error:
+        # A poll that has found a bad member is no second cause: a stop has called no errback.
+        attempt.note(error=None)
+        _succeed(attempt, Succeeded())
+        return
+    allowed = attempt.record.allowed
+    status = records.RETURNABLE if ending.returnable and not allowed else records.CLOSED
+    deferring.close_when_sent(attempt, ending.step_state, status, keep_message=not allowed)
 
 
 def _defer_or_fail(attempt: Attempt, ending: Ending) -> None:
