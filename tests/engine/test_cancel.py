@@ -1,5 +1,7 @@
 """``cancel``."""
 
+import sys
+
 import pytest
 import redis
 from celery import chord, group
@@ -12,7 +14,8 @@ from failwell.core.attempts import AttemptRecord
 from failwell.core.canvas import UNLOCK
 from failwell.core.records import SWEEP
 from failwell.engine.stalls import halting
-from failwell.store.interface import Close
+from failwell.maintenance import rescuer
+from failwell.store.interface import Close, Orphan
 from lab import Lab
 from support import Redis, wait_for
 
@@ -193,3 +196,23 @@ def test_a_slow_sweep_of_a_cancelled_run_spares_the_poll_of_its_resume(servers):
         lab.app.control.add_consumer(case.name)
         assert resumed.get(timeout=30) == "b([a()])"
         assert (lab.ended(result).state, case.names("start")) == ("succeeded", ["a", "b"])
+
+
+@pytest.mark.expects_log("is unreachable")
+@pytest.mark.parametrize("canceller", ["dies", "has just met an outage"])
+def test_a_step_that_never_started_is_cancelled_and_not_lost(servers, canceller):
+    with Lab(*servers("redis")) as lab:
+        case, context = lab.case(), AppContext.of(lab.app)
+        result = failwell.start(case.step("a") | case.step("b"), key="key", app=lab.app)
+        run = lab.report(result).id
+        if canceller == "dies":
+            points.arm("before closing", lambda: points.disarm("before closing") or sys.exit())
+            with pytest.raises(SystemExit):
+                lab.cancel(result)
+            record = context.store.load(run)
+            [(state, step)] = record.open_attempts()
+            rescuer.rescue(context, record, Orphan(run, step.step_key, state.owner))
+        else:
+            context.journal._went_down(failwell.JournalUnavailable("away"))
+            lab.cancel(result)
+        assert case.states(lab.report(result)) == {"a": "cancelled", "b": "skipped"}

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterable
 from failwell.context import AppContext, logger
 from failwell.core import records
 from failwell.core.attempts import AttemptRecord, changed
+from failwell.core.canvas import UNLOCK
 from failwell.core.records import Record, StepState, worker_of
 from failwell.core.redaction.redact import one_line
 from failwell.engine import jobs
 from failwell.engine.joining import unseen
 from failwell.engine.publisher import SILENT
+from failwell.engine.stalls import halting
 from failwell.engine.step import orphans
 from failwell.maintenance import job_runner, sweeper
 from failwell.maintenance.complaints import Complaints
@@ -116,8 +118,13 @@ def rescue(context: AppContext, run: Record, orphan: Orphan) -> None:
         taken = StepState(0, records.ENDING, sweeper.GUESSER)
         silent = changed(attempt, state="succeeded", gap=SILENT, end=run.now)
         sweeper.close_by_guess(context, run, silent, taken)
-    else:
+    elif not (_was_being_halted(run, attempt) and halting.take_up(context, run, orphan.step_key)):
         orphans.rescue(orphans.revive(context, run, orphan.step_key), run)
+
+
+def _was_being_halted(run: Record, attempt: AttemptRecord) -> bool:
+    """Then no worker had started it, so it is not lost."""
+    return run.cancelled and not attempt.start and attempt.task != UNLOCK
 
 
 def release_finished(context: AppContext) -> None:

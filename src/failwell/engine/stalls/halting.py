@@ -50,6 +50,8 @@ def halt(
     change.fields.update(fields or {})
     context.store.update(run.head.id, change)
     points.reach("after halting")
+    if context.journal:
+        context.journal.recheck()  # Or the steps' closes would wait in this host's spool.
     # Read again: any step that starts from here on sees the flag.
     halted = context.store.load(run.head.id)
     if halted and halted.is_undoing and not run.is_undoing:
@@ -177,12 +179,26 @@ def may_have_run(run: Record, step: AttemptRecord) -> bool:
     return bool(step.start) or run.finish_by == records.SWEEP or shared
 
 
+def take_up(context: AppContext, run: Record, step_key: str) -> bool:
+    """For a step whose halter died with it. False if it has run after all."""
+    attempt = orphans.revive(context, run, step_key)
+    ending = _ending_for(attempt, run, halts.ending_of(context, run.head.id))
+    if ending and orphans.take(attempt, attempt.owner):
+        conclude(attempt, ending)
+    return bool(ending)
+
+
 def _end_unstarted(attempt: Attempt, run: Record, ending: Ending) -> None:
+    if (own := _ending_for(attempt, run, ending)) and _take(attempt):
+        conclude(attempt, own)
+
+
+def _ending_for(attempt: Attempt, run: Record, ending: Ending) -> Ending | None:
     record = attempt.record
     with Contained("read the result of", attempt.name, attempt.id, but_outages=True):
         stored = results.read(attempt.context, attempt.name, attempt.id)
         if stored.succeeded and stored.stored_since(run.head.created) and not record.redo:
-            return  # It has run unrecorded, and the sweeper will close it.
+            return None  # It has run unrecorded, and the sweeper will close it.
     if may_have_run(run, record):
         if ending.step_state == "failed" or run.is_undoing:
             ending = replace(ending, step_state="lost")
@@ -190,8 +206,7 @@ def _end_unstarted(attempt: Attempt, run: Record, ending: Ending) -> None:
             attempt.note(interrupted=True)
     # If its message turns up, a worker ends it again, and saves that message for a resume.
     unsaved = record.state == "queued" and (record.unsaved or record.unreadable)
-    if _take(attempt):
-        conclude(attempt, replace(ending, returnable=bool(unsaved)))
+    return replace(ending, returnable=bool(unsaved))
 
 
 def _end_poll(poll: Attempt, run: Record, ending: Ending) -> None:
