@@ -34,8 +34,6 @@ REDIS_COUNTS_BY_SCRIPT = tuple(celery.VERSION[:2]) >= (5, 7)
 STORES_REVOKES = tuple(celery.VERSION[:3]) >= (5, 6, 3)
 #: And it takes the next step off the request's own chain as it sends it.
 POPS_CHAIN = tuple(celery.VERSION[:3]) < (5, 6, 3)
-#: And a prefork pool forgets its running tasks when the broker's connection is lost.
-FORGETS_JOBS = tuple(celery.VERSION[:3]) < (5, 6, 3)
 #: Early in 5.6 and before, a worker goes by the task's ``ignore_result``, whatever a call says.
 IGNORES_BY_CALL = hasattr(trace, "get_actual_ignore_result")
 #: In 5.3, a result's ``date_done`` is in UTC, and does not say so.

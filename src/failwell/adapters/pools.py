@@ -52,17 +52,34 @@ def _note_kills(pool: Any) -> None:
 
 
 def _keep_running_jobs(pool: Any) -> None:
-    """Or nothing would acknowledge them, time them out or notice that their process has died."""
-    jobs = getattr(getattr(pool, "_pool", None), "_cache", None)
-    if not compat.FORGETS_JOBS or jobs is None or not hasattr(pool._pool, "flush"):
+    """When the broker's connection is lost, a prefork pool forgets jobs that run all the same.
+
+    Those are the ones that a process has been given and has yet to accept, and before Celery 5.6.3
+    all. Nothing would time them out or notice their death, and the next would queue up behind them.
+    """
+    inner: Any = getattr(pool, "_pool", None)
+    if not hasattr(inner, "_busy_workers"):
         return
+    jobs = inner._cache
 
     def flush() -> None:
-        running = {number: job for number, job in jobs.items() if job._accepted}
-        pool._pool.flush()
-        jobs.update({number: job for number, job in running.items() if not job.ready()})
+        given = {number: job for number, job in jobs.items() if job._accepted or _is_given(job)}
+        busy = set(inner._busy_workers)
+        inner.flush()
+        for number, job in given.items():
+            if not job.ready():
+                jobs[number] = job
+                if _is_given(job):
+                    inner._busy_workers.update(busy & {job._write_to.inqW_fd})
 
     vars(pool)["flush"] = flush
+
+
+def _is_given(job: Any) -> bool:
+    """Whether a live process has the whole of it."""
+    writer = job._writer() if getattr(job, "_writer", None) else None
+    still_writing = writer and writer.gi_frame
+    return bool(job._write_to and not still_writing and job._write_to._is_alive())
 
 
 def is_theirs(error: BaseException) -> bool:
