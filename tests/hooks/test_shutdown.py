@@ -1,8 +1,9 @@
-"""A cold shutdown ends, whatever the worker's main process was doing."""
+"""A shutdown ends and loses nothing, whatever the worker's main process was doing."""
 
 import signal
 
 import pytest
+import redis
 
 from lab import Lab
 from support import wait_for
@@ -46,6 +47,21 @@ def test_one_does_not_wait_for_a_loop_that_a_warm_shutdown_has_ended(lab):
     case.open()
     wait_for(lambda: not worker.alive())
     assert "Cold shutdown" in worker.log()
+
+
+@pytest.mark.expects_log("Requeuing undeliverable")
+def test_a_warm_one_hands_back_a_message_that_came_as_it_began(lab):
+    """Or it would be nowhere until the last task had ended, and a kill would lose it."""
+    settings = {"worker_prefetch_multiplier": 4, "lab_mishap": "send_as_it_stops"}
+    settings["broker_transport_options"] = {"polling_interval": 60}
+    case, worker = lab.case(), lab.worker(settings=settings, concurrency=1)
+    case.step("X", gate="go").delay()
+    case.wait_started("X")
+    with redis.Redis.from_url(lab.settings["broker_url"]) as broker:
+        worker.signal(signal.SIGTERM)
+        wait_for(lambda: broker.llen("celery"))
+    assert worker.alive()
+    assert case.names("done") == []
 
 
 def test_a_retry_sends_the_worker_only_the_frames_of_plain_celery(lab):

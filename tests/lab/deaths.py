@@ -22,6 +22,7 @@ from celery.signals import (
     task_received,
     worker_process_init,
 )
+from celery.worker.consumer import Consumer
 from celery.worker.control import control_command
 from celery.worker.request import Request
 from celery.worker.state import active_requests
@@ -223,6 +224,17 @@ def get_stuck_receiving():
 
     shutdown.PATIENCE = 0.1
     task_received.connect(stick, weak=False)
+
+
+def send_as_it_stops():
+    """When its loop has ended, and its last request for a message is still with Redis."""
+    real = Consumer.stop
+
+    def stop(self):
+        self.app.send_task("lab.step")
+        real(self)
+
+    Consumer.stop = stop
 
 
 def quit_each_new_process():

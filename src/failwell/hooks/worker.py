@@ -128,6 +128,13 @@ class ConsumerStep(bootsteps.StartStopStep):
                     error,
                 )
 
+    def stop(self, consumer: Consumer) -> None:
+        """Also called before a reconnect, and in a cold shutdown, which wait for no task."""
+        warm = consumer.blueprint.state == bootsteps.CLOSE and worker_state.should_terminate is None
+        if warm and worker_state.reserved_requests and consumer.task_consumer:
+            with Contained("hand back the last message of", "worker", consumer.hostname):
+                broker_on(consumer.connection).stop_consuming(consumer.task_consumer)
+
 
 def _revoked(context: AppContext, consumer: Consumer, ids: set[str]) -> None:
     """Celery would forget a revoke in a restart, and end a waiting step only at its ETA."""

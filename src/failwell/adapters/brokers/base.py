@@ -6,6 +6,7 @@ from weakref import WeakSet
 
 from celery import Celery
 from kombu.connection import Connection
+from kombu.messaging import Consumer
 
 from failwell.core.message import Message
 from failwell.store.locate import Location
@@ -73,6 +74,9 @@ class Broker:
 
     def prepare_to_consume(self, channel: Any) -> None:
         """For each channel that a worker takes tasks from."""
+
+    def stop_consuming(self, consumer: Consumer) -> None:
+        """As a warm shutdown begins to wait for its tasks."""
 
     def prepare_to_publish(self, app: Celery) -> None:
         """In a worker, whose steps send one message at a time."""

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from queue import Empty
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 from weakref import WeakSet
 
 from celery import Celery, signals
 from kombu.entity import Queue
+from kombu.messaging import Consumer
 from kombu.utils.imports import symbol_by_name
 
 from failwell.adapters.brokers.base import Broker, Glance
@@ -19,6 +22,8 @@ if TYPE_CHECKING:
 
 #: Between a queue's name and a priority: kombu's own, and the one that Celery's manual suggests.
 _SEPARATORS = ("\x06\x16", ":")
+#: In seconds. By default a ``BRPOP`` lasts for one.
+_LAST_POLL = 2
 
 
 def key_prefix(channel: Any) -> str:
@@ -38,6 +43,17 @@ class RedisBroker(Broker):
         from failwell.adapters.brokers.unacked import tolerate_outages
 
         tolerate_outages(channel, earlier)
+
+    def stop_consuming(self, consumer: Consumer) -> None:
+        """Redis may yet answer the last ``BRPOP``, which kombu reads only after the last task.
+
+        Until then that message is in no queue, and a kill or an outage would lose it.
+        """
+        channel: Any = consumer.channel
+        consumer.cancel()  # So kombu puts it back.
+        with suppress(Empty, *self.connection.connection_errors):
+            if channel._in_poll and channel.client.connection.can_read(_LAST_POLL):
+                channel._brpop_read()
 
     def prepare_to_publish(self, app: Celery) -> None:
         from failwell.adapters.brokers.redis_line import keep_a_producer
