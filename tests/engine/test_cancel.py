@@ -216,3 +216,16 @@ def test_a_step_that_never_started_is_cancelled_and_not_lost(servers, canceller)
             context.journal._went_down(failwell.JournalUnavailable("away"))
             lab.cancel(result)
         assert case.states(lab.report(result)) == {"a": "cancelled", "b": "skipped"}
+
+
+@pytest.mark.expects_log("is lost")
+def test_a_step_whose_start_the_journal_missed_is_lost_and_not_cancelled(servers):
+    with Lab(*servers("redis")) as lab:
+        case, context = lab.case(), AppContext.of(lab.app)
+        result = failwell.start(case.step("a") | case.step("b"), key="key", app=lab.app)
+        run = lab.report(result).id
+        [(_, step)] = context.store.load(run).open_attempts()
+        assert context.store.begin_ending(run, step.step_key, 0, "dead.1", context.lease).granted
+        lab.cancel(result)
+        rescuer.rescue(context, context.store.load(run), Orphan(run, step.step_key, "dead.1"))
+        assert case.states(lab.report(result))["a"] == "lost"

@@ -123,8 +123,12 @@ def rescue(context: AppContext, run: Record, orphan: Orphan) -> None:
 
 
 def _was_being_halted(run: Record, attempt: AttemptRecord) -> bool:
-    """Then no worker had started it, so it is not lost."""
-    return run.cancelled and not attempt.start and attempt.task != UNLOCK
+    """Then no worker had started it, so it is not lost.
+
+    A missing start alone may be a gap. The fence shows that it was being ended from outside.
+    """
+    fenced = f"{records.FENCE}{attempt.step_key}:{attempt.attempt_number}" in run.fields
+    return run.cancelled and fenced and not attempt.start and attempt.task != UNLOCK
 
 
 def release_finished(context: AppContext) -> None:
