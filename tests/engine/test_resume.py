@@ -253,3 +253,15 @@ def test_a_saved_message_is_decoded_only_if_the_app_accepts_it(lab):
     lab.ended(result)
     with pytest.raises(failwell.CannotResume, match="accept_content"):
         failwell.resume(result.id, app=lab.new_app(accept_content=["json"]))
+
+
+@pytest.mark.expects_log("is unreachable")
+def test_a_resumer_that_has_just_met_an_outage_leaves_nothing_in_its_spool(lab):
+    case, app = lab.case(), lab.new_app()
+    result = (case.step("X", "exception") | case.step("b")).delay()
+    lab.ended(result)
+    journal = app.failwell_context.journal
+    journal._went_down(failwell.JournalUnavailable("away"))
+    resumed = failwell.resume(result, done={case.id("X"): "given"}, app=app)
+    assert journal.spool.files() == []
+    assert resumed.get(timeout=30) == "b(given)"

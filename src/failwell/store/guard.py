@@ -101,17 +101,14 @@ class Journal:
         finally:
             _in_background.reset(reset)
 
-    def ask(
-        self,
-        call: Callable[[Store], T],
-        probe: bool = False,
-        reads: bool = False,
-        again: bool = True,
-    ) -> T | None:
+    def ask(self, call: Callable[[Store], T], probe: bool = False, reads: bool = False) -> T | None:
         """``None`` if the journal is down or slow, or the call fails. A ``probe`` always tries.
 
         ``reads`` says that the call writes nothing, so it needs no write lock.
         """
+        return self._ask(call, probe, reads, again=self._on_redis)
+
+    def _ask(self, call: Callable[[Store], T], probe: bool, reads: bool, again: bool) -> T | None:
         retry_at, began = self._retry_at.value, time.monotonic()
         waits, slow = probe or _in_background.get(), self._pace.slow
         try:
@@ -123,9 +120,9 @@ class Journal:
             # A connect or a first statement is several round trips with no answer between.
             answer = call(self.store if slow else self.quick)
         except JournalUnavailable as error:
-            if again and self._on_redis and time.monotonic() - began > FROZEN:
+            if again and time.monotonic() - began > FROZEN:
                 # Its step may have been given up meanwhile, which only the journal can say.
-                return self.ask(call, probe, reads, again=False)
+                return self._ask(call, probe, reads, again=False)
             # A try that began during an outage must not start another once that is over.
             if self.down or not retry_at:
                 self._went_down(error)

@@ -86,6 +86,8 @@ def resume(context: AppContext, reference: object, options: Options) -> AsyncRes
     with context.app.producer_or_acquire() as producer:
         _check_broker(producer)
         job, decided, undo = _decide(context, record, choice)
+        if context.journal:
+            context.journal.recheck()  # Or a step that is done would close into this host's spool.
         _Resumer(context, decided, job, choice.blobs | choice.given).carry_out(producer, undo)
     return _final_result(context, decided, choice.assembly)
 
