@@ -7,9 +7,10 @@ import pytest
 
 import failwell
 from failwell.core import records, step
+from failwell.core.records import StepState
 from failwell.store.redis.calls import Arguments, Calls
 from failwell.store.redis.link import RedisConnections
-from support.journals import Place, claim, close
+from support.journals import Place, claim, close, end
 
 SOURCE = Path(failwell.__file__).parent
 FIRST = {"ids": ["id"], "tags": ["task:t"], "fields": {"p:a": "{}"}}
@@ -52,6 +53,8 @@ def trips(place, monkeypatch):
         ran.clear()
         if isinstance(write, step.Claim):
             assert place.store.claim(write).granted
+        elif isinstance(write, step.Update):
+            assert place.store.update(*write)
         else:
             key = f"{place.prefix}result:{write.step_key}".encode()
             assert place.store.close_with_result(write, (key, b"done", 60)) is False
@@ -80,6 +83,18 @@ def test_each_write_of_a_chain_takes_one_round_trip(place, trips):
 
 def test_each_write_of_a_publisher_takes_one_round_trip(trips):
     assert [*map(trips, [claim(), close(children="bc", ids=["b", "c"])])] == [1, 1]
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_each_write_of_a_resume_takes_one_round_trip(place, trips, packed):
+    end(place.store, "run")
+    assert place.store.pack(0, int(packed)) == packed
+    states = {"a": StepState(1), "resume1": StepState(0, records.HELD, "job.0")}
+    version = place.store.load("run").version
+    decision = step.Update("run", step.Change("running", step_states=states), version)
+    # A packed run is unpacked first.
+    assert [*map(trips, [decision, close(step_key="resume1", owner="job.0")])] == [1 + packed, 1]
+    assert place.store.load("run").open_attempts()[0][0] == StepState(1)
 
 
 @pytest.mark.parametrize("unsure", [True, False], ids=["chord", "group"])

@@ -177,7 +177,7 @@ class Record:
     def get(self, name: str) -> dict[str, Any]:
         """A field's JSON object; empty if it is missing or damaged."""
         try:
-            value = json.loads(self.fields.get(name, "{}"))
+            value = json.loads(self.fields[name]) if name in self.fields else {}
         except (ValueError, RecursionError):
             value = None
         if isinstance(value, dict):

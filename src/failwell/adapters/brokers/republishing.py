@@ -30,10 +30,11 @@ def republish(
     exchange, routing_key = broker.route_to_resend(message, int(ahead["eta"]))
     queues = app.amqp.queues
     known = not exchange and routing_key and (routing_key in queues or queues.create_missing)
+    declares = known and broker.needs_declare({"queue": queues[routing_key]})
     options = {
         "exchange": exchange,
         "routing_key": routing_key,
-        "declare": [queues[routing_key]] if known else None,
+        "declare": [queues[routing_key]] if declares else None,
         "content_type": message.content_type,
         "content_encoding": message.content_encoding,
         "compression": headers.pop("compression", None),

@@ -31,6 +31,7 @@ class RedisStore(RunWriter, RedisQueries, RedisMemos):
         # The guesses: how this process left each step that it holds, and the run it loaded last.
         self._held: dict[tuple[str, str], View] = {}
         self._last_seen: dict[str, View] = {}
+        self._last_frames: dict[str, list[str]] = {}
 
     def _settle(self, event: Event, result: Result | None = None) -> Settled:
         if self._loaded:
@@ -39,16 +40,15 @@ class RedisStore(RunWriter, RedisQueries, RedisMemos):
                 packing.unpack(self._calls, packed)
         if isinstance(event, Update):
             guess = self._last_seen.get(event.run)
-            return settle(RedisTransaction(self._calls, event, guess, self._unpacked), event)
-        step = event.run, event.step_key
-        guess = self._held.pop(step, None)
+        else:
+            guess = self._held.pop((event.run, event.step_key), None)
         transaction = RedisTransaction(self._calls, event, guess, self._unpacked, result)
         decision, committed = settled = settle(transaction, event)
-        new = decision.edit.step_states.get(event.step_key) if decision.edit else None
-        if new and new.busy:
-            if len(self._held) >= _MOST_REMEMBERED:
-                self._held.clear()
-            self._held[step] = View(committed.run, {STEP + event.step_key: new.pack()})
+        for step_key, new in decision.edit.step_states.items() if decision.edit else ():
+            if new.busy:
+                if len(self._held) >= _MOST_REMEMBERED:
+                    self._held.clear()
+                self._held[event.run, step_key] = View(committed.run, {STEP + step_key: new.pack()})
         return settled
 
     def close_with_result(self, close: Close, result: Result) -> bool | None:
@@ -108,10 +108,17 @@ class RedisStore(RunWriter, RedisQueries, RedisMemos):
     def load(self, run: str) -> Record | None:
         [stored] = self._read([run])
         if stored.packed:
-            packing.fetch_frames(self._calls, stored)
+            self._fetch_frames(stored)
         self._loaded = (stored, time.monotonic()) if stored.packed else None
-        self._last_seen = {run: View(stored.view)}
+        self._last_seen = {run: View(stored.view, stored.starting(STEP))}
         return stored.record()
+
+    def _fetch_frames(self, run: StoredRun) -> None:
+        """The runs of one cause are often read in a row, and have the same ones."""
+        pack = run.pack
+        pack.frames = self._last_frames.get(pack.frames_id, [])
+        packing.fetch_frames(self._calls, run)
+        self._last_frames = {pack.frames_id: pack.frames}
 
     def ids(self, run: str) -> list[str]:
         return [readable(id) for id in self._read([run])[0].ids if id]

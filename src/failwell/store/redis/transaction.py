@@ -70,7 +70,10 @@ class RedisTransaction:
                 queued = StepState(event.attempt_number).pack() if event.attempt_number else QUEUED
                 self._guess = View(_RUNNING, {STEP + event.step_key: queued})
         elif isinstance(event, Update):
-            self._guess = None if event.change.step_states else self._guess or View(_RUNNING)
+            if not event.change.step_states:
+                self._guess = self._guess or View(_RUNNING)
+            elif event.version is None:
+                self._guess = None  # Nothing says that the caller has just loaded the run.
         elif type(event) is Start:
             self._guess = View()
         return self._guess
