@@ -170,6 +170,10 @@ class Record:
         """A roll-back has begun, so nothing runs forward again."""
         return UNDO_PLAN in self.fields
 
+    def is_fenced(self, attempt_key: str) -> bool:
+        """That attempt was ended from outside, so what it publishes is refused."""
+        return FENCE + attempt_key in self.fields
+
     def may_go_as(self, tag: str) -> bool:
         """An index may be behind: the run has been resumed, and perhaps has failed again."""
         return self.head.state != "running" and (tag != "dismissed" or tag in self.fields)

@@ -127,7 +127,7 @@ def _was_being_halted(run: Record, attempt: AttemptRecord) -> bool:
 
     A missing start alone may be a gap. The fence shows that it was being ended from outside.
     """
-    fenced = f"{records.FENCE}{attempt.step_key}:{attempt.attempt_number}" in run.fields
+    fenced = run.is_fenced(f"{attempt.step_key}:{attempt.attempt_number}")
     return run.cancelled and fenced and not attempt.start and attempt.task != UNLOCK
 
 

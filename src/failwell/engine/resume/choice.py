@@ -93,7 +93,7 @@ def choose(context: AppContext, record: Record, options: Options) -> Choice:
     step_keys = {assembly.step_keys.get(step.id, ""): step for step in steps}
     polling = [name for name in record.step_states if record.latest(name).state == "broken"]
     if record.is_undoing:
-        polling = [name for name in polling if _fence(record, name) not in record.fields]
+        polling = [name for name in polling if not _went_forward(record, name)]
     blobs = blobs_of(context.store, record)
     try:
         context.payloads.require_keys(blobs.values())
@@ -137,9 +137,9 @@ def _left_to_polls(context: AppContext, record: Record, assembly: Assembly) -> s
     return found
 
 
-def _fence(record: Record, step_key: str) -> str:
+def _went_forward(record: Record, step_key: str) -> bool:
     """A roll-back fences every attempt that went forward."""
-    return f"{records.FENCE}{step_key}:{record.step_states[step_key].attempt_number}"
+    return record.is_fenced(f"{step_key}:{record.step_states[step_key].attempt_number}")
 
 
 def _correct(

@@ -274,7 +274,7 @@ class _Resumer:
         given_up = {
             self.record.attempt(step_key, number - 1).id
             for step_key, number in self.payload["turns"].items()
-            if f"{records.FENCE}{step_key}:{number - 1}" in self.record.fields
+            if self.record.is_fenced(f"{step_key}:{number - 1}")
         }
         for backend, ids in by_backend.items():
             batch = results_in(backend).batch_size

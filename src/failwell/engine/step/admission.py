@@ -126,7 +126,7 @@ def join_stands(attempt: Attempt) -> bool:
         return False  # It is a duplicate, and a second claim that got no answer would run it.
     member = run.latest(step_key)
     counted = member.chord and results_in(attempt.context.app.backend).joins_reports
-    resumed = records.FENCE + sender in run.fields and state.attempt_number > int(number)
+    resumed = run.is_fenced(sender) and state.attempt_number > int(number)
     return bool(resumed or (counted and member.state not in WENT_WRONG))
 
 
@@ -148,7 +148,7 @@ def ticket_of_copy(attempt: Attempt) -> Ticket | None:
 def _is_a_copy(store: Store, attempt: Attempt) -> bool:
     ticket, queue = attempt.delivery.ticket, attempt.delivery.queue
     run = store.load(ticket.run)
-    if run and (run.cancelled or records.FENCE + ticket.sender in run.fields):
+    if run and (run.cancelled or run.is_fenced(ticket.sender)):
         return False
     if run is None or ticket.step_key not in run.step_states:
         return tombstones.is_another_queues_copy(store, ticket, queue, attempt.redelivered)

@@ -194,8 +194,8 @@ class Attempt(Sender):
     def is_fenced(self) -> bool:
         """It may ask for each member of a wide chord, and each answer costs the whole run."""
         if time.monotonic() > self._fence_seen[1]:
-            run, fence = self.load_run(), records.FENCE + self.delivery.ticket.key
-            self._fence_seen = (bool(run and fence in run.fields), time.monotonic() + _FRESH)
+            fenced = (run := self.load_run()) and run.is_fenced(self.delivery.ticket.key)
+            self._fence_seen = (bool(fenced), time.monotonic() + _FRESH)
         return self._fence_seen[0]
 
     def may_begin_item(self) -> bool:
@@ -210,7 +210,7 @@ class Attempt(Sender):
 
     def _is_given_up(self) -> bool:
         ticket, run = self.delivery.ticket, self.load_run()
-        if not run or records.FENCE + ticket.key not in run.fields:
+        if not (run and run.is_fenced(ticket.key)):
             return False
         state = run.step_states.get(ticket.step_key)
         if not state or state.attempt_number != ticket.attempt_number:

@@ -122,10 +122,6 @@ def _children(attempt: Attempt, run: Record | None) -> list[AttemptRecord]:
     return [one for one in run.attempts.values() if one.sender == sender] if run else []
 
 
-def _is_fenced(attempt: Attempt, run: Record | None) -> bool:
-    return bool(run and records.FENCE + attempt.delivery.ticket.key in run.fields)
-
-
 def _stored_result(attempt: Attempt, record: AttemptRecord) -> tuple[object] | None:
     schema = addons.schema_of(attempt.context, attempt.delivery.request)
     with schema, Contained("read the result of", attempt.name, attempt.id, but_outages=True):
@@ -170,7 +166,7 @@ def _replaces(child: AttemptRecord, attempt: Attempt, run: Record) -> bool:
 
 
 def _close_if_passed_on(attempt: Attempt, run: Record | None, fenced: bool = False) -> bool:
-    fenced = fenced or _is_fenced(attempt, run)
+    fenced = fenced or bool(run and run.is_fenced(attempt.delivery.ticket.key))
     if (found := diagnose(attempt, run, fenced)) is None:
         return False
     live, backend = attempt.live_request, attempt.delivery.backend
@@ -247,7 +243,7 @@ def _close_unless_away(attempt: Attempt, run: Record | None) -> bool:
 
 def conclude_deferred(attempt: Attempt, run: Record, ending: Ending) -> None:
     """An ending from outside in an outage is a guess, until the step's result has been read."""
-    record, fenced = attempt.record, _is_fenced(attempt, run)
+    record, fenced = attempt.record, run.is_fenced(attempt.delivery.ticket.key)
     guess = ending.step_state == "lost" or isinstance(ending.error, TimeLimitExceeded)
     # A chord's poll goes by the fence.
     acted_on = fenced and attempt.chord_slot and not heard.is_counted(attempt)
