@@ -314,6 +314,24 @@ def test_a_cancelled_step_that_ran_in_an_outage_is_not_resumed_unasked(servers, 
         assert case.names("start") == ["a"]
 
 
+def test_a_cancelled_run_that_went_through_in_an_outage_tells_its_handler(servers, redis_server):
+    url = redis_server.fresh()
+    with Proxy(redis_server) as proxy, Lab(*servers("redis"), failwell_backend=url) as lab:
+        case = lab.case()
+        steps = case.step("X", "retry_once") | case.step("b")
+        result = failwell.start(failwell.on_end(steps, case.task("ended")), app=lab.app)
+        assert failwell.cancel(result)
+        proxy.cut()
+        lab.worker(pool="solo", settings={"failwell_backend": proxy.through(url)})
+        wait_for(lambda: case.names("done") == ["X", "b"])
+        proxy.heal()
+        run = lab.seen(result, lambda run: run.state == "succeeded")
+        told = [call["summary"]["state"] for call in case.wait("ended", 2)]
+        assert told == ["cancelled", "succeeded"]
+        assert run.notes == ["A cancel did not hold: its steps ran while the journal was away."]
+        assert run.steps[0].notes == ["It finished late, after it had been given up."]
+
+
 def test_a_handler_that_has_run_is_not_sent_again(servers):
     """The second copy could arrive in an outage, when nothing would drop it."""
     with Lab(*servers("redis")) as lab:

@@ -174,6 +174,10 @@ class Record:
         """That attempt was ended from outside, so what it publishes is refused."""
         return FENCE + attempt_key in self.fields
 
+    def finished_late(self, attempt: AttemptRecord) -> bool:
+        """It was ended from outside, and has run to its own end all the same."""
+        return f"{LATE}{attempt.step_key}:{attempt.attempt_number}" in self.fields
+
     def may_go_as(self, tag: str) -> bool:
         """An index may be behind: the run has been resumed, and perhaps has failed again."""
         return self.head.state != "running" and (tag != "dismissed" or tag in self.fields)

@@ -20,6 +20,8 @@ from failwell.core.states import STEP_STATES, RunState, StepStatus, run_state, w
 _NOT_YET = ("queued", "waiting", "running", "retried", "requeued", "replaced")
 _CLOSED = StepState(status=records.CLOSED)
 _NOT_BEGUN = AttemptRecord()
+_TOO_LATE = "A cancel came too late: its last step had begun."
+_UNHEARD = "A cancel did not hold: its steps ran while the journal was away."
 
 
 def when(milliseconds: float | None) -> datetime | None:
@@ -151,10 +153,7 @@ class _Assembler:
 
     def _is_owed_an_undo(self, step: Step) -> bool:
         given_up = self.recorded.get(step.id, ()) if step.state in ("lost", "cancelled") else ()
-        late = (
-            f"{records.LATE}{one.step_key}:{one.attempt_number}" for one in given_up if one.undo
-        )
-        return any(name in self.record.fields for name in late)
+        return any(one.undo and self.record.finished_late(one) for one in given_up)
 
     def _name_the_undone(self, steps: dict[str, Step]) -> set[str]:
         undone = set()
@@ -229,9 +228,8 @@ class _Assembler:
             notes.append("Waiting for the broker to redeliver it.")
         if _failed_redo(last):
             notes.append(f"Redoing its failed items ended early: {last.error}")
-        late = (f"{records.LATE}{one.step_key}:{one.attempt_number}" for one in recorded)
-        if any(name in self.record.fields for name in late):
-            notes.append("It finished late, after it had been given up; that continued nothing.")
+        if any(map(self.record.finished_late, recorded)):
+            notes.append("It finished late, after it had been given up.")
         return notes
 
     def _skipped(self, ordered: list[Step], steps: dict[str, Step], over: bool) -> set[str]:
@@ -262,6 +260,10 @@ class _Assembler:
             )
         return skipped
 
+    def _ran_past_the_cancel(self) -> bool:
+        cancelled = (one for one in self.record.attempts.values() if one.state == "cancelled")
+        return any(map(self.record.finished_late, cancelled))
+
     def _run(self, tree: Branch, undos: list[Step]) -> Run:
         record, head, steps = self.record, self.record.head, list(steps_in(tree))
         suspects = [step for step in undos if step.holds_up] or steps
@@ -281,7 +283,7 @@ class _Assembler:
         if record.cancelled and self.running:
             notes.append("No further step starts. It ends once its running steps have.")
         elif state in ("succeeded", "partial") and history and history[-1].action == "cancel":
-            notes.append("A cancel came too late: its last step had begun.")
+            notes.append(_UNHEARD if self._ran_past_the_cancel() else _TOO_LATE)
         if record.is_undoing and state != "rolled_back":
             rest = "" if self.running else " A resume goes on with the undos."
             notes.append(f"Its roll-back has begun, so nothing runs forward again.{rest}")
