@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from celery import chord, group
+from celery import chain, chord, group
 from celery.exceptions import ChordError
 
 import failwell
@@ -297,15 +297,18 @@ def test_a_copy_that_began_in_an_outage_leaves_the_step_to_its_holder(servers, r
         assert (result.get(timeout=30), lab.ended(result).state) == ("b(a())", "succeeded")
 
 
-def test_a_cancelled_step_that_ran_in_an_outage_is_not_resumed_unasked(servers, redis_server):
-    url = redis_server.fresh()
-    with Proxy(redis_server) as proxy, Lab(*servers("redis"), failwell_backend=url) as lab:
+@pytest.mark.expects_log("the result backend or the broker is away")
+@pytest.mark.parametrize("away", ["failwell_backend", "result_backend"])
+def test_a_cancelled_step_that_ran_in_an_outage_is_not_resumed_unasked(redis_server, away):
+    """By default the journal is with the results, so the step cannot store its own either."""
+    urls = {"result_backend": redis_server.fresh(), away: redis_server.fresh()}
+    with Proxy(redis_server) as proxy, Lab(redis_server.fresh(), **urls) as lab:
         case = lab.case()
         result = failwell.start(case.step("a"), app=lab.app)
         assert failwell.cancel(result)
         proxy.cut()
-        lab.worker(pool="solo", settings={"failwell_backend": proxy.through(url)})
-        case.wait("after_return")
+        worker = lab.worker(pool="solo", settings={away: proxy.through(urls[away])})
+        wait_for(lambda: case.events("after_return") or "has ended, but" in worker.log())
         proxy.heal()
         assert lab.seen(result, lambda run: "finished late" in str(run)).state == "cancelled"
         with pytest.raises(failwell.CannotResume, match="may already have done its work"):
@@ -330,6 +333,27 @@ def test_a_cancelled_run_that_went_through_in_an_outage_tells_its_handler(server
         assert told == ["cancelled", "succeeded"]
         assert run.notes == ["A cancel did not hold: its steps ran while the journal was away."]
         assert run.steps[0].notes == ["It finished late, after it had been given up."]
+
+
+@pytest.mark.parametrize("names", ["ab", "abc"])
+def test_a_member_that_ran_past_a_cancel_counts_after_a_resume(servers, redis_server, names):
+    url = redis_server.fresh()
+    with Proxy(redis_server) as proxy, Lab(*servers("redis"), failwell_backend=url) as lab:
+        case = lab.case()
+        header = [chain(case.steps(names)), case.step("s")]
+        result = failwell.start(chord(header, case.step("z")), app=lab.app)
+        assert failwell.cancel(result)
+        proxy.cut()
+        lab.worker(pool="solo", settings={"failwell_backend": proxy.through(url)})
+        case.wait("after_return", len(names) + 1)
+        proxy.heal()
+        replayed = {"a": "cancelled", "s": "cancelled", "z": "skipped"}
+        replayed |= dict.fromkeys(names[1:], "succeeded")
+        lab.seen(result, lambda run: (run.state, case.states(run)) == ("cancelled", replayed))
+        done = {case.id(name): f"{name}()" for name in "as"}
+        value = "b(a())" if names == "ab" else "c(b(a()))"
+        assert lab.resume(result, done=done).get(timeout=30) == f"z([{value}, s()])"
+        assert (lab.ended(result).state, case.names("start")) == ("succeeded", [*names, *"sz"])
 
 
 def test_a_handler_that_has_run_is_not_sent_again(servers):

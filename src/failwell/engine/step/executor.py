@@ -20,6 +20,7 @@ from failwell.core.outcome import Duplicate, Ending, Late, Outcome
 from failwell.core.ticket import DEADLINE
 from failwell.engine import stops
 from failwell.engine.containment import Contained
+from failwell.engine.joining import ahead
 from failwell.engine.partial import notes
 from failwell.engine.sending import current
 from failwell.engine.start import deadlines
@@ -141,6 +142,9 @@ def _claim(attempt: Attempt) -> tuple[Attempt, bool]:
     if not granted and handshake:
         with Contained("look for the last process of", attempt.name, attempt.id):
             orphans.end_if_put_back(attempt)
+    if not granted and delivery.ticket.resumed:
+        with Contained("tell the chord for", attempt.name, attempt.id):
+            ahead.count_again(attempt)
     if handshake and not delivery.acks_late:
         attempt.context.worker.note_claimed(owner)
     return attempt, granted
