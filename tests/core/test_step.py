@@ -199,3 +199,19 @@ def test_what_holds_after_any_events(seed):
             assert applied(after, again.edit).step("a") == new
             assert not (again.edit and again.edit.opened)
             seen = after
+
+
+@pytest.mark.parametrize(
+    ("step", "fence", "late"),
+    [
+        (StepState(0, CLOSED, OTHER), OTHER, True),
+        (StepState(0, CLOSED, OTHER), None, False),
+        (StepState(0, CLOSED, OTHER), "giver.1", False),
+        (StepState(0, CLOSED, OTHER, "n"), OTHER, False),
+        (StepState(0, HELD, OTHER), OTHER, False),
+    ],
+)
+def test_a_refused_hand_over_shows_that_an_attempt_ran_after_it_was_ended(step, fence, late):
+    seen = view(step, entries={"x:a:0": fence} if fence else ())
+    edit, granted, *_ = decide(seen, replace(CLAIM, take_from="giver.1"))
+    assert (granted, edit and edit.fields) == (False, {"late:a:0": "{}"} if late else None)

@@ -267,9 +267,9 @@ def consulted(event: Event) -> tuple[list[str], list[str]]:
     if isinstance(event, Update):
         return [STEP + step_key for step_key in event.change.step_states], []
     entries, tombstones = [STEP + event.step_key], [event.step_key]
-    if isinstance(event, Close):
+    if isinstance(event, Close) or (isinstance(event, Claim) and event.take_from):
         entries.append(_fence(event))
-    elif isinstance(event, Claim) and event.sender:
+    if isinstance(event, Claim) and event.sender:
         entries.append(FENCE + event.sender)
         tombstones.append(FENCE + event.sender)
     return entries, tombstones
@@ -358,6 +358,8 @@ def _claim(view: View, claim: Claim) -> Decision:
     fence_pruned = fence in view.tombstones and STEP + step_key not in view.entries
     granted, new = claimed(old, claim, fence in view.entries or fence_pruned)
     if new is None:
+        if old and _hands_over_too_late(view, old, claim):
+            return Decision(_late_note(claim))
         if not (granted and old):
             return Decision(being_halted=bool(view.run.cancelled and old and old.status == ENDING))
         # Its owner claims again to bring failed items, or the plan of a run that the journal lost.
@@ -378,6 +380,17 @@ def _claim(view: View, claim: Claim) -> Decision:
     unplanned = bool(not view.run.state and claim.sender and not claim.tags)
     was_ending = bool(old and old.status == ENDING and len(new.deaths) > len(old.deaths))
     return Decision(edit, True, new.deaths, unplanned, was_ending=was_ending)
+
+
+def _hands_over_too_late(view: View, step: StepState, claim: Claim) -> bool:
+    """The attempt has run, and would leave its close to another; but a third has ended it."""
+    fenced = claim.take_from not in ("", view.entries.get(_fence(claim), claim.take_from))
+    # A replay may repeat one that was granted, and that has given the step its nonce.
+    return fenced and not step.open and step.nonce != claim.nonce
+
+
+def _late_note(write: Write) -> Edit:
+    return Edit(fields={f"{LATE}{write.step_key}:{write.attempt_number}": "{}"}, active=False)
 
 
 def _begin_ending(view: View, event: BeginEnding) -> Decision:
@@ -403,8 +416,7 @@ def _close(view: View, close: Close) -> Decision:
     if new == "repeat":
         return Decision(None, True)
     if new == "late":
-        note = Edit(fields={f"{LATE}{step_key}:{number}": "{}"}, active=False)
-        return Decision(note if view.run.state else None)
+        return Decision(_late_note(close) if view.run.state else None)
     edit = _edit_for(view, close)
     # A superseded attempt must not take the slot of one that came 20 attempts later.
     if not old or old.attempt_number - number < KEPT_ATTEMPTS:
