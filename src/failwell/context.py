@@ -13,7 +13,7 @@ from celery import Celery, Task
 from kombu.serialization import prepare_accept_content
 
 from failwell.adapters import compat
-from failwell.adapters.handshake import Handshake
+from failwell.adapters.handshake import CLOSED_SLOTS, Handshake
 from failwell.adapters.journal import HOW_TO_TURN_ON, locate, namespace, shares_server
 from failwell.core.payloads import Payloads
 from failwell.core.ticket import fresh
@@ -53,6 +53,8 @@ class WorkerState:
         self._cut_off: deque[object] = deque(maxlen=10_000)
         self._succeeded: deque[int] = deque(maxlen=10_000)
         self._unanswered: set[Orphan] = set()
+        #: By slot, where there is no handshake to keep them in.
+        self._closed: dict[int, int] = {}
 
     def start(self, handshake: Handshake | None = None) -> None:
         self.id, self.handshake = fresh(), handshake
@@ -94,6 +96,16 @@ class WorkerState:
 
     def may_be_interrupted(self, owner: str) -> bool:
         return not self.handshake or self.handshake.may_be_interrupted(delivery_of(owner))
+
+    def note_closed(self, marks: Iterable[int]) -> None:
+        """Of attempts that the journal has closed for good."""
+        slots = self.handshake.closed if self.handshake else self._closed
+        for mark in marks:
+            slots[mark % CLOSED_SLOTS] = mark
+
+    def knows_closed(self, mark: int) -> bool:
+        slot = mark % CLOSED_SLOTS
+        return mark == (self.handshake.closed[slot] if self.handshake else self._closed.get(slot))
 
     def put_down(self, owner: str, succeeded: bool = False) -> None:
         """It has ended, so a step that it still holds shows that its close was lost."""

@@ -335,6 +335,41 @@ def test_a_cancelled_run_that_went_through_in_an_outage_tells_its_handler(server
         assert run.steps[0].notes == ["It finished late, after it had been given up."]
 
 
+@pytest.mark.parametrize(
+    ("broker", "pool"), [("redis", "prefork"), ("redis", "solo"), ("rabbitmq", "prefork")]
+)
+def test_a_cancel_holds_through_an_outage_but_its_resume_runs(request, redis_server, broker, pool):
+    urls = request.getfixturevalue(f"{broker}_server").fresh(), redis_server.fresh()
+    url = redis_server.fresh()
+    with Proxy(redis_server) as proxy, Lab(*urls, failwell_backend=url) as lab:
+        through = {"failwell_backend": proxy.through(url)}
+        worker = lab.worker(pool=pool, settings=through, args=["-Q", "idle"])
+        plain = lab.worker(install=False, pool="solo", args=["-Q", "idle"])
+        case, control = lab.case(), lab.app.control
+        wait_for(lambda: len(control.ping(limit=2)) == 2)  # They listen a moment after "ready".
+        result = failwell.start(case.step("a") | case.step("b"), app=lab.app)
+        assert failwell.cancel(result)
+        assert len(control.ping(timeout=60, limit=2)) == 2  # So they have had the broadcast.
+        proxy.cut()
+        control.add_consumer("celery", destination=[worker.name])
+        wait_for(lambda: "is dropped" in worker.log() or case.names("start"))
+        assert (case.names("start"), "ERROR" in plain.log()) == ([], False)
+        assert lab.resume(result).get(timeout=30) == "b(a())"
+        proxy.heal()
+        run = lab.ended(result)
+        assert (run.state, case.names("start")) == ("succeeded", ["a", "b"])
+        assert "finished late" not in str(run)
+
+
+def test_a_cancel_does_not_wait_for_a_broker_that_is_away(redis_server):
+    broker = redis_server.fresh()
+    with Proxy(redis_server) as proxy, Lab(proxy.through(broker), redis_server.fresh()) as lab:
+        result = failwell.start(lab.case().step("a"), app=lab.app)
+        proxy.cut()
+        assert lab.cancel(result)
+        assert lab.report(result).state == "cancelled"
+
+
 @pytest.mark.parametrize("names", ["ab", "abc"])
 def test_a_member_that_ran_past_a_cancel_counts_after_a_resume(servers, redis_server, names):
     url = redis_server.fresh()

@@ -12,6 +12,8 @@ from celery.utils.functional import maybe_list
 from celery.worker import state as worker_state
 from celery.worker.control import Panel
 
+from failwell.adapters.brokers.broadcasts import CLOSED
+
 #: In seconds.
 _TICK = 0.25
 #: The requests whose ETA has yet to come.
@@ -137,6 +139,21 @@ def watch_revokes() -> None:
 
     for name in ("revoke", "terminate", "revoke_by_stamped_headers"):
         Panel.data[name] = watched(Panel.data[name])
+
+
+@cache
+def watch_pings() -> None:
+    """Passes what ``tell_closed`` has sent to the consumer's ``failwell_closed``, if it has one."""
+    ping = Panel.data["ping"]
+
+    @wraps(ping)
+    def obey(state: Any, **options: Any) -> Any:
+        marks = options.pop(CLOSED, ())
+        if note := getattr(state.consumer, "failwell_closed", None):
+            note(marks)
+        return ping(state, **options)
+
+    Panel.data["ping"] = obey
 
 
 def revokes_last() -> int:

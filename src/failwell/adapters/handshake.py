@@ -2,7 +2,8 @@
 
 On prefork, the pool process claims the step while the main process acknowledges it. The pool
 process says that it has through shared memory. Neither waits for the other, which would cost more
-than the claim itself. In the same way, the main process says when it takes a running step over.
+than the claim itself. In the same way, the main process says when it takes a running step over,
+and which attempts it has been told are closed.
 """
 
 import mmap
@@ -21,6 +22,9 @@ if TYPE_CHECKING:  # A process that only publishes never imports the worker.
 #: In seconds. After that the main process makes the claim itself.
 PATIENCE = 0.05
 SLOTS = 4096
+#: A later attempt may take the slot of an earlier one.
+CLOSED_SLOTS = 65_536
+_BYTES = 8 * (2 * SLOTS + CLOSED_SLOTS)
 
 
 class Handshake:
@@ -32,14 +36,15 @@ class Handshake:
         self._held: dict[int, tuple[Callable[[], None], float]] = {}
         self._due = 0.0
         with tempfile.TemporaryFile() as file:
-            file.write(bytes(2 * 8 * SLOTS))
+            file.write(bytes(_BYTES))
             file.flush()
             self._map(os.dup(file.fileno()))
 
     def _map(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        numbers = memoryview(mmap.mmap(descriptor, 2 * 8 * SLOTS)).cast("q")
-        self._claimed, self._interrupted = numbers[:SLOTS], numbers[SLOTS:]
+        numbers = memoryview(mmap.mmap(descriptor, _BYTES)).cast("q")
+        self._claimed, self._interrupted = numbers[:SLOTS], numbers[SLOTS : 2 * SLOTS]
+        self.closed = numbers[2 * SLOTS :]
 
     def __getstate__(self) -> Any:
         return DupFd(self._descriptor)

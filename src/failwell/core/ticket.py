@@ -87,6 +87,11 @@ class Ticket(NamedTuple):
     def key(self) -> str:
         return f"{self.step_key}:{self.attempt_number}"
 
+    @property
+    def mark(self) -> int:
+        """Stands for this attempt among those of all runs, in 63 bits and never as 0."""
+        return int(digest(self.run, self.key), 16) >> 1 or 1
+
     def pack(self) -> str:
         return _PACKED % self
 

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from failwell.adapters.brokers import broker_on
+from failwell.adapters.brokers import broadcasts
 from failwell.context import AppContext
 from failwell.core import outcome
 from failwell.core.records import Record
@@ -41,15 +41,8 @@ def cancel(context: AppContext, reference: Any, terminate: bool = False) -> bool
     return True
 
 
-def why_not_terminate(context: AppContext) -> str:
-    """Empty if workers can be told to kill a step."""
-    if not broker_on(context.app.connection_for_write()).has_fanout:
-        return "this broker has no broadcast"
-    return "" if context.app.conf.worker_enable_remote_control else "remote control is turned off"
-
-
 def require_terminate(context: AppContext) -> None:
-    if why := why_not_terminate(context):
+    if why := broadcasts.why_not(context.app):
         raise FailwellError(
             f"Running steps cannot be killed, since {why}. Nothing was cancelled. Cancel without "
             "terminate: they then finish, and no further step starts."

@@ -101,6 +101,8 @@ class ConsumerStep(bootsteps.StartStopStep):
         mix_into(consumer, consumers.ConsumerOverrides)
         consumer.failwell_revoked = partial(_revoked, context, consumer)
         consumers.watch_revokes()
+        consumer.failwell_closed = context.worker.note_closed
+        consumers.watch_pings()
         # Celery has no signal for a message that it cannot decode.
         for name in ("on_unknown_task", "on_invalid_task", "on_decode_error"):
             setattr(consumer, name, _ending_the_step(context, getattr(consumer, name)))

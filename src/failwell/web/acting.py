@@ -11,13 +11,14 @@ from flask import Blueprint, redirect, request, url_for
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import Forbidden
 
+from failwell.adapters.brokers import broadcasts
 from failwell.core.records import ERASED, Record
 from failwell.core.report import audit
 from failwell.core.report.assemble import assemble
 from failwell.core.report.run import Run
 from failwell.core.ticket import digest, fresh
 from failwell.core.undo.doubts import Evidence
-from failwell.engine import cancel, finding
+from failwell.engine import finding
 from failwell.engine.undo.deciding import ENDINGS
 from failwell.errors import FailwellError
 from failwell.operate import browse, bulk, forgetting, lookup
@@ -51,7 +52,7 @@ def once_for(run: Run, slug: str) -> str:
 
 @routes.app_template_global()
 def why_not_terminate() -> str:
-    return cancel.why_not_terminate(dashboard().context)
+    return broadcasts.why_not(dashboard().context.app)
 
 
 @routes.app_template_global()

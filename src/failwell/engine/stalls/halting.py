@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from failwell import points
 from failwell.adapters import compat
+from failwell.adapters.brokers import broadcasts
 from failwell.context import AppContext
 from failwell.core import canvas, records
 from failwell.core import ticket as tickets
@@ -110,18 +111,34 @@ def carry_out(context: AppContext, run: Record, from_the_start: bool) -> None:
             store.update(run.head.id, Change(fields={records.ERRBACKS_OWED: None}))
         if jobs.resume_under_way(run):
             return  # It may yet clear the results of the steps that it is sending.
-        waiting = [step for state, step in run.open_attempts() if not state.busy]
-        for attempt in _revived(context, run, [one for one in waiting if one.task != UNLOCK]):
-            if from_the_start and attempt.record.unreadable:
-                attempt.note(unreadable=False, unsaved="all")  # What follows it has its results.
-            _end_unstarted(attempt, run, ending)
-        # A poll goes on for as long as a member may. By now it may be that of a resume.
-        left = store.load(run.head.id)
-        if left and left.cancelled and all(step.task == UNLOCK for _, step in left.open_attempts()):
-            polls = [step for state, step in left.open_attempts() if not state.busy]
-            for poll in _revived(context, left, polls):
-                _end_poll(poll, left, ending)
-            _end_unproven(context, run.head.id, ending)
+        closed = _end_waiting(context, run, ending, from_the_start)
+        closed += _end_polls(context, run.head.id, ending)
+    # Their messages are still to come, and the journal may be away by then.
+    broadcasts.tell_closed(context.app, closed)
+
+
+def _end_waiting(context: AppContext, run: Record, ending: Ending, at_first: bool) -> list[int]:
+    """Gives the marks of the attempts whose messages are refused from now on."""
+    closed, waiting = [], [step for state, step in run.open_attempts() if not state.busy]
+    for attempt in _revived(context, run, [one for one in waiting if one.task != UNLOCK]):
+        if at_first and attempt.record.unreadable:
+            attempt.note(unreadable=False, unsaved="all")  # What follows it has its results.
+        if (own := _ending_for(attempt, run, ending)) and _take(attempt):
+            conclude(attempt, own)
+            if not own.returnable:
+                closed.append(attempt.delivery.ticket.mark)
+    return closed
+
+
+def _end_polls(context: AppContext, run_id: str, ending: Ending) -> list[int]:
+    """Likewise. A poll goes on for as long as a member may. By now it may be that of a resume."""
+    left = context.store.load(run_id)
+    if not (left and left.cancelled) or any(one.task != UNLOCK for _, one in left.open_attempts()):
+        return []
+    waiting = [step for state, step in left.open_attempts() if not state.busy]
+    ended = [poll for poll in _revived(context, left, waiting) if _end_poll(poll, left, ending)]
+    _end_unproven(context, run_id, ending)
+    return [poll.delivery.ticket.mark for poll in ended]
 
 
 def _revived(context: AppContext, run: Record, steps: list[AttemptRecord]) -> Iterator[Attempt]:
@@ -188,11 +205,6 @@ def take_up(context: AppContext, run: Record, step_key: str) -> bool:
     return bool(ending)
 
 
-def _end_unstarted(attempt: Attempt, run: Record, ending: Ending) -> None:
-    if (own := _ending_for(attempt, run, ending)) and _take(attempt):
-        conclude(attempt, own)
-
-
 def _ending_for(attempt: Attempt, run: Record, ending: Ending) -> Ending | None:
     record = attempt.record
     with Contained("read the result of", attempt.name, attempt.id, but_outages=True):
@@ -209,21 +221,22 @@ def _ending_for(attempt: Attempt, run: Record, ending: Ending) -> Ending | None:
     return replace(ending, returnable=bool(unsaved))
 
 
-def _end_poll(poll: Attempt, run: Record, ending: Ending) -> None:
-    """As if it had looked once more."""
+def _end_poll(poll: Attempt, run: Record, ending: Ending) -> bool:
+    """As if it had looked once more. False if it is left to another."""
     if run.finish_by == records.SWEEP:
         with Contained("read the result of", poll.name, poll.id, but_outages=True):
             stored = results.read(poll.context, poll.name, poll.id)
             since = run.get(records.RESUMED).get("at") or run.head.created
             if stored.succeeded and stored.stored_since(since):
-                return  # It may have sent the body unrecorded, and the sweeper will close it.
+                return False  # It may have sent the body unrecorded. The sweeper will close it.
     if not _take(poll):
-        return
+        return False
     if (live := poll.live_request).args:
         with sending_as(poll), chords.polled_by(poll):
             chords.fail(poll.context, poll.delivery.backend, live.args[1], ending.error)
     found_bad_member = poll.record.chord_failed and not poll.body.join_error
     conclude(poll, Succeeded() if found_bad_member else ending)
+    return True
 
 
 def _end_unproven(context: AppContext, run_id: str, ending: Ending) -> None:

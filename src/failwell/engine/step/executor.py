@@ -130,7 +130,9 @@ def _claim(attempt: Attempt) -> tuple[Attempt, bool]:
     """The attempt to run under, and whether it may run."""
     delivery, owner, handshake = attempt.delivery, attempt.owner, attempt.context.worker.handshake
     granted = attempt.claim() or attempt.claim_after_halt()
-    if not granted and delivery.queue:
+    if attempt.verdict is None and attempt.context.worker.knows_closed(delivery.ticket.mark):
+        granted = False  # The journal is away, and would have refused it.
+    elif not granted and delivery.queue:
         if ticket := admission.ticket_of_copy(attempt):
             attempt = Attempt(replace(delivery, ticket=ticket), owner)
             granted = attempt.claim()
