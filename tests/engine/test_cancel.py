@@ -179,6 +179,26 @@ def test_a_poll_that_is_cancelled_in_a_run_with_gaps_resumes(servers, body_sent)
         assert (lab.ended(result).state, case.names("start")) == ("succeeded", ["a", "b"])
 
 
+def test_so_does_one_that_met_the_cancel_of_a_member_which_then_succeeded(servers):
+    """As a member does that runs past a cancel in an outage."""
+    with Lab(*servers("sqlite"), failwell_lease="1s") as lab:
+        lab.worker(pool="solo", args=["-Q", "celery"])
+        case, store, backend = lab.case(), AppContext.of(lab.app).store, lab.app.backend
+        result = chord([case.step("a")], case.step("b").set(queue=case.name)).delay()
+        run = lab.seen(result, lambda run: case.states(run).get("a") == "succeeded")
+        late = AttemptRecord(id="late", task=UNLOCK, state="succeeded")
+        store.close(Close(run.id, "late", 0, "spool", late.dump(), finish_by=SWEEP))
+        backend.forget(case.id("a"))
+        backend.store_result(case.id("a"), failwell.Cancelled("cancelled"), "REVOKED")
+        lab.app.control.add_consumer(case.name)
+        wait_for(lambda: any(one.state == "broken" for one in store.load(run.id).attempts.values()))
+        backend.store_result(case.id("a"), "a()", "SUCCESS")
+        lab.cancel(result)
+        assert lab.ended(result).state == "cancelled"
+        assert lab.resume(result).get(timeout=30) == "b([a()])"
+        assert (lab.ended(result).state, case.names("start")) == ("succeeded", ["a", "b"])
+
+
 def test_a_slow_sweep_of_a_cancelled_run_spares_the_poll_of_its_resume(servers):
     with Lab(*servers("sqlite")) as lab:
         lab.worker(pool="solo", args=["-Q", "celery"])

@@ -124,9 +124,12 @@ def _left_to_polls(context: AppContext, record: Record, assembly: Assembly) -> s
         for one in record.guesses()
         if one.state == "cancelled" and assembly.step_keys.get(one.id) not in record.step_states
     }
-    steps, found = assembly.run.steps if guessed else [], set[str]()
-    polls = [one for one in steps if one.task == canvas.UNLOCK and one.state == "cancelled"]
-    names = [records.MESSAGE + assembly.step_keys[poll.id] for poll in polls]
+    if not guessed:
+        return set()
+    steps, found = assembly.run.steps, set[str]()
+    polls = [one for one in map(record.latest, record.step_states) if one.task == canvas.UNLOCK]
+    again = [one for one in polls if one.state in ("cancelled", "broken")]
+    names = [records.MESSAGE + poll.step_key for poll in again]
     for saved in context.store.blobs(record.head.id, names).values() if names else ():
         with suppress(Exception):  # The poll's own check says what is wrong with its message.
             group = context.payloads.decode_message(saved).request(context.accept)["args"][0]
