@@ -63,23 +63,17 @@ def _keep_running_jobs(pool: Any) -> None:
     jobs = inner._cache
 
     def flush() -> None:
-        given = {number: job for number, job in jobs.items() if job._accepted or _is_given(job)}
-        busy = set(inner._busy_workers)
-        inner.flush()
+        unsent, busy = set(inner.outbound_buffer), set(inner._busy_workers)
+        given = {number: job for number, job in jobs.items() if job not in unsent}
+        inner.flush()  # Which completes any write that has begun.
         for number, job in given.items():
-            if not job.ready():
+            alive = job._write_to and job._write_to._is_alive()
+            if (alive or job._accepted) and not job.ready():
                 jobs[number] = job
-                if _is_given(job):
-                    inner._busy_workers.update(busy & {job._write_to.inqW_fd})
+                if alive and job._write_to.inqW_fd in busy:
+                    inner._busy_workers.add(job._write_to.inqW_fd)
 
     vars(pool)["flush"] = flush
-
-
-def _is_given(job: Any) -> bool:
-    """Whether a live process has the whole of it."""
-    writer = job._writer() if getattr(job, "_writer", None) else None
-    still_writing = writer and writer.gi_frame
-    return bool(job._write_to and not still_writing and job._write_to._is_alive())
 
 
 def is_theirs(error: BaseException) -> bool:
