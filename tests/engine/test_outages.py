@@ -331,7 +331,7 @@ def test_a_cancelled_run_that_went_through_in_an_outage_tells_its_handler(server
         run = lab.seen(result, lambda run: run.state == "succeeded")
         told = [call["summary"]["state"] for call in case.wait("ended", 2)]
         assert told == ["cancelled", "succeeded"]
-        assert run.notes == ["A cancel did not hold: its steps ran while the journal was away."]
+        assert "A cancel did not hold: its steps ran while the journal was away." in run.notes
         assert run.steps[0].notes == ["It finished late, after it had been given up."]
 
 

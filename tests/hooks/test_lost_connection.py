@@ -22,17 +22,23 @@ def test_a_pool_process_that_dies_afterwards_is_noticed(redis_server):
         assert case.states(lab.ended(result, 30)) == {"X": "lost"}
 
 
+def hand_to_a_frozen_process(case, step):
+    lab = case.lab
+    worker = lab.worker(concurrency=1, settings={"worker_prefetch_multiplier": 4})
+    case.step("first").delay().get(timeout=30)
+    wait_for(lambda: [*active(lab).values()] == [[]])
+    [process] = lab.processes(worker)
+    os.kill(process, signal.SIGSTOP)
+    result = step.delay()
+    wait_for(lambda: jobs_written(lab) == [2])
+    return worker, process, result
+
+
 def test_a_step_that_its_process_had_yet_to_accept_keeps_its_time_limit(redis_server):
     with Redis() as broker, Lab(broker.url, redis_server.fresh()) as lab:
         case = lab.case()
-        worker = lab.worker(concurrency=1, settings={"worker_prefetch_multiplier": 4})
-        case.step("first").delay().get(timeout=30)
-        wait_for(lambda: [*active(lab).values()] == [[]])
-        [process] = lab.processes(worker)
-        os.kill(process, signal.SIGSTOP)
-        result = case.step("X", "hang").set(time_limit=3).delay()
-        wait_for(lambda: f"{case.id('X')}] received" in worker.log())
-        wait_for(lambda: jobs_written(lab) == [2])
+        step = case.step("X", "hang").set(time_limit=3)
+        worker, process, result = hand_to_a_frozen_process(case, step)
         disconnect(broker, worker, unacked=1)
         os.kill(process, signal.SIGCONT)
         assert lab.ended(result, 30).cause.error.type == "TimeLimitExceeded"

@@ -52,7 +52,7 @@ def _note_kills(pool: Any) -> None:
 
 
 def _keep_running_jobs(pool: Any) -> None:
-    """When the broker's connection is lost, a prefork pool forgets jobs that run all the same.
+    """At a reconnect or a shutdown, a prefork pool forgets jobs that run all the same.
 
     Those are the ones that a process has been given and has yet to accept, and before Celery 5.6.3
     all. Nothing would time them out or notice their death, and the next would queue up behind them.
@@ -64,16 +64,22 @@ def _keep_running_jobs(pool: Any) -> None:
 
     def flush() -> None:
         unsent, busy = set(inner.outbound_buffer), set(inner._busy_workers)
-        given = {number: job for number, job in jobs.items() if job not in unsent}
+        # Now, since the flush may give a dead process's jobs and pipes to a new one.
+        given = [(job, job._write_to) for job in jobs.values() if job not in unsent]
         inner.flush()  # Which completes any write that has begun.
-        for number, job in given.items():
-            alive = job._write_to and job._write_to._is_alive()
+        for job, process in given:
+            alive = process and process._is_alive()
             if (alive or job._accepted) and not job.ready():
-                jobs[number] = job
-                if alive and job._write_to.inqW_fd in busy:
-                    inner._busy_workers.add(job._write_to.inqW_fd)
+                jobs[job._job] = job
+                if alive and process.inqW_fd in busy:
+                    inner._busy_workers.add(process.inqW_fd)
 
     vars(pool)["flush"] = flush
+
+
+def has_jobs(pool: Any) -> bool:
+    """Of a prefork pool, also one that the worker does not yet count as active."""
+    return bool(getattr(getattr(pool, "_pool", None), "_cache", None))
 
 
 def is_theirs(error: BaseException) -> bool:

@@ -20,8 +20,8 @@ logger = logging.getLogger("failwell")
 MOST = 1000
 #: The name of the ping's argument.
 CLOSED = "failwell_closed"
-#: A broker that has not answered is left alone for so many times as long as it was waited for.
-_BACK_OFF = 10
+#: A broker that took over so many seconds is left alone for so many times as long.
+_SLOW, _BACK_OFF = 4, 10
 _quiet_until: WeakKeyDictionary[Celery, float] = WeakKeyDictionary()
 
 
@@ -42,7 +42,9 @@ def tell_closed(app: Celery, marks: Sequence[int]) -> None:
         raise
     except Exception:
         logger.debug("Could not tell the workers of a cancel", exc_info=True)
-        _quiet_until[app] = began + _BACK_OFF * (time.monotonic() - began)
+    # With no error too: a RabbitMQ that blocks publishers only holds up the close.
+    if (waited := time.monotonic() - began) > _SLOW:
+        _quiet_until[app] = began + _BACK_OFF * waited
 
 
 def _ping(app: Celery, arguments: dict[str, object]) -> None:
