@@ -96,6 +96,10 @@ class Pack:
             return cls(damaged=True)
         return pack
 
+    def share_frames(self, other: "Pack") -> None:
+        if other.frames_id == self.frames_id:
+            self.frames = other.frames
+
     def encode_frames(self) -> bytes:
         return zlib.compress("\n".join(self.frames).encode())
 

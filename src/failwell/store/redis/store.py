@@ -10,6 +10,7 @@ from failwell.store.interface import DISMISSED, SAVED, Remains, Swap, Tombstone,
 from failwell.store.redis import dropping, packing, tombstones
 from failwell.store.redis.calls import Calls, Command, FromNow, readable
 from failwell.store.redis.memos import RedisMemos
+from failwell.store.redis.pack import Pack
 from failwell.store.redis.queries import PAGE, RedisQueries
 from failwell.store.redis.runs import PACKED, StoredRun, pairs
 from failwell.store.redis.swap import Result
@@ -31,7 +32,7 @@ class RedisStore(RunWriter, RedisQueries, RedisMemos):
         # The guesses: how this process left each step that it holds, and the run it loaded last.
         self._held: dict[tuple[str, str], View] = {}
         self._last_seen: dict[str, View] = {}
-        self._last_frames: dict[str, list[str]] = {}
+        self._last_pack = Pack()
 
     def _settle(self, event: Event, result: Result | None = None) -> Settled:
         if self._loaded:
@@ -115,10 +116,9 @@ class RedisStore(RunWriter, RedisQueries, RedisMemos):
 
     def _fetch_frames(self, run: StoredRun) -> None:
         """The runs of one cause are often read in a row, and have the same ones."""
-        pack = run.pack
-        pack.frames = self._last_frames.get(pack.frames_id, [])
+        run.pack.share_frames(self._last_pack)
         packing.fetch_frames(self._calls, run)
-        self._last_frames = {pack.frames_id: pack.frames}
+        self._last_pack = Pack(frames_id=run.pack.frames_id, frames=run.pack.frames)
 
     def ids(self, run: str) -> list[str]:
         return [readable(id) for id in self._read([run])[0].ids if id]
