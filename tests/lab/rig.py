@@ -36,7 +36,7 @@ class Lab(ExitStack):
         self.settings = DEFAULTS | {"broker_url": broker, "result_backend": backend} | settings
         self.diary = Diary(self.folder)
         self.app = self.new_app()
-        self._cases = itertools.count()
+        self._cases, self._workers = itertools.count(), []
 
     def new_app(self, install=True, name="lab", **settings):
         """As another process would have it: it shares nothing with the one that published."""
@@ -57,7 +57,8 @@ class Lab(ExitStack):
 
     def worker(self, install=True, settings=None, **options):
         env = self.environment(settings, install)
-        return self.enter_context(Worker("lab.app", env=env, **options))
+        self._workers.append(self.enter_context(Worker("lab.app", env=env, **options)))
+        return self._workers[-1]
 
     @staticmethod
     def processes(worker):
@@ -90,7 +91,10 @@ class Lab(ExitStack):
         try:
             return wait_for(look, timeout or self.patience, f"the run of {reference}")
         except AssertionError as error:
-            raise AssertionError(f"{error}\n{last[0]}") from None
+            logs = [
+                f"{one.name}, exit {one.returncode}: {one.log()[-4000:]}" for one in self._workers
+            ]
+            raise AssertionError("\n".join(map(str, [error, last[0], *logs]))) from None
 
     def ended(self, reference, timeout=None):
         return self.seen(reference, lambda run: run.state != "running", timeout)

@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+from pathlib import Path
 
 from support.ports import HOST
 from support.processes import Process, clean_environment
@@ -44,5 +45,6 @@ class Moto(Server):
         return own | quick | {"queue_name_prefix": f"app{next(_numbers)}-"} | more
 
     def _launch(self) -> Process:
-        command = [sys.executable, "-m", "moto.server", "--host", HOST, "--port", self.port]
-        return Process(self._name, command, env=clean_environment("AWS_") | self.environment)
+        command = [sys.executable, "-m", "support.moto_server", "-H", HOST, "-p", self.port]
+        env = clean_environment("AWS_") | self.environment
+        return Process(self._name, command, env=env, cwd=Path(__file__).parents[1])
