@@ -133,7 +133,7 @@ class ConsumerStep(bootsteps.StartStopStep):
     def stop(self, consumer: Consumer) -> None:
         """Also called before a reconnect, and in a cold shutdown, which wait for no task."""
         warm = consumer.blueprint.state == bootsteps.CLOSE and worker_state.should_terminate is None
-        waits = worker_state.reserved_requests or pools.has_jobs(consumer.pool)
+        waits = worker_state.active_requests or pools.has_jobs(consumer.pool)
         if warm and waits and consumer.task_consumer:
             with Contained("hand back the last message of", "worker", consumer.hostname):
                 broker_on(consumer.connection).stop_consuming(consumer.task_consumer)
