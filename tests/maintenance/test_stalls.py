@@ -402,6 +402,15 @@ class TestLooking:
             lab.client.lpush("celery", "one", "two")
             yield lab
 
+    def test_an_earlier_look_ends_no_stall(self, lab):
+        context = AppContext.of(lab.app)
+        sent = failwell.start(lab.case().step("a").set(queue="nobody"), app=lab.app)
+        with Lookout(context) as slow:
+            assert slow.log("nobody").depth == 1
+            stalled(lab, sent, "no_consumer")
+            run = context.store.load(lab.report(sent).id)
+            assert [*Judge(context, slow, run).judge().fates.values()] == ["no_consumer"]
+
     def test_it_fails_over_to_the_brokers_next_server(self, lab):
         with Redis() as gone:
             urls = f"{gone.url};{lab.settings['broker_url']}"

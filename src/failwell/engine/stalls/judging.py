@@ -117,13 +117,21 @@ class Judge:
         since = max(sent, int(run.get(records.RESUMED).get("at", 0)))
         # A message that a worker had is first put back.
         since = max(eta, since + 2 * self._context.lease * bool(state.owner))
-        if fate := self._fate(state, step, log, since):
+        if fate := self._fate(state, step, log, since) or self._newer_stall(step, log):
             self._found.fates[step.step_key] = fate
         else:
             self._again(0, log.depth)
         # Other steps, or a second start, move the run's time on; a worker's death does not.
         if dead or not alone or fate:
             self._found.since[name] = sent
+
+    def _newer_stall(self, step: AttemptRecord, log: QueueLog) -> Reason | None:
+        """A slow round may go by an earlier look than the one by which another has noted it."""
+        stall = self._stalls.get(step.step_key)
+        if stall and log.looked < stall.since.timestamp() * 1000 + interval(self._context):
+            self._again(0, log.depth)
+            return stall.reason
+        return None
 
     def _fate(
         self, state: StepState, step: AttemptRecord, log: QueueLog, since: int
