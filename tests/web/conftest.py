@@ -11,6 +11,7 @@ from selenium.webdriver.common.by import By
 
 from apps.front_ends import Desk
 from support import wait_for
+from support.ports import free_port
 from support.processes import Process
 
 
@@ -65,19 +66,21 @@ class Operator:
 
 
 @pytest.fixture(scope="module")
-def browser(chromium):
+def chrome(chromium):
     options = webdriver.ChromeOptions()
     options.binary_location = str(chromium.binary)
     for argument in chromium.args:
         options.add_argument(argument)
-    with webdriver.Chrome(options, webdriver.ChromeService(str(chromium.driver))) as browser:
+    # Selenium would pick a port that any outgoing connection can take before the driver does.
+    service = webdriver.ChromeService(str(chromium.driver), port=free_port())
+    with webdriver.Chrome(options, service) as browser:
         yield browser
 
 
 @pytest.fixture(scope="module", params=["redis", "postgres"])
-def at_work(request, servers, browser):
+def at_work(request, servers, chrome):
     with Desk(*servers(request.param), **getattr(request.module, "SETTINGS", {})) as desk:
-        operator = Operator(desk, browser, in_django=request.param == "postgres")
+        operator = Operator(desk, chrome, in_django=request.param == "postgres")
         operator.worker = desk.worker()
         operator.start()
         yield operator

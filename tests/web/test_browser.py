@@ -2,7 +2,6 @@
 
 import pytest
 from celery import chain
-from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 
@@ -13,17 +12,12 @@ pytestmark = pytest.mark.worker
 
 
 @pytest.fixture(scope="module")
-def signed_in(desk, chromium):
-    options = webdriver.ChromeOptions()
-    options.binary_location = str(chromium.binary)
-    for argument in chromium.args:
-        options.add_argument(argument)
-    service = webdriver.ChromeService(str(chromium.driver))
-    with desk.dashboard() as link, webdriver.Chrome(options, service) as browser:
-        browser.get(link)
-        browser.home = link.partition("/?")[0]
-        assert "token" not in browser.current_url
-        yield browser
+def signed_in(desk, chrome):
+    with desk.dashboard() as link:
+        chrome.get(link)
+        chrome.home = link.partition("/?")[0]
+        assert "token" not in chrome.current_url
+        yield chrome
 
 
 @pytest.fixture
