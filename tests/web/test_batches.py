@@ -176,8 +176,13 @@ def test_without_waiting_the_workers_send_the_rest_with_their_corrections(desk):
     assert outage.names("done") == [7] * 22
 
     record.change(desk.store, batch.id, lambda one: setattr(one, "ended", 1))
-    desk.store.swap_memos([jobs.put_off(steering.job_of(batch.id), 0)])
-    wait_for(lambda: not record.read(desk.store, batch.id), what="it to be dropped")
+
+    def is_dropped():
+        # Each time, since a worker that had read its true end will put the job off for a day.
+        desk.store.swap_memos([jobs.put_off(steering.job_of(batch.id), 0)])
+        return not record.read(desk.store, batch.id)
+
+    wait_for(is_dropped, what="it to be dropped")
     assert record.runs_at(desk.store, batch.id, [0]) == {}
 
 
