@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from traceback import walk_tb
 
@@ -113,7 +114,14 @@ def pause_before_sending():
 
 def pause_before_storing():
     """Stops this process when it has won the right to end its step."""
-    before_celerys(Backend, "store_result", lambda: os.kill(os.getpid(), signal.SIGSTOP))
+    link = import_module("failwell.store.sql.link")  # Other workers may have no SQLAlchemy.
+
+    def pause():
+        # Another thread that stopped in a transaction would lock everybody out of a SQLite file.
+        with link._sqlite_turn:
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    before_celerys(Backend, "store_result", pause)
 
 
 def stand_still_where_asked():

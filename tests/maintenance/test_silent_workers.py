@@ -1,7 +1,10 @@
 """A step is declared lost only with proof that its worker has died, or after a long silence."""
 
+import os
 import shutil
 import signal
+import sqlite3
+from contextlib import closing
 
 import pytest
 import redis
@@ -33,6 +36,14 @@ def see_a_death_noticed(lab):
     assert lab.ended(result).cause.state == "lost"
 
 
+def freeze_outside_sqlite(lab, worker):
+    """Frozen in a transaction, it would lock everybody out of the file."""
+    with closing(sqlite3.connect(f"{lab.folder}/results.db", timeout=60)) as file:
+        file.execute("BEGIN EXCLUSIVE")
+        worker.signal(signal.SIGSTOP)
+        os.waitpid(worker.pid, os.WUNTRACED)
+
+
 def finishes(lab, case, result):
     case.open()
     run = lab.ended(result)
@@ -47,7 +58,7 @@ def test_a_frozen_worker_goes_on_while_a_killed_one_is_noticed(servers, journal)
         lab.worker(**SURVIVOR)
         frozen = lab.worker(pool="solo", args=["-Q", "frozen"])
         case, result = start_on(lab, "frozen")
-        frozen.signal(signal.SIGSTOP)
+        freeze_outside_sqlite(lab, frozen)
         see_a_death_noticed(lab)
         frozen.signal(signal.SIGCONT)
         finishes(lab, case, result)
